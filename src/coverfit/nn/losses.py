@@ -1,0 +1,159 @@
+"""Named losses and users' own, behind one signature."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coverfit.errors import CoverfitError
+from coverfit.promise.terms import SIGNS
+
+# Each takes the margin (how far an end lies on the covered side of the label) and the label.
+_BY_MARGIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "squared": lambda margin, label: margin.square(),
+    "absolute": lambda margin, label: margin.abs(),
+    "relative": lambda margin, label: margin.abs() / label,
+    "padding": lambda margin, label: margin.relu(),
+}
+NAMES = ("auto", *_BY_MARGIN, "huber", "pinball", "width")
+
+Pairwise = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Maps bounds `(rows, ends, shares)` and labels `(rows,)` to losses `(rows, shares)`.
+
+    Some losses, such as a root of a mean, exist only for a whole batch. Then `rowwise` is false and every
+    row holds the batch's value, so that the mean over rows and its gradient are still right.
+    """
+
+    name: str
+    function: Pairwise
+    rowwise: bool = True
+
+    def __call__(self, bounds: Tensor, labels: Tensor) -> Tensor:
+        return self.function(bounds, labels)
+
+    def mean(self, bounds: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The weighted mean over rows, `(shares,)`."""
+        losses = self(bounds, labels)
+        return losses.mean(0) if weights is None else (losses * weights[:, None]).sum(0) / weights.sum()
+
+
+def loss_name(loss: Any, side: str) -> str:
+    """What to call `loss` in messages. Refuses one that is unknown, or has no meaning for `side`."""
+    if callable(loss) and not isinstance(loss, type):
+        name = getattr(loss, "__name__", type(loss).__name__)
+        return f"{name}()"
+    if not isinstance(loss, str) or loss not in NAMES:
+        raise CoverfitError(
+            f"loss must be one of {', '.join(map(repr, NAMES))}, a torch loss such as torch.nn.L1Loss(), "
+            f"or a function f(prediction, label); got {loss!r}."
+        )
+    if loss == "width" and side != "both":
+        raise CoverfitError("loss='width' measures an interval. Use side='both', or loss='padding'.")
+    return loss if loss != "auto" else "width" if side == "both" else "squared"
+
+
+def named_loss(name: str, side: str, shares: Sequence[float], huber_delta: float = 1.0) -> Loss:
+    """One of `NAMES`. An interval's loss is its width, or else the sum over its two ends."""
+    name = loss_name(name, side)
+    # An interval's pinball loss leaves equal tails.
+    levels = [(1 + share) / 2 if side == "both" else share for share in shares]
+
+    def of_end(margin: Tensor, labels: Tensor) -> Tensor:
+        if name == "huber":
+            return torch.nn.functional.huber_loss(
+                margin, torch.zeros_like(margin), reduction="none", delta=huber_delta
+            )
+        if name == "pinball":
+            return margin.relu() - margin.new_tensor(levels) * margin
+        return _BY_MARGIN[name](margin, labels)
+
+    def function(bounds: Tensor, labels: Tensor) -> Tensor:
+        if name == "width":
+            return (bounds[:, 1] - bounds[:, 0]).relu()
+        labels = labels[:, None]
+        ends = [
+            of_end(end - labels if sign > 0 else labels - end, labels)
+            for end, sign in zip(bounds.unbind(1), SIGNS[side], strict=True)
+        ]
+        return sum(ends[1:], ends[0])
+
+    return Loss(name, function)
+
+
+def own_loss(loss: Pairwise, labels: Tensor) -> Loss:
+    """A user's `loss(prediction, label)`, which may return a value per row, or one for the batch.
+
+    It is tried on a few of `labels` first, so that a broken loss is named before any training.
+    """
+    name = loss_name(loss, "upper")
+    if isinstance(loss, torch.nn.Module):
+        loss = copy.deepcopy(loss).double().requires_grad_(False)
+        if hasattr(loss, "reduction"):
+            loss.reduction = "none"  # type: ignore[assignment]
+    labels = labels[:: max(len(labels) // 64, 1)].double()
+    # Predictions on both sides of the labels, and inside their range, where the loss must be defined.
+    predictions = (labels + labels.flip(0) + labels.mean()) / 3
+    if torch.equal(predictions, labels):
+        labels = labels.repeat(2)
+        predictions = labels + torch.linspace(-0.01, 0.01, len(labels)) * (labels.abs() + 1)
+    value = _probe(loss, name, predictions, labels)
+    per_row = loss if value.numel() == len(labels) else _split_into_rows(loss, value, predictions, labels)
+
+    def function(bounds: Tensor, labels: Tensor) -> Tensor:
+        def of_column(column: Tensor) -> Tensor:
+            return (per_row or loss)(column, labels).reshape(-1).expand(len(labels))
+
+        return torch.stack([sum(map(of_column, ends.unbind(1))) for ends in bounds.unbind(2)], 1)  # type: ignore[misc]
+
+    return Loss(name, function, rowwise=per_row is not None)
+
+
+def check_finite(value: Tensor, name: str) -> None:
+    if not torch.isfinite(value).all():
+        raise CoverfitError(
+            f"The loss {name} or its gradient is NaN or infinite. It must be finite for every prediction, "
+            "on either side of the label: clamp what goes into a logarithm, root or division."
+        )
+
+
+def _probe(loss: Pairwise, name: str, predictions: Tensor, labels: Tensor) -> Tensor:
+    predictions = predictions.clone().requires_grad_()
+    advice = "Write it with torch operations on two tensors, f(prediction, label)."
+    with torch.enable_grad():
+        try:
+            value = loss(predictions, labels)
+        except Exception as error:
+            raise CoverfitError(f"The loss {name} failed on tensors: {error}. {advice}") from error
+        if not isinstance(value, Tensor) or value.numel() not in (1, len(labels)):
+            raise CoverfitError(f"The loss {name} must return a tensor: one value, or one per row. {advice}")
+        check_finite(value, name)
+        slope = None
+        if value.requires_grad:
+            (slope,) = torch.autograd.grad(value.sum(), predictions, allow_unused=True)
+    if slope is None or not slope.any():
+        raise CoverfitError(f"The loss {name} has no gradient with respect to the prediction. {advice}")
+    check_finite(slope, name)
+    return value.detach()
+
+
+def _split_into_rows(loss: Pairwise, value: Tensor, predictions: Tensor, labels: Tensor) -> Pairwise | None:
+    """The terms of a loss that is a mean or a sum over rows, or None if it is neither."""
+
+    def per_row(predictions: Tensor, labels: Tensor) -> Tensor:
+        return torch.vmap(loss)(predictions[:, None], labels[:, None])
+
+    try:
+        terms = per_row(predictions, labels)
+    except RuntimeError:  # vmap cannot follow masks or branches on the data
+        return None
+    adds_up = any(torch.allclose(total, value, rtol=1e-6, atol=0) for total in (terms.mean(), terms.sum()))
+    return per_row if adds_up else None
