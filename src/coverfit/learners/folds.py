@@ -1,0 +1,51 @@
+"""Folds for cross-fitting, so that rows get predictions from models that never saw them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coverfit.learners.task import Sample
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Fold:
+    fitted: np.ndarray  # the rows that this fold's model learns from
+    held: np.ndarray  # the rows that stop it, and that it predicts; no row is held by two folds
+    kept: bool  # whether its model also predicts new rows
+
+
+def make_folds(sample: Sample, seed: int) -> list[Fold]:
+    """Random folds, or a forward chain when the rows have an order."""
+    rows = np.arange(len(sample))
+    if len(rows) == 1:
+        return [Fold(rows, rows, kept=True)]
+    if sample.times is not None and sample.times[0] != sample.times[-1]:
+        return _forward_chain(sample.times)
+    count = min(FOLDS, len(rows))
+    fold_of = np.random.default_rng(seed).permutation(rows) % count
+    return [Fold(rows[fold_of != fold], rows[fold_of == fold], kept=True) for fold in range(count)]
+
+
+def held_rows(folds: list[Fold]) -> np.ndarray:
+    """The rows that have an out-of-fold prediction, ascending."""
+    return np.sort(np.concatenate([fold.held for fold in folds]))
+
+
+def in_row_order(folds: list[Fold], predictions: list[np.ndarray]) -> np.ndarray:
+    """Join each fold's predictions for its held rows, in the order of `held_rows`."""
+    return np.concatenate(predictions)[np.argsort(np.concatenate([fold.held for fold in folds]))]
+
+
+def _forward_chain(times: np.ndarray) -> list[Fold]:
+    """Each block of the later rows is predicted from the rows before it. A last model learns from all."""
+    rows = np.arange(len(times))
+    changes = np.flatnonzero(times[1:] != times[:-1]) + 1
+    wanted = np.linspace(0.4, 1, FOLDS)[:-1] * len(rows)
+    cuts = np.unique(changes[np.searchsorted(changes, wanted).clip(max=len(changes) - 1)])
+    ends = [*cuts[1:], len(rows)]
+    chain = [Fold(rows[:cut], rows[cut:end], kept=False) for cut, end in zip(cuts, ends, strict=True)]
+    return [*chain, Fold(rows, rows[:0], kept=True)]
