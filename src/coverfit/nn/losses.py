@@ -79,7 +79,7 @@ def named_loss(name: str, side: str, shares: Sequence[float], huber_delta: float
     def function(bounds: Tensor, labels: Tensor) -> Tensor:
         if name == "width":
             return (bounds[:, 1] - bounds[:, 0]).relu()
-        labels = labels[:, None]
+        labels = labels.reshape(len(labels), -1)  # or a label for each output
         ends = [
             of_end(end - labels if sign > 0 else labels - end, labels)
             for end, sign in zip(bounds.unbind(1), SIGNS[side], strict=True)

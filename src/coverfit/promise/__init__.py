@@ -1,0 +1,1 @@
+"""All counting, once: ranks, order statistics, offsets and the certificate."""

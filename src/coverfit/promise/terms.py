@@ -162,7 +162,9 @@ def _check_count(count: Any, cover: Any, holds_on: str, by: tuple[str, ...]) -> 
     if cover is not None:
         raise CoverfitError("cover and count both say how many rows to cover. Give one of them.")
     if by:
-        raise CoverfitError("count is one number for all rows, so it cannot hold by group. Use cover instead.")
+        raise CoverfitError(
+            "count is one number for all rows, so it cannot hold by group. Use cover instead."
+        )
     if holds_on != "training":
         raise CoverfitError(
             "count is a number of the given rows, so it needs holds_on='training'. "
@@ -186,5 +188,7 @@ def _limits(limits: Any, round_to: float | None) -> tuple[float, float]:
         low = low if math.isinf(low) else math.ceil(exact(low) / step) * step
         high = high if math.isinf(high) else math.floor(exact(high) / step) * step
         if low > high:
-            raise CoverfitError(f"No multiple of round_to={round_to} lies within limits={limits!r}. Widen them.")
+            raise CoverfitError(
+                f"No multiple of round_to={round_to} lies within limits={limits!r}. Widen them."
+            )
     return float(low), float(high)

@@ -1,0 +1,135 @@
+"""From raw bounds and offsets to final bounds, and back from a label to the offset that it needs.
+
+`finish_share` and `needs` are inverses: a row is covered exactly when its offset is at least its need.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from coverfit.promise.terms import Promise, exact
+
+_LARGEST_EXPONENT = 700.0
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """One table `(groups + 1, shares)` for each `by` column, or a single row when there is none.
+
+    A table's last row, code -1, serves unseen groups.
+    """
+
+    tables: tuple[np.ndarray, ...]
+
+    def of_rows(self, groups: np.ndarray | None) -> np.ndarray:
+        """The largest of each row's offsets, `(rows, shares)`; `(1, shares)` without groups."""
+        if groups is None or groups.shape[1] == 0:
+            return self.tables[0][-1:]
+        return np.max([table[codes] for table, codes in zip(self.tables, groups.T, strict=True)], axis=0)
+
+    def state(self) -> list[np.ndarray]:
+        return list(self.tables)
+
+    @classmethod
+    def from_state(cls, state: Any) -> Offsets:
+        return cls(tuple(state))
+
+
+def finish(promise: Promise, raw: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Final bounds `(rows, ends, shares)` from raw ones and the rows' offsets `(rows or 1, shares)`."""
+    bounds = np.empty(raw.shape)
+    for share in range(raw.shape[2]):
+        previous = bounds[:, :, share - 1] if share else None
+        bounds[:, :, share] = finish_share(promise, raw[:, :, share], offsets[:, share], previous)
+    return bounds
+
+
+def finish_share(
+    promise: Promise, raw: np.ndarray, offsets: np.ndarray, previous: np.ndarray | None = None
+) -> np.ndarray:
+    """One share's bounds `(rows, ends)`. They contain `previous`, those of the next smaller share."""
+    bounds = np.empty(raw.shape)
+    anchors = _anchors(promise, raw, previous)
+    for end, sign in enumerate(promise.signs):
+        value = _snap(promise, _from_raw(promise, raw[:, end] + sign * offsets), -sign)
+        value = _outermost(sign, value, anchors[end])
+        np.clip(value, *promise.limits, out=bounds[:, end])
+    return np.add(bounds, 0.0, out=bounds)  # no negative zeros
+
+
+def needs(
+    promise: Promise, raw: np.ndarray, labels: np.ndarray, previous: np.ndarray | None = None
+) -> np.ndarray:
+    """The smallest offset that covers each row, given one share's raw bounds `(rows, ends)`.
+
+    It is `-inf` where any offset does, and `+inf` where a limit keeps every offset from doing so.
+    """
+    per_end = []
+    for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
+        target = _to_raw(promise, _snap(promise, labels, sign))
+        need = target - raw[:, end] if sign > 0 else raw[:, end] - target
+        if np.isfinite(anchor).any():
+            need[_reaches(sign, anchor, labels)] = -np.inf
+        if np.isfinite(farthest := promise.limits[sign > 0]):
+            need[~_reaches(sign, farthest, labels)] = np.inf
+        per_end.append(need)
+    return per_end[0] if len(per_end) == 1 else np.maximum(*per_end)
+
+
+def resting_offset(promise: Promise, raw: np.ndarray, previous: np.ndarray | None = None) -> float:
+    """The offset below which no bound of these rows can shrink further; `inf` if nothing stops them."""
+    lowest = np.inf
+    for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
+        slack = sign * (_to_raw(promise, anchor) - raw[:, end])
+        lowest = slack.min(initial=lowest, where=np.isfinite(slack))
+    return float(lowest)
+
+
+def covers(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which rows the bounds `(rows, ends, shares)` cover, `(rows, shares)`. A tie is covered."""
+    reached = [_reaches(sign, bounds[:, end], labels[:, None]) for end, sign in enumerate(promise.signs)]
+    return reached[0] if len(reached) == 1 else reached[0] & reached[1]
+
+
+def _anchors(promise: Promise, raw: np.ndarray, previous: np.ndarray | None) -> list[Any]:
+    """Per end, the value that it never retreats past: a limit, the previous share, an interval's middle."""
+    anchors: list[Any] = [promise.limits[sign < 0] for sign in promise.signs]
+    if promise.side == "both":
+        middle = _snap(promise, _from_raw(promise, raw[:, 0] / 2 + raw[:, 1] / 2), 0)
+        anchors = [np.clip(middle, *promise.limits)] * 2
+    if previous is None:
+        return anchors
+    return [_outermost(sign, anchors[end], previous[:, end]) for end, sign in enumerate(promise.signs)]
+
+
+def _snap(promise: Promise, values: np.ndarray, direction: float) -> np.ndarray:
+    """The next multiple of `round_to` upward (1), downward (-1), or the nearest (0)."""
+    if promise.round_to is None:
+        return values
+    numerator, denominator = map(float, exact(promise.round_to).as_integer_ratio())
+    steps = np.rint(values / promise.round_to)
+    # Dividing whole numbers gives the decimal itself: 3 / 10 is 0.3, and 3 * 0.1 is not.
+    steps += direction * (direction * (values - steps * numerator / denominator) > 0)
+    return steps * numerator / denominator
+
+
+def _outermost(sign: float, first: Any, second: Any) -> np.ndarray:
+    return np.maximum(first, second) if sign > 0 else np.minimum(first, second)
+
+
+def _reaches(sign: float, bounds: Any, labels: np.ndarray) -> np.ndarray:
+    return bounds >= labels if sign > 0 else bounds <= labels
+
+
+def _from_raw(promise: Promise, raw: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(raw, _LARGEST_EXPONENT)) if promise.logarithmic else raw
+
+
+def _to_raw(promise: Promise, values: Any) -> np.ndarray:
+    if not promise.logarithmic:
+        return values
+    with np.errstate(divide="ignore"):
+        return np.log(np.maximum(values, 0))

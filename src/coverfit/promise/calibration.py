@@ -1,0 +1,198 @@
+"""Choose the offsets that keep a promise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
+from coverfit.promise.bounds import Offsets, finish, finish_share, needs, resting_offset
+from coverfit.promise.order import Part, Population, Reduce, alone
+from coverfit.promise.placement import Noise, least_loss, safe_gap
+from coverfit.promise.rows import Rows, mapped
+from coverfit.promise.targets import Targets, codes
+from coverfit.promise.terms import Promise, percent
+
+# Final bounds (rows, ends, shares) and labels to losses (rows, shares).
+RowLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Decision(NamedTuple):
+    """One share's result for the groups of one column, or for all rows as a single group."""
+
+    offsets: np.ndarray
+    own: np.ndarray  # the group has enough rows for a promise of its own
+    target: np.ndarray  # the weight to cover
+    required: np.ndarray  # the same in rows
+    tied: np.ndarray
+    unbounded: np.ndarray  # the deciding need is -inf, so any offset would do
+
+
+class Calibration(NamedTuple):
+    offsets: Offsets
+    targets: Targets
+    decisions: list[list[Decision]]  # by share: all rows, then each `by` column
+
+
+def calibrate(
+    promise: Promise,
+    batches: Iterable[Rows],
+    sizes: Sequence[int] = (),
+    *,
+    loss: RowLoss | None = None,
+    epsilon: float = float(np.finfo(np.float64).eps),
+    reduce: Reduce = alone,
+) -> Calibration:
+    """Find each share's offsets in ascending order, from raw bounds.
+
+    `batches` is read many times. `sizes` is the number of groups in each `by` column. `loss` picks among
+    the offsets that give the same training count. `epsilon` is the precision of the raw bounds.
+    """
+    targets = Targets.of(promise, batches, sizes, reduce)
+    if not targets.weighted:
+        batches = mapped(lambda batch: batch._replace(weights=None), batches)
+    noise = _noise(promise, batches, epsilon, reduce)
+    offsets = Offsets(tuple(np.zeros((size + 1, promise.shape[1])) for size in sizes or [0]))
+    decisions = []
+    for share in range(promise.shape[1]):
+        # With several columns a row's offset is not its group's, so no group's loss stands alone.
+        step = _Share(targets, share, batches, offsets, noise, reduce, loss if len(sizes) < 2 else None)
+        overall = step.decide(None, 1)
+        if not overall.own[0]:
+            raise TooFewRowsError(
+                f"Too few rows to cover {percent(targets.shares[-1])} of the weight: one row weighs too much "
+                "beside the rest. Give more rows or more even weights."
+            )
+        decisions.append([overall, *(step.decide(column, size) for column, size in enumerate(sizes))])
+        offsets.tables[0][-1, share] = overall.offsets[0]
+        for column, decision in enumerate(decisions[-1][1:]):
+            fallback = max(overall.offsets[0], step.pooled_offset(column, decision.own))
+            offsets.tables[column][:, share] = np.r_[
+                np.where(decision.own, decision.offsets, fallback), fallback
+            ]
+    return Calibration(offsets, targets, decisions)
+
+
+@dataclass
+class _Share:
+    """The calibration of one share, given the offsets of the smaller ones."""
+
+    targets: Targets
+    index: int
+    batches: Iterable[Rows]
+    offsets: Offsets
+    noise: Noise
+    reduce: Reduce
+    loss: RowLoss | None
+    with_needs: Iterable[tuple[Rows, np.ndarray]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.promise = self.targets.promise
+        self.with_needs = mapped(
+            lambda batch: (batch, needs(self.promise, self._raw(batch), batch.labels, self._previous(batch))),
+            self.batches,
+        )
+
+    def decide(self, column: int | None, size: int) -> Decision:
+        population = self._population(lambda batch: codes(batch, column), size)
+        own = self.targets.has_enough_rows(population.totals)
+        target = self.targets.weight_to_cover(population.totals, self.targets.shares[self.index])
+        deciding = np.where(own, population.select(target), 0)
+        if np.isposinf(deciding).any():
+            raise self._out_of_reach()
+        unbounded = np.isneginf(deciding)
+        if unbounded.any():
+            deciding = np.where(unbounded, self._resting_offset(), deciding)
+        if self.promise.holds_on == "new":
+            offsets = deciding + self.noise.around(deciding)
+        else:
+            offsets = self._exact_offsets(population, deciding, column)
+        if self.targets.whole:
+            required, tied = target, population.count_up_to(offsets) > target
+        else:
+            required = population.count_up_to(deciding, weighted=False)
+            tied = population.count_up_to(offsets, weighted=False) > required
+        return Decision(offsets, own, target, np.where(own, required, 0), tied & own, unbounded)
+
+    def pooled_offset(self, column: int, own: np.ndarray) -> float:
+        """The offset of the small groups together, or their largest need if even they are too few."""
+        if own.all():
+            return -np.inf
+        population = self._population(lambda batch: own[codes(batch, column)].astype(np.int64), 2)
+        share = self.targets.shares[self.index]
+        deciding = population.select(self.targets.weight_to_cover(population.totals, share))
+        if np.isposinf(deciding[0]):
+            deciding = population.largest_up_to(np.full(2, np.finfo(float).max))
+        return deciding[0] + self.noise.around(deciding[0]) if np.isfinite(deciding[0]) else -np.inf
+
+    def _exact_offsets(self, population: Population, deciding: np.ndarray, column: int | None) -> np.ndarray:
+        low, high = safe_gap(population, deciding, self.noise)
+        if self.loss is None:
+            return low
+        high = np.where(np.isinf(high), low + np.abs(low) + self.noise.span, high)
+        tolerance = 1e-5 * (self.noise.span + float(np.abs(low).max() + (high - low).max()))
+        return least_loss(lambda offsets: self._loss_at(offsets, column), low, high, tolerance)
+
+    def _loss_at(self, offsets: np.ndarray, column: int | None) -> np.ndarray:
+        def losses(batch: Rows) -> Part:
+            assert self.loss is not None
+            groups = codes(batch, column)
+            moved = offsets if groups is None else offsets[groups]
+            bounds = finish_share(self.promise, self._raw(batch), moved, self._previous(batch))
+            every_share = np.repeat(bounds[:, :, None], self.promise.shape[1], axis=2)
+            return Part(self.loss(every_share, batch.labels)[:, self.index], groups, batch.weights)
+
+        return Population(mapped(losses, self.batches), len(offsets), self.reduce).sum(
+            lambda part: part.values
+        )
+
+    def _population(self, groups: Callable[[Rows], np.ndarray | None], size: int) -> Population:
+        parts = mapped(lambda pair: Part(pair[1], groups(pair[0]), pair[0].weights), self.with_needs)
+        return Population(parts, size, self.reduce)
+
+    def _raw(self, batch: Rows) -> np.ndarray:
+        return batch.bounds[:, :, self.index]
+
+    def _previous(self, batch: Rows) -> np.ndarray | None:
+        if self.index == 0:
+            return None
+        return finish(self.promise, batch.bounds[:, :, : self.index], self.offsets.of_rows(batch.groups))[
+            ..., -1
+        ]
+
+    def _resting_offset(self) -> float:
+        found = [
+            resting_offset(self.promise, self._raw(batch), self._previous(batch)) for batch in self.batches
+        ]
+        return -float(self.reduce(np.array([-min(found, default=np.inf)]), "max")[0])
+
+    def _out_of_reach(self) -> InfeasibleError:
+        rounded = self.promise.logarithmic and self.promise.round_to is not None
+        return InfeasibleError(
+            f"No bound within the limits {self.promise.limits} covers "
+            f"{percent(round(self.targets.shares[self.index], 6))} of the rows"
+            f"{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
+            f"Widen the limits{', use a finer round_to' if rounded else ''}, or promise less."
+        )
+
+
+def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Reduce) -> Noise:
+    extremes = np.full(2, -np.inf)
+    for batch in batches:
+        if batch.bounds.size:
+            found = np.array([batch.bounds.max(), -batch.bounds.min()])
+            extremes = np.maximum(extremes, np.where(np.isfinite(found), found, np.inf))
+    highest, minus_lowest = reduce(extremes, "max")
+    if np.isneginf(highest):
+        raise TooFewRowsError("There are no rows to count. Give at least one.")
+    if np.isposinf(highest + minus_lowest):
+        raise CoverfitError(
+            "The model predicts NaN or infinity for some rows, so they cannot be counted. "
+            "Check its inputs, and train it with a lower learning rate."
+        )
+    # The exponential adds a rounding of its own, as large as that of a logarithm of 1.
+    magnitude = max(highest, minus_lowest) + promise.logarithmic
+    return Noise(magnitude, highest + minus_lowest, epsilon)

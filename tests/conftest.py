@@ -1,0 +1,9 @@
+import os
+
+# Workers share the cores, so threads within one only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
