@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,6 +45,12 @@ class Loss:
         """The weighted mean over rows, `(shares,)`."""
         losses = self(bounds, labels)
         return losses.mean(0) if weights is None else (losses * weights[:, None]).sum(0) / weights.sum()
+
+    def on_arrays(self, bounds: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        if not len(labels):
+            return np.zeros((0, bounds.shape[2]))
+        with torch.no_grad():
+            return self(torch.tensor(bounds), torch.tensor(labels)).numpy()
 
 
 def loss_name(loss: Any, side: str) -> str:

@@ -125,12 +125,12 @@ def is_listed(cover: Any) -> bool:
     return isinstance(cover, Iterable) and not isinstance(cover, str) and getattr(cover, "ndim", 1) > 0
 
 
-def listed_shares(cover: Any) -> list[float]:
-    """The checked shares, in the user's order."""
+def listed_shares(cover: Any, *, repeats: bool = False) -> list[float]:
+    """The checked shares, in the user's order. They may repeat when each belongs to a label of its own."""
     if cover is None:
         return [DEFAULT_COVER]
     shares = [_share("cover", share) for share in (cover if is_listed(cover) else [cover])]
-    if not 1 <= len(shares) <= MOST_SHARES or len(set(shares)) < len(shares):
+    if not shares or not (repeats or len(set(shares)) == len(shares) <= MOST_SHARES):
         raise CoverfitError(f"cover must list 1 to {MOST_SHARES} shares, none of them twice; got {cover!r}.")
     return shares
 

@@ -1,0 +1,82 @@
+"""A loss that trains any module under a count."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coverfit.errors import CoverfitError
+from coverfit.nn import shapes
+from coverfit.nn.losses import check_finite, loss_name
+from coverfit.nn.running import RunningOffset
+from coverfit.promise.terms import DEFAULT_COVER, SIGNS, check_choice, listed_shares
+
+
+class CoverLoss(torch.nn.Module):
+    """`loss(prediction + s, label)`, where `s` is the offset that covers the share `cover` of the rows.
+
+    The gradient passes through `s`, so training lowers the loss that is left once the count is kept. It
+    also draws `s` to zero, so the raw output ends near the promise; `calibrate` makes it exact.
+
+    Args:
+        loss: A torch loss, a function `f(prediction, label)`, or a name such as "padding" or "width".
+        cover: The share. A list gives one per output.
+        side: "upper", "lower", or "both" for an interval, whose two ends lie on axis 1.
+        groups: The number of groups that each keep the share. Calls then take each row's group number.
+
+    Shapes, for a bound (an interval has an axis of 2 after the rows):
+        One bound: prediction `(rows,)` or `(rows, 1)`, label `(rows,)` or `(rows, 1)`.
+        Several labels, each with its own count: prediction and label `(rows, ...)`.
+        Several shares of one label: prediction `(rows, shares)`, label `(rows,)`.
+    """
+
+    def __init__(
+        self, loss: Any = "auto", cover: Any = DEFAULT_COVER, *, side: str = "upper", groups: int | None = None
+    ) -> None:
+        super().__init__()
+        check_choice("side", side, SIGNS)
+        self.shares, self.side, self.groups = listed_shares(cover, repeats=True), side, check_group_count(groups)
+        self.loss, self.name = loss, loss_name(loss, side)
+        self.running = RunningOffset(self.shares, groups or 1)
+
+    def forward(self, prediction: Tensor, label: Tensor, groups: Tensor | None = None) -> Tensor:
+        bounds, labels = shapes.aligned(prediction, label, len(SIGNS[self.side]), len(self.shares))
+        # Half precision cannot hold the running means.
+        bounds = bounds.float() if bounds.element_size() < 4 else bounds
+        # Reading a value back would stall a GPU, so there only the first batch is checked.
+        checked = bounds.device.type == "cpu" or self.running.statistics is None
+        groups = group_numbers(groups, self.groups, len(labels), checked=checked)
+        offsets = self.running(shapes.needs(bounds, labels, self.side), groups)
+        loss = shapes.batch_loss(self.loss, self.side, self.shares)
+        value = loss(shapes.moved(bounds, offsets, self.side), labels, label.shape)
+        if checked:
+            check_finite(value, self.name)
+        return value
+
+    def extra_repr(self) -> str:
+        return f"loss={self.name}, cover={self.shares}, side={self.side!r}, groups={self.groups}"
+
+
+def check_group_count(groups: Any) -> int | None:
+    if groups is not None and (not isinstance(groups, int) or isinstance(groups, bool) or groups < 1):
+        raise CoverfitError(f"groups must be the number of groups, such as 4; got {groups!r}.")
+    return groups
+
+
+def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checked: bool) -> Tensor | None:
+    """Each row's group as int64 `(rows,)`, or None when there are no groups."""
+    if groups is None and count is None:
+        return None
+    if groups is None or count is None:
+        raise CoverfitError(
+            "Groups need two things: groups=<their number>, and each row's group number after the label."
+        )
+    if groups.numel() != rows or groups.is_floating_point():
+        raise CoverfitError(
+            f"Give one whole group number for each of the {rows} rows; got {groups.dtype} {tuple(groups.shape)}."
+        )
+    if checked and not 0 <= groups.min() <= groups.max() < count:
+        raise CoverfitError(f"With groups={count}, group numbers run from 0 to {count - 1}. Renumber them.")
+    return groups.reshape(rows).long()
