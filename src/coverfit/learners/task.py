@@ -42,6 +42,7 @@ class Task:
     seed: int = 0
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     progress: Progress = lambda stage, done: None
+    solver: str = "auto"
 
 
 class Shape(Protocol):

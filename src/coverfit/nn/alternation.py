@@ -79,7 +79,9 @@ def alternate(
             "tolerance must be at least 0, and learning_rate, max_iterations, rounds and steps above 0."
         )
     if isinstance(loader, Iterator):
-        raise CoverfitError("The loader is read many times, so it cannot be an iterator. Pass a list of batches.")
+        raise CoverfitError(
+            "The loader is read many times, so it cannot be an iterator. Pass a list of batches."
+        )
     with keeping_modes(model):
         scheme = _Scheme(model, loss, loader, promise)
         history: list[Round] = []

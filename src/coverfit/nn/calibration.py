@@ -68,7 +68,9 @@ class Bound(torch.nn.Module):
         offsets = Offsets((table,)).of_rows(codes)
         bounds = np.empty_like(raw)
         for columns in np.split(np.arange(outputs), len(self.certificates)):
-            bounds[:, :, np.take(self._order, columns)] = finish(promise, raw[:, :, columns], offsets[:, columns])
+            bounds[:, :, np.take(self._order, columns)] = finish(
+                promise, raw[:, :, columns], offsets[:, columns]
+            )
         shape = (len(raw), *[2] * (ends - 1), *self.offset.shape[len(table) > 1 :])
         return torch.from_numpy(bounds).reshape(shape).to(output.device)
 
@@ -106,7 +108,9 @@ def calibrate(
     first = None if cover is None else shares[0]
     promise = Promise.of(first, count, side, holds_on, confidence, by, round_to, limits)
     reduce = team.reducer() if distributed else alone
-    frozen, raw, labels, codes, label_shape = _predict_all(model, loader, promise, len(shares), groups, reduce)
+    frozen, raw, labels, codes, label_shape = _predict_all(
+        model, loader, promise, len(shares), groups, reduce
+    )
     if reduce is not alone and _same_in_every_process(labels, raw, reduce):
         reduce = alone
 
@@ -122,9 +126,13 @@ def calibrate(
         label_shape = (outputs,) if outputs > 1 else label_shape
 
     sizes, names = ([groups], [list(map(str, range(groups)))]) if groups else ([], [])
-    epsilon = max((torch.finfo(p.dtype).eps for p in frozen.parameters() if p.is_floating_point()), default=2**-52)
+    epsilon = max(
+        (torch.finfo(p.dtype).eps for p in frozen.parameters() if p.is_floating_point()), default=2**-52
+    )
     table, certificates = np.empty(((groups or 0) + 1, outputs)), []
-    for label, (promise, columns) in enumerate(zip(promises, np.split(np.array(order), len(promises)), strict=True)):
+    for label, (promise, columns) in enumerate(
+        zip(promises, np.split(np.array(order), len(promises)), strict=True)
+    ):
         rows = Rows(raw[:, :, columns], labels[:, label], codes)
         row_loss = _row_loss(loss, promise, rows.labels)
         found = counting.calibrate(promise, [rows], sizes, loss=row_loss, epsilon=epsilon, reduce=reduce)
@@ -137,7 +145,12 @@ def calibrate(
 
 @torch.no_grad()
 def _predict_all(
-    model: torch.nn.Module, loader: Iterable[Any], promise: Promise, shares: int, groups: int | None, reduce: Reduce
+    model: torch.nn.Module,
+    loader: Iterable[Any],
+    promise: Promise,
+    shares: int,
+    groups: int | None,
+    reduce: Reduce,
 ) -> tuple[torch.nn.Module, np.ndarray, np.ndarray, np.ndarray | None, tuple[int, ...]]:
     """The frozen copy, its raw bounds, the labels `(rows, labels)`, the groups, and one row's label shape."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):

@@ -33,11 +33,20 @@ class CoverLoss(torch.nn.Module):
     """
 
     def __init__(
-        self, loss: Any = "auto", cover: Any = DEFAULT_COVER, *, side: str = "upper", groups: int | None = None
+        self,
+        loss: Any = "auto",
+        cover: Any = DEFAULT_COVER,
+        *,
+        side: str = "upper",
+        groups: int | None = None,
     ) -> None:
         super().__init__()
         check_choice("side", side, SIGNS)
-        self.shares, self.side, self.groups = listed_shares(cover, repeats=True), side, check_group_count(groups)
+        self.shares, self.side, self.groups = (
+            listed_shares(cover, repeats=True),
+            side,
+            check_group_count(groups),
+        )
         self.loss, self.name = loss, loss_name(loss, side)
         self.running = RunningOffset(self.shares, groups or 1)
 

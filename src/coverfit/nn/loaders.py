@@ -46,14 +46,18 @@ def unpacked(batch: Any, *, grouped: bool = False) -> tuple[Any, Tensor, Tensor 
         )
     labels = torch.as_tensor(batch[1])
     if not torch.isfinite(labels).all():
-        raise CoverfitError("Some labels are missing or infinite, so they cannot be counted. Drop those rows.")
+        raise CoverfitError(
+            "Some labels are missing or infinite, so they cannot be counted. Drop those rows."
+        )
     return batch[0], labels, torch.as_tensor(batch[2]) if grouped else None
 
 
 def like_model(inputs: Any, model: torch.nn.Module) -> Any:
     """Inputs, nested or not, on the model's device, with floats in its precision."""
     if isinstance(inputs, Tensor):
-        floats = (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
+        floats = (
+            tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()
+        )
         example = next(floats, inputs.new_empty(0, dtype=torch.float64))
         return inputs.to(example.device, example.dtype if inputs.is_floating_point() else None)
     if isinstance(inputs, Mapping):

@@ -49,7 +49,9 @@ def moved(bounds: Tensor, offsets: Tensor, side: str) -> Tensor:
     return bounds + offsets if side == "upper" else bounds - offsets
 
 
-def batch_loss(loss: Any, side: str, shares: Sequence[float]) -> Callable[[Tensor, Tensor, torch.Size], Tensor]:
+def batch_loss(
+    loss: Any, side: str, shares: Sequence[float]
+) -> Callable[[Tensor, Tensor, torch.Size], Tensor]:
     """A named loss or a user's own, as one value from aligned bounds and labels, and the labels' own shape."""
     name = loss_name(loss, side)
     if isinstance(loss, str):
@@ -58,7 +60,9 @@ def batch_loss(loss: Any, side: str, shares: Sequence[float]) -> Callable[[Tenso
 
     def own(bounds: Tensor, labels: Tensor, shape: torch.Size) -> Tensor:
         labels = labels.to(bounds.dtype)
-        labels = labels.reshape(shape) if labels.shape[1] == bounds.shape[2] else labels.expand_as(bounds[:, 0])
+        labels = (
+            labels.reshape(shape) if labels.shape[1] == bounds.shape[2] else labels.expand_as(bounds[:, 0])
+        )
         ends = [bounds] if bounds.shape[1] == 1 else bounds.unbind(1)
         values = [loss(end.reshape(labels.shape), labels) for end in ends]
         if not isinstance(values[0], Tensor) or (bounds.requires_grad and not values[0].requires_grad):

@@ -24,5 +24,7 @@ def reducer() -> Reduce:
 
 def _all_reduce(values: np.ndarray, operation: str) -> np.ndarray:
     tensor = torch.tensor(values, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
-    distributed.all_reduce(tensor, distributed.ReduceOp.SUM if operation == "sum" else distributed.ReduceOp.MAX)
+    distributed.all_reduce(
+        tensor, distributed.ReduceOp.SUM if operation == "sum" else distributed.ReduceOp.MAX
+    )
     return tensor.cpu().numpy()

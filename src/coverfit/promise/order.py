@@ -133,12 +133,24 @@ class Population:
 
 
 def quantile(
-    values: np.ndarray, share: float, groups: np.ndarray | None = None, weights: np.ndarray | None = None
+    values: np.ndarray,
+    share: float,
+    groups: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
+    *,
+    following: bool = False,
 ) -> np.ndarray:
-    """Per group, the least value at or below which lies `share` of the weight; `-inf` for an empty group."""
+    """Per group, the least value at or below which lies `share` of the weight; `-inf` for an empty group.
+
+    With `following`, the next larger value where there is one: the far end of the gap with that count.
+    """
     group_count = 1 if groups is None else int(groups.max(initial=0)) + 1
     population = Population([Part(values, groups, weights)], group_count)
-    return population.select(share * population.totals.weight * WEIGHT_SLACK)
+    found = population.select(share * population.totals.weight * WEIGHT_SLACK)
+    if not following:
+        return found
+    above = population.smallest_above(found)
+    return np.where(np.isposinf(above), found, above)
 
 
 def of_rows(per_group: np.ndarray, part: Part) -> np.ndarray:

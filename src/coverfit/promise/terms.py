@@ -92,6 +92,13 @@ class Promise:
                 "Drop confidence or sample_weight."
             )
 
+    def check_labels(self, lowest: float) -> None:
+        if self.logarithmic and lowest <= 0:
+            raise CoverfitError(
+                f"loss='relative' divides by the label, so labels must be positive; the lowest is {lowest:g}. "
+                "Drop such rows, or use loss='absolute'."
+            )
+
     def shares_among(self, rows: int) -> tuple[float, ...]:
         """The shares to train for: a count becomes its share of `rows`."""
         if self.count is None:

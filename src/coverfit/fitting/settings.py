@@ -1,0 +1,174 @@
+"""The estimator's parameters, checked. Everything without a meaning is refused here, before any training."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import check_random_state
+
+from coverfit.errors import CoverfitError
+from coverfit.learners.choose import NAMES, SOLVERS
+from coverfit.nn.losses import loss_name
+from coverfit.promise.terms import Promise, check_choice, is_listed, listed_shares
+
+GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
+
+
+@dataclass(frozen=True)
+class Settings:
+    promise: Promise
+    listed_shares: tuple[float, ...] | None  # in the user's order, when `cover` is a list
+    automatic_limits: bool
+    loss: Any
+    time: str | None
+    calibration_size: Any
+    learner: Any
+    solver: str
+    device: Any
+    seed: int
+
+    @classmethod
+    def of(cls, parameters: dict[str, Any]) -> Settings:
+        automatic_limits = _is(parameters["limits"], "auto")
+        promise = Promise.of(
+            **{
+                name: parameters[name]
+                for name in ("cover", "count", "side", "holds_on", "confidence", "round_to")
+            },
+            by=_column_names("by", parameters["by"]),
+            limits=None if automatic_limits else parameters["limits"],
+            logarithmic=_is(parameters["loss"], "relative"),
+        )
+        loss_name(parameters["loss"], promise.side)
+        times = _column_names("time", parameters["time"])
+        if len(times) > 1:
+            raise CoverfitError(f"time must be one column; got {parameters['time']!r}.")
+        if not isinstance(parameters["verbose"], Integral | np.bool_) and not _is(
+            parameters["verbose"], "auto"
+        ):
+            raise CoverfitError(f"verbose must be 'auto', True or False; got {parameters['verbose']!r}.")
+        settings = cls(
+            promise=promise,
+            listed_shares=tuple(listed_shares(parameters["cover"]))
+            if is_listed(parameters["cover"])
+            else None,
+            automatic_limits=automatic_limits,
+            loss=parameters["loss"],
+            time=times[0] if times else None,
+            calibration_size=parameters["calibration_size"],
+            learner=parameters["learner"],
+            solver=parameters["solver"],
+            device=_device(parameters["device"]),
+            seed=_seed(parameters["random_state"]),
+        )
+        settings._check_learner()
+        settings._check_calibration_size()
+        return settings
+
+    @property
+    def builds_on_regressor(self) -> bool:
+        return not isinstance(self.learner, str | torch.nn.Module)
+
+    def check_rows_given(self, *, weights: bool, calibration: bool) -> None:
+        """Refuse what does not go with `fit`'s own arguments."""
+        forecasts = self.promise.holds_on == "new"
+        if calibration and not forecasts:
+            raise CoverfitError(
+                "holds_on='training' counts the fitted rows, so it takes no calibration rows."
+            )
+        if calibration and not _is(self.calibration_size, "auto"):
+            raise CoverfitError("calibration= gives the calibration rows, so leave calibration_size out.")
+        if forecasts and not calibration and isinstance(self.learner, FrozenEstimator):
+            raise CoverfitError(
+                "A frozen regressor needs fit(X, y, calibration=(X_unseen, y_unseen)), with rows that it was "
+                "not trained on: only you know which those are."
+            )
+        if weights and self.solver == "alternating":
+            raise CoverfitError(
+                "solver='alternating' counts rows and takes no weights. Use solver='implicit'."
+            )
+
+    def promise_for(self, lowest_label: float) -> Promise:
+        """The promise with its automatic limits."""
+        self.promise.check_labels(lowest_label)
+        if self.automatic_limits and self.promise.holds_on == "new" and lowest_label >= 0:
+            return replace(self.promise, limits=(0.0, math.inf))
+        return self.promise
+
+    def device_for(self, rows: int) -> torch.device:
+        if self.device is not None:
+            return self.device
+        return torch.device("cuda" if rows >= GPU_ROWS and torch.cuda.is_available() else "cpu")
+
+    def _check_learner(self) -> None:
+        learner = self.learner
+        is_regressor = (
+            hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
+        )
+        if not (
+            isinstance(learner, torch.nn.Module) or is_regressor or any(_is(learner, name) for name in NAMES)
+        ):
+            raise CoverfitError(
+                f"learner must be one of {', '.join(map(repr, NAMES))}, a torch.nn.Module, or a regressor "
+                f"with fit and predict; got {learner!r}."
+            )
+        check_choice("solver", self.solver, SOLVERS)
+        if self.solver == "alternating" and (self.builds_on_regressor or _is(learner, "trees")):
+            raise CoverfitError("solver='alternating' needs a network or linear learner. Use solver='auto'.")
+        if self.solver == "alternating" and self.promise.shape != (1, 1):
+            raise CoverfitError(
+                "solver='alternating' fits one bound. For an interval or several shares, use solver='auto'."
+            )
+
+    def _check_calibration_size(self) -> None:
+        size = self.calibration_size
+        if _is(size, "auto"):
+            return
+        whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
+        if not whole and not (isinstance(size, Real) and 0 < float(size) < 1):
+            raise CoverfitError(
+                f"calibration_size must be 'auto', a share between 0 and 1, or a number of rows; got {size!r}."
+            )
+        if self.promise.holds_on == "training":
+            raise CoverfitError("holds_on='training' counts every row, so leave calibration_size out.")
+
+
+def _is(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value == word
+
+
+def _column_names(parameter: str, value: Any) -> tuple[str, ...]:
+    """Columns by name, or by position when the table has no names."""
+    names = [] if value is None else list(value) if is_listed(value) else [value]
+    if (
+        any(isinstance(name, bool) or not isinstance(name, str | Integral) for name in names)
+        or len(names) > 100
+    ):
+        raise CoverfitError(f"{parameter} must name columns of X; got {value!r:.200}.")
+    if len(set(names)) < len(names):
+        raise CoverfitError(f"{parameter} must name columns of X, each once; got {value!r:.200}.")
+    return tuple(str(name) if isinstance(name, str) else f"x{name}" for name in names)
+
+
+def _device(device: Any) -> torch.device | None:
+    if _is(device, "auto"):
+        return None
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise CoverfitError(f"device {device!r} cannot be used: {reason}. Use 'auto' or 'cpu'.") from error
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, Integral) and int(random_state) >= 0:
+        return int(random_state) % 2**30
+    if random_state is not None and not isinstance(random_state, np.random.RandomState):
+        raise CoverfitError(f"random_state must be a whole number from 0, or None; got {random_state!r}.")
+    return int(check_random_state(random_state).randint(2**30))

@@ -1,0 +1,125 @@
+"""A user's own PyTorch module as the learner."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coverfit.errors import CoverfitError
+from coverfit.learners.direct import Budget, predict, train
+from coverfit.learners.standard import Standard
+from coverfit.learners.task import Sample, Task
+from coverfit.tables.features import Features
+
+STEPS = 3000
+MOST_STEPS = 20_000
+EPOCHS = 60
+WHOLE_BATCH_ROWS = 1024
+BATCH_SIZE = 256
+
+
+class _Adapter(torch.nn.Module):
+    """Feeds the module the standardised numbers, then a 0 or 1 for each known category."""
+
+    def __init__(self, module: torch.nn.Module, cardinalities: list[int], shape: list[int]) -> None:
+        super().__init__()
+        self.module, self.cardinalities, self.shape = copy.deepcopy(module).cpu(), cardinalities, shape
+
+    def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
+        flags = [
+            codes[:, None] == torch.arange(1, size, device=codes.device)
+            for codes, size in zip(categories.unbind(1), self.cardinalities, strict=True)
+        ]
+        output = self.module(torch.cat([numbers, *flags], 1) if flags else numbers)
+        ends, shares = self.shape
+        per_row = output.numel() // len(numbers)
+        if per_row not in (1, ends, ends * shares) or len(output.reshape(-1, per_row)) != len(numbers):
+            allowed = " or ".join(map(str, sorted({1, ends, ends * shares})))
+            raise CoverfitError(
+                f"The module must give {allowed} output(s) a row; it gave {tuple(output.shape)}."
+            )
+        return output.reshape(len(numbers), min(ends, per_row), -1).expand(-1, ends, shares)
+
+    @torch.no_grad()
+    def probe(self, columns: int, dtype: torch.dtype = torch.float64) -> np.ndarray:
+        """Outputs for fixed, made-up rows. They tell this module from another with the same weights."""
+        numbers = torch.arange(8 * columns, dtype=dtype).sin().view(8, columns)
+        categories = torch.arange(8)[:, None] % torch.tensor(self.cardinalities, dtype=torch.int64)
+        try:
+            return self.eval()(numbers, categories).numpy().copy()
+        except (RuntimeError, TypeError, AttributeError) as error:
+            width = columns + sum(self.cardinalities) - len(self.cardinalities)
+            raise CoverfitError(
+                f"The module must map a {dtype} tensor (rows, {width}) to one tensor, but failed: {error}. "
+                "It gets the numbers, then a 0 or 1 for each category; torch.nn.LazyLinear takes any width. "
+                "It is trained in float32 and counted in float64, so it must not cast its input."
+            ) from error
+
+
+@dataclass(frozen=True)
+class ModuleShape:
+    standard: Standard
+    adapter: _Adapter
+
+    def predict(self, features: Features) -> np.ndarray:
+        return predict(self.adapter, _inputs(self.standard, features, torch.float64)).numpy()
+
+    def state(self) -> dict[str, Any]:
+        weights = self.adapter.module.state_dict()
+        return {
+            "standard": self.standard.state(),
+            "cardinalities": self.adapter.cardinalities,
+            "shape": self.adapter.shape,
+            "weights": {
+                name: value.numpy() if isinstance(value, Tensor) else value for name, value in weights.items()
+            },
+            "probe": self.adapter.probe(len(self.standard.means)),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], module: Any) -> ModuleShape:
+        remedy = (
+            "Pass one of the same design: coverfit.load(path, learner=module). Its weights do not matter."
+        )
+        if not isinstance(module, torch.nn.Module):
+            raise CoverfitError(f"This model was fitted with your own PyTorch module. {remedy}")
+        standard = Standard(**state["standard"])
+        adapter = _Adapter(module, state["cardinalities"], state["shape"]).double()
+        weights = {
+            name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+            for name, value in state["weights"].items()
+        }
+        try:
+            adapter.module.load_state_dict(weights)
+        except RuntimeError as error:
+            raise CoverfitError(f"This is not the module that was fitted. {remedy} {error}") from error
+        if not np.allclose(adapter.probe(len(standard.means)), state["probe"], rtol=1e-9, atol=1e-9):
+            raise CoverfitError(f"This module has the same weights, but computes something else. {remedy}")
+        return cls(standard, adapter.requires_grad_(False))
+
+
+def fit_module(sample: Sample, task: Task, module: torch.nn.Module) -> ModuleShape:
+    """Train a copy of `module`, from its own weights."""
+    features = sample.features
+    standard = Standard.fit(features)
+    adapter = _Adapter(module, list(features.cardinalities), list(task.promise.shape)).float()
+    with torch.random.fork_rng([]):
+        torch.manual_seed(task.seed)  # lazy layers draw their weights now
+        adapter.probe(len(standard.means), torch.float32)
+        copy.deepcopy(adapter).double().probe(len(standard.means))
+    if any(parameter.requires_grad for parameter in adapter.parameters()):
+        batch_size = WHOLE_BATCH_ROWS if len(sample) <= WHOLE_BATCH_ROWS else BATCH_SIZE
+        steps = int(np.clip(EPOCHS * len(sample) / batch_size, STEPS, MOST_STEPS))
+        train(
+            adapter, _inputs(standard, features, torch.float32), sample, task, Budget(steps, 0.01, batch_size)
+        )
+    return ModuleShape(standard, adapter.double().eval())
+
+
+def _inputs(standard: Standard, features: Features, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return torch.as_tensor(standard.numbers(features), dtype=dtype), torch.tensor(features.categories)

@@ -1,0 +1,189 @@
+"""The implicit solver: the offset is a function of the weights, so every iterate keeps the count."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coverfit.nn import shapes
+from coverfit.nn.losses import Loss
+from coverfit.nn.running import BANDWIDTH, RunningOffset
+from coverfit.promise.order import quantile
+from coverfit.promise.terms import Promise
+
+_WARM_SHARE = 0.3  # of the steps, spent on the unconstrained fit
+_FINAL_BANDWIDTH = 0.003  # for training counts, where only the rows at the boundary matter in the end
+_TIE_PENALTY = 0.1  # of the loss: an iterate whose count is exact is worth that much
+
+
+class Batch(NamedTuple):
+    inputs: tuple[Tensor, ...]  # the module's arguments
+    labels: Tensor  # (rows,)
+    groups: Tensor  # (rows, `by` columns)
+    weights: Tensor | None
+
+    def take(self, rows: Tensor | slice) -> Batch:
+        weights = None if self.weights is None else self.weights[rows]
+        return Batch(tuple(part[rows] for part in self.inputs), self.labels[rows], self.groups[rows], weights)
+
+
+class Judgement(NamedTuple):
+    loss: float
+    far: list[bool]  # for each share, whether the far end of the gap has less loss
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`loss(f + s, y)`, where `s` is the quantile of the needs that keeps each share, in each group."""
+
+    promise: Promise
+    shares: tuple[float, ...]
+    loss: Loss
+
+    def exact_offsets(
+        self, needs: Tensor, batch: Batch, far: Sequence[bool], bandwidth: float = BANDWIDTH
+    ) -> Tensor:
+        """Each row's offset from this batch alone. Its gradient spreads over the needs near it.
+
+        Any offset up to the next need gives the same count. `far` takes that end, for each share.
+        """
+        values = needs.detach()
+        host_weights = None if batch.weights is None else batch.weights.double().cpu().numpy()
+        per_column = []
+        for codes in batch.groups.unbind(1) or [None]:
+            host_codes = None if codes is None else codes.cpu().numpy()
+            found = [
+                quantile(column, share, host_codes, host_weights, following=following)
+                for column, share, following in zip(values.cpu().numpy().T, self.shares, far, strict=True)
+            ]
+            table = torch.from_numpy(np.stack(found, 1)).to(values)
+            index = torch.zeros_like(batch.labels, dtype=torch.int64) if codes is None else codes
+            if needs.requires_grad:
+                distances = values - table[index]
+                spread = (distances - distances.mean(0)).abs().mean(0).clamp_min(1e-30)
+                kernel = torch.sigmoid(distances / (bandwidth * spread))
+                kernel = kernel * (1 - kernel) * (1 if batch.weights is None else batch.weights[:, None])
+                totals = torch.zeros_like(table).index_add(0, index, kernel)
+                table = table.index_add(0, index, kernel / totals[index] * (needs - values))
+            per_column.append(table[index])
+        return _largest(per_column)
+
+    def judge(self, raw: Tensor, batch: Batch) -> Judgement:
+        """The loss once the count is kept on these rows: what the best iterate is chosen by."""
+        side, training = self.promise.side, self.promise.holds_on == "training"
+        needs = shapes.needs(raw, batch.labels[:, None], side)
+        ends = [
+            self.exact_offsets(needs, batch, [far] * len(self.shares)) for far in sorted({False, training})
+        ]
+        losses = [self.loss.mean(shapes.moved(raw, end, side), batch.labels, batch.weights) for end in ends]
+        value = float(torch.minimum(losses[0], losses[-1]).sum())
+        if training and batch.weights is None and not self.promise.by:
+            covered = (needs <= ends[0] + 1e-7 * needs.std(0, correction=0)).sum(0)
+            if (covered > needs.new_tensor(self.shares) * len(needs) + 0.999).any():
+                value += _TIE_PENALTY * abs(value)
+        return Judgement(value, (losses[-1] < losses[0]).tolist())
+
+
+class Descent:
+    """Adam on a module that returns raw bounds `(rows, ends, shares)`: unconstrained, then under the count.
+
+    `group_counts` is given for mini-batches, whose offsets are running ones. Without it, each batch must
+    hold every row, and the offsets are exact.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        objective: Objective,
+        steps: int,
+        learning_rate: float,
+        group_counts: Sequence[int] | None = None,
+    ) -> None:
+        self.module, self.objective, self.steps, self.learning_rate = module, objective, steps, learning_rate
+        self.forward: Callable[..., Tensor] = module  # a caller may put a distributed wrapper here
+        self.warm_steps, self.done = int(_WARM_SHARE * steps), 0
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), eps=1e-12, fused=True)
+        counts = [] if group_counts is None else group_counts or [1]
+        self.running = torch.nn.ModuleList(RunningOffset(objective.shares, count) for count in counts)
+        promise = objective.promise
+        self.forecasts = promise.holds_on == "new"
+        # A loss that is free on the missed side would abandon noisy rows, so a forecast stays on the
+        # covered side of the median fit. Small shares rightly lie beyond it.
+        floored = [
+            self.forecasts and promise.side != "both" and share**2 >= 0.5 for share in objective.shares
+        ]
+        self.floored = torch.tensor(floored).to(parameters[0])
+        self.median = copy.deepcopy(module).eval().requires_grad_(False) if any(floored) else None
+
+    def step(self, batch: Batch) -> None:
+        if self.done == self.warm_steps:
+            self.optimizer.state.clear()
+            if self.median is not None:
+                self.median.load_state_dict(self.module.state_dict())
+        warm = self.done < self.warm_steps
+        start, length = (0, self.warm_steps) if warm else (self.warm_steps, self.steps - self.warm_steps)
+        fraction = (self.done - start) / length
+        rate = self.learning_rate * min(20 * fraction + 0.05, (1 + math.cos(math.pi * fraction)) / 2)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.zero_grad()
+        raw = self.forward(*batch.inputs)
+        (self._unconstrained(raw, batch) if warm else self._constrained(raw, batch, fraction)).backward()
+        self.optimizer.step()
+        self.done += 1
+
+    def state(self) -> dict[str, Any]:
+        """All that is needed to go on from this step."""
+        moments = {str(index): values for index, values in self.optimizer.state_dict()["state"].items()}
+        return {name: part.state_dict() for name, part in self._parts()} | {
+            "moments": moments,
+            "done": self.done,
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts():
+            part.load_state_dict(state[name])
+        moments = {int(index): values for index, values in state["moments"].items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.done = state["done"]
+
+    def _parts(self) -> list[tuple[str, torch.nn.Module]]:
+        parts = {"module": self.module, "running": self.running, "median": self.median}
+        return [(name, part) for name, part in parts.items() if part is not None]
+
+    def _unconstrained(self, raw: Tensor, batch: Batch) -> Tensor:
+        # The user's own loss will not do here: without the count, padding and width have no minimum.
+        labels = batch.labels[:, None, None].expand_as(raw)
+        beta = 1.0 if self.median is None else 0.02
+        losses = torch.nn.functional.smooth_l1_loss(raw, labels, reduction="none", beta=beta)
+        return (losses if batch.weights is None else losses * batch.weights[:, None, None]).mean()
+
+    def _constrained(self, raw: Tensor, batch: Batch, fraction: float) -> Tensor:
+        promise = self.objective.promise
+        needs = shapes.needs(raw, batch.labels[:, None], promise.side)
+        if self.running:
+            columns = zip(self.running, batch.groups.unbind(1) or [None], strict=True)
+            offsets = _largest([running(needs, codes, batch.weights) for running, codes in columns])
+        else:
+            shrink = 1 if self.forecasts else (_FINAL_BANDWIDTH / BANDWIDTH) ** fraction
+            if (self.done - self.warm_steps) % 50 == 0:
+                self._far = self.objective.judge(raw.detach(), batch).far
+            offsets = self.objective.exact_offsets(needs, batch, self._far, BANDWIDTH * shrink)
+        bounds = shapes.moved(raw, offsets, promise.side)
+        value = self.objective.loss.mean(bounds, batch.labels, batch.weights).sum()
+        if self.median is None:
+            return value
+        shortfall = (promise.signs[0] * (self.median(*batch.inputs) - bounds)).relu()
+        return value + (shortfall.mean(0) * self.floored).sum()
+
+
+def _largest(offsets: list[Tensor]) -> Tensor:
+    return offsets[0] if len(offsets) == 1 else torch.stack(offsets).amax(0)
