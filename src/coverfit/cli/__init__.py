@@ -1,0 +1,45 @@
+"""The `coverfit` command. Its modules import the heavy libraries late, so that `--help` is instant."""
+
+import typer
+
+from coverfit import __version__
+from coverfit.cli.fit import fit
+from coverfit.cli.predict import predict
+from coverfit.cli.running import command
+
+COMMANDS = (fit, predict)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help starts faster, and never takes a user's [brackets] for markup
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for function in COMMANDS:
+    app.command()(command(function))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"coverfit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+    ),
+) -> None:
+    """Fit bounds that cover a stated share of rows at the least loss.
+
+    \b
+    Example:
+      coverfit fit flights.csv --target arr_delay --cover 90% -o delay.coverfit
+      coverfit predict delay.coverfit flights_new.csv -o promises.csv
+    """
+
+
+def main() -> None:
+    app(prog_name="coverfit")

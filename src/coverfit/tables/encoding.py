@@ -77,10 +77,7 @@ class Encoder:
     @classmethod
     def fit(cls, frame: pl.DataFrame, time: str | None = None) -> Encoder:
         """`time` names the column that orders the rows. Dates then give cycles only, never a trend."""
-        if frame.width > MOST_COLUMNS:
-            raise CoverfitError(
-                f"There are {frame.width:,} columns, and the limit is {MOST_COLUMNS:,}. Choose fewer."
-            )
+        check_width(frame.width)
         require_columns(frame.columns, [] if time is None else [time])
         return cls(
             tuple(
@@ -148,6 +145,11 @@ class Encoder:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Encoder:
         return cls(tuple(Column(**_recast(column, list, tuple)) for column in state["columns"]))
+
+
+def check_width(columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise CoverfitError(f"There are {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Keep fewer.")
 
 
 def time_values(frame: pl.DataFrame, column: str) -> np.ndarray:

@@ -1,0 +1,199 @@
+"""The options that commands share, in groups. A command takes a group by naming its class as a type."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from coverfit.errors import CoverfitError
+
+if TYPE_CHECKING:
+    from coverfit.tables.reading.table import ReadOptions
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file written by `coverfit fit`.")]
+DataFiles = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="DATA",
+        help="A CSV, TSV, Excel or Parquet file; or several Parquet files, a folder or a pattern.",
+    ),
+]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]
+DropMissingTarget = Annotated[
+    bool, typer.Option("--drop-missing-target", help="Leave out rows whose target is missing, and say so.")
+]
+Names = list[str] | None
+
+
+@dataclass(frozen=True)
+class ColumnOptions:
+    """The role of each column in fitting."""
+
+    target: Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t")]
+    features: Annotated[
+        Names, option("COLUMNS", "Use only these columns as features. Default: all others.")
+    ] = None
+    drop: Annotated[Names, option("COLUMNS", "Columns to leave out, such as those not known in advance.")] = (
+        None
+    )
+    by: Annotated[
+        Names, option("COLUMNS", "Keep the promise within each value of each of these columns.")
+    ] = None
+    time: Annotated[
+        str | None, option("COLUMN", "The column that orders rows; calibration uses the latest.", "--time")
+    ] = None
+    weight: Annotated[str | None, option("COLUMN", "How much each row counts.")] = None
+    drop_missing_target: DropMissingTarget = False
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The estimator's parameters, other than those that name columns."""
+
+    cover: Annotated[
+        Names, option("SHARES", "The share of rows to cover: 90% or 0.9, or a list. Default: 90%.")
+    ] = None
+    count: Annotated[int | None, option("ROWS", "Cover this many rows; needs --holds-on training.")] = None
+    side: Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")] = "upper"
+    loss: Annotated[
+        str,
+        option(
+            "NAME",
+            "squared (default), absolute, huber, relative, padding, pinball; width for an interval.",
+        ),
+    ] = "auto"
+    holds_on: Annotated[
+        str, option("ROWS", "new (default), or training for an exact count of the given rows.")
+    ] = "new"
+    confidence: Annotated[
+        str | None, option("SHARE", "Make this very model keep the promise with, say, 95% confidence.")
+    ] = None
+    calibration_size: Annotated[
+        str, option("SIZE", "The share or number of rows kept for calibration. Default: about 20%.")
+    ] = "auto"
+    round_to: Annotated[float | None, option("STEP", "Make bounds multiples of this, such as 1 or 0.05.")] = (
+        None
+    )
+    limits: Annotated[
+        str,
+        option(
+            "LOW,HIGH",
+            "The range of the bounds: 0,100 or 0, or none. Default: at least 0 if no target is negative.",
+        ),
+    ] = "auto"
+    learner: Annotated[str, option("NAME", "auto (default), trees, network or linear.")] = "auto"
+    solver: Annotated[str, option("NAME", "auto (default), implicit or alternating.")] = "auto"
+    device: Annotated[str, option("NAME", "auto (default), cpu or cuda.")] = "auto"
+    seed: Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")] = 0
+    quiet: Quiet = False
+
+    def parameters(self) -> dict[str, Any]:
+        """Keyword arguments for `BoundRegressor`."""
+        given = asdict(self)
+        shares = [share("--cover", part) for text in self.cover or () for part in text.split(",")]
+        given["cover"] = shares[0] if len(shares) == 1 else shares or None
+        given["confidence"] = None if self.confidence is None else share("--confidence", self.confidence)
+        size = self.calibration_size
+        if size != "auto":
+            given["calibration_size"] = int(size) if size.isdecimal() else share("--calibration-size", size)
+        given["limits"] = _limits(self.limits)
+        given["random_state"] = given.pop("seed")
+        given["verbose"] = False if given.pop("quiet") else "auto"
+        return given
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """What settles a file that can be read in more than one way."""
+
+    encoding: Annotated[
+        str | None, option("NAME", "A text file's encoding, such as cp1250. Default: detected.")
+    ] = None
+    separator: Annotated[
+        str | None, option("CHARACTER", "What separates cells, or tab. Default: detected.")
+    ] = None
+    sheet: Annotated[str | None, option("NAME", "The sheet of a workbook.")] = None
+    header_row: Annotated[
+        int | None, option("ROW", "The row of column names, from 1. Default: detected.")
+    ] = None
+    skip_row: Annotated[Names, option("ROWS", "Rows to leave out, as a spreadsheet numbers them.")] = None
+    total_row: Annotated[str | None, option("ACTION", "drop or keep a last row that looks like a total.")] = (
+        None
+    )
+    decimal: Annotated[str | None, option("MARK", "point or comma, where 1,234 could be either.")] = None
+    dates: Annotated[str | None, option("ORDER", "day-first, month-first or year-first, for 01/02/24.")] = (
+        None
+    )
+    missing: Annotated[Names, option("TEXT", "One more spelling of a missing value; may be repeated.")] = None
+    text: Annotated[Names, option("COLUMN", "Read this column as categories; may be repeated.", "--text")] = (
+        None
+    )
+    number: Annotated[Names, option("COLUMN", "Read this column as numbers; may be repeated.")] = None
+
+    def for_file(self, second_file: str | None = None) -> ReadOptions:
+        """The options for a command's main file, or for another one, whose rows are skipped as NAME:ROW."""
+        from coverfit.promise.terms import check_choice
+        from coverfit.tables.reading.table import ReadOptions
+
+        marks = {"point": ".", "comma": ",", ".": ".", ",": ","}
+        for name, value, allowed in (
+            ("--total-row", self.total_row, ("drop", "keep")),
+            ("--decimal", self.decimal, marks),
+            ("--dates", self.dates, ("day-first", "month-first", "year-first")),
+        ):
+            if value is not None:
+                check_choice(name, value, allowed)
+        separator = "\t" if self.separator in ("tab", r"\t") else self.separator
+        if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
+            raise CoverfitError(f"--separator must be one character such as ';', or tab; got {separator!r}.")
+        places = [place.strip() for text in self.skip_row or () for place in text.split(",")]
+        if not all(re.fullmatch(r"(.+:)?[1-9][0-9]*", place) for place in places):
+            raise CoverfitError(
+                f"--skip-row takes row numbers, such as 2 or 2,150; got {','.join(places)!r}."
+            )
+        return ReadOptions(
+            encoding=self.encoding,
+            separator=separator,
+            sheet=self.sheet,
+            header_row=self.header_row,
+            skip_row=places,
+            total_row=self.total_row,
+            decimal=marks.get(self.decimal or ""),
+            dates=self.dates,
+            missing=self.missing or (),
+            text=self.text or (),
+            number=self.number or (),
+            row_prefix="" if second_file is None else f"{Path(second_file).name}:",
+        )
+
+
+def share(name: str, text: str) -> float:
+    """90% or 0.9 as 0.9. The estimator checks the range."""
+    text = text.strip()
+    try:
+        # In decimals, since 99.9 / 100 in floats is not 0.999.
+        return float(Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except ArithmeticError:
+        raise CoverfitError(f"{name} must be a share such as 90% or 0.9; got {text!r}.") from None
+
+
+def _limits(text: str) -> Any:
+    if text.lower() in ("auto", "none"):
+        return "auto" if text.lower() == "auto" else None
+    try:
+        low, high = (None if end.strip().lower() in ("", "none") else float(end) for end in text.split(","))
+    except ValueError:
+        raise CoverfitError(
+            f"--limits must be LOW,HIGH (leave an open end empty, as in '0,'), auto or none; got {text!r}."
+        ) from None
+    return low, high

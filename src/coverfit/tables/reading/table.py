@@ -1,0 +1,75 @@
+"""A file's cells as they were saved, and the user's options for reading them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from coverfit.errors import CoverfitError
+from coverfit.tables.columns import listed, suggestion
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each field is the command-line option of the same name. None leaves the matter to the file."""
+
+    encoding: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+    skip_row: Sequence[str] = ()  # row numbers, each after the `row_prefix` of its file
+    total_row: str | None = None  # "drop" or "keep"
+    decimal: str | None = None
+    dates: str | None = None  # "day-first", "month-first" or "year-first"
+    missing: Sequence[str] = ()
+    text: Sequence[str] = ()
+    number: Sequence[str] = ()
+    row_prefix: str = ""  # "test.csv:" for a command's second file
+
+    @property
+    def skipped(self) -> set[int]:
+        places = (place.rpartition(":") for place in self.skip_row)
+        return {int(row) for name, colon, row in places if name + colon == self.row_prefix}
+
+    def skipping(self, row: int) -> str:
+        """The option that leaves out `row`."""
+        return f"--skip-row {self.row_prefix}{row}"
+
+
+@dataclass
+class Table:
+    name: str
+    cells: pl.DataFrame  # text throughout, except from Parquet
+    rows: pl.Series  # each row's number as a spreadsheet shows it
+    format: str  # "text", "excel" or "parquet"
+    options: ReadOptions
+    separator: str | None = None
+    plain_utf8: bool = True  # False where a spreadsheet program is the likely reader
+    unnamed: tuple[str, ...] = ()  # columns without a header, such as a saved row index
+    notes: list[str] = field(default_factory=list)  # what the user should know about the reading
+
+    def find(self, name: str) -> str:
+        return find_column(name, self.cells.columns, self.name)
+
+    def place(self, position: int) -> str:
+        return f"{self.name}, row {self.rows[position]}"
+
+
+def find_column(name: str, present: Sequence[str], source: str) -> str:
+    """The header that `name` means, whatever its letter case, spaces and underscores."""
+    if name in present:
+        return name
+    found = [header for header in present if _key(header) == _key(name)]
+    if not found:
+        raise CoverfitError(f"{source} has no column {name!r}. {suggestion(name, present)}")
+    if len(found) > 1:
+        raise CoverfitError(f"{name!r} could mean the columns {listed(found)} of {source}. Spell it exactly.")
+    return found[0]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
