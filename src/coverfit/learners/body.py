@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 CATEGORY_SIZE = 8
 PERIODIC_SIZE = 3
+WAVE_DECADES = (0.0, 1.8)
 
 
 class Body(nn.Module):
@@ -49,7 +50,9 @@ class Body(nn.Module):
             return nn.Parameter(spread * torch.randn(shape, generator=generator, dtype=torch.float32))
 
         columns = members * numbers
-        self.frequencies = normal(2.0, columns, frequencies, 1)
+        self.frequencies = normal(1.0, columns, frequencies, 1)
+        # Slow waves follow trends, and fast ones resolve single values.
+        self.frequencies.data *= torch.logspace(*WAVE_DECADES, frequencies)[:, None]
         self.phases = normal(math.pi, columns, frequencies, 1)
         self.mixes = normal(0.3 / math.sqrt(max(frequencies, 1)), columns, PERIODIC_SIZE, frequencies)
         self.table = normal(0.05, members * sum(cardinalities), CATEGORY_SIZE)

@@ -9,6 +9,7 @@ import numpy as np
 from coverfit.learners.task import Sample
 
 FOLDS = 5
+MOST_HELD = 20_000  # in a fold: on large data, later stages need no more
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ def make_folds(sample: Sample, seed: int) -> list[Fold]:
     if sample.times is not None and sample.times[0] != sample.times[-1]:
         return _forward_chain(sample.times)
     count = min(FOLDS, len(rows))
-    fold_of = np.random.default_rng(seed).permutation(rows) % count
+    places = np.random.default_rng(seed).permutation(rows)
+    fold_of = np.where(places < count * MOST_HELD, places % count, -1)
     return [Fold(rows[fold_of != fold], rows[fold_of == fold], kept=True) for fold in range(count)]
 
 
@@ -47,5 +49,8 @@ def _forward_chain(times: np.ndarray) -> list[Fold]:
     wanted = np.linspace(0.4, 1, FOLDS)[:-1] * len(rows)
     cuts = np.unique(changes[np.searchsorted(changes, wanted).clip(max=len(changes) - 1)])
     ends = [*cuts[1:], len(rows)]
-    chain = [Fold(rows[:cut], rows[cut:end], kept=False) for cut, end in zip(cuts, ends, strict=True)]
+    chain = [
+        Fold(rows[:cut], rows[cut : end : (end - cut) // MOST_HELD + 1], kept=False)
+        for cut, end in zip(cuts, ends, strict=True)
+    ]
     return [*chain, Fold(rows, rows[:0], kept=True)]

@@ -1,0 +1,134 @@
+"""The cheapest bounds that cover a share of rows, given each row's distribution.
+
+Each row takes the bound `a` that minimises `E[loss(a, Y)] - price * P(a covers Y)`. The price of cover is
+the Lagrange multiplier of the count: it is set so that the share is met, overall and in every group.
+Bounds are named by their normal score in the row's distribution, counted towards the covered side.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from scipy.special import ndtr, ndtri
+
+from coverfit.learners.quantiles import LEVELS, MASSES, MIDDLE, SCORES, STEP, at_scores
+from coverfit.learners.task import Sample, Task
+
+# Rows' worth of belief that the distributions are right, and that a group's price is the common one.
+PRIOR_ROWS = 20.0
+SWEEPS = 3
+HALVINGS = 14
+CHUNK_CELLS = 400_000
+
+
+def floor_scores(shares: tuple[float, ...], ends: int) -> np.ndarray:
+    """The least score of an end, `(shares,)`, so that every row is covered with chance `min(0.5, share^2)`."""
+    chances = np.minimum(0.5, np.square(shares))
+    return ndtri(chances if ends == 1 else (1 + chances) / 2).clip(min=SCORES[0])
+
+
+def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task) -> np.ndarray:
+    """The scores `(rows, ends, shares)` of the cheapest bounds, from out-of-fold `quantiles` `(rows, levels)`."""
+    costs = expected_losses(quantiles, sample.labels, task)
+    floors = floor_scores(task.shares, len(task.promise.signs))
+    markets = (
+        _Market(costs[..., index], quantiles, sample, np.array(task.promise.signs), share, floors[index])
+        for index, share in enumerate(task.shares)
+    )
+    return np.stack([market.settle() for market in markets], -1)
+
+
+def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np.ndarray:
+    """The expected loss with one end at each score, `(rows, ends, scores, shares)`.
+
+    An interval's loss adds up over its ends, so each end is priced with the other one at the median.
+    """
+    signs, shares = task.promise.signs, len(task.shares)
+    # A loss need not be defined for labels unlike any that were seen.
+    outcomes = torch.tensor(quantiles.clip(labels.min(), labels.max()), dtype=torch.float32)
+    masses, candidates = torch.tensor(MASSES, dtype=torch.float32), torch.tensor(quantiles).float()
+    first = int(floor_scores(task.shares, len(signs)).min() / STEP + MIDDLE)
+    costs = np.full((len(quantiles), len(signs), len(SCORES), shares), np.inf, dtype=np.float32)
+    chunk = CHUNK_CELLS // (len(SCORES) * len(signs) * shares) + 1
+    for start in range(0, len(quantiles), chunk):
+        rows = slice(start, start + chunk)
+        drawn = outcomes[rows].to(task.device)
+        for end, sign in enumerate(signs):
+            for place in range(first, len(SCORES)):
+                columns = [MIDDLE] * len(signs)
+                columns[end] = MIDDLE + int(sign) * (place - MIDDLE)
+                bounds = candidates[rows, columns].to(task.device).repeat_interleave(len(SCORES), 0)
+                losses = task.loss(bounds[..., None].expand(-1, -1, shares), drawn.flatten())
+                losses = losses.detach().float().reshape(len(drawn), -1, shares).cpu()
+                costs[rows, end, place] = torch.einsum("rls,l->rs", losses, masses).numpy()
+    return costs
+
+
+class _Market:
+    """One share's search for the prices at which the rows buy just enough cover."""
+
+    def __init__(
+        self,
+        costs: np.ndarray,
+        quantiles: np.ndarray,
+        sample: Sample,
+        signs: np.ndarray,
+        share: float,
+        floor: float,
+    ) -> None:
+        self.first = int(floor / STEP + MIDDLE)
+        costs = np.nan_to_num(costs[..., self.first :], nan=1e30, posinf=1e30, neginf=1e30)
+        self.costs = costs - costs.min(-1, keepdims=True)
+        # Less 1, so that float32 keeps the levels in the far tail apart.
+        self.levels = (LEVELS[self.first :] - 1).astype(np.float32)
+        self.quantiles, self.sample, self.signs, self.share, self.floor = (
+            quantiles,
+            sample,
+            signs,
+            share,
+            floor,
+        )
+        self.weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+        self.unit = (
+            0.3 * float(np.median(np.ptp(self.costs[..., : MIDDLE + 6 - self.first], axis=-1))) + 1e-12
+        )
+
+    def settle(self) -> np.ndarray:
+        """The scores `(rows, ends)`. A row's price is `unit * sinh(common term + a term for each group)`."""
+        rows = len(self.sample)
+        common = self._solve(np.zeros(rows), np.zeros(rows, dtype=np.int64), reach=24.0, stiffness=0.0)
+        columns = self.sample.groups.T
+        terms = np.zeros((len(columns), rows))
+        stiffness = PRIOR_ROWS * self.share * (1 - self.share)
+        for _ in range(SWEEPS if len(columns) > 1 else 1):
+            for column, codes in enumerate(columns):
+                others = common + terms.sum(0) - terms[column]
+                terms[column] = self._solve(others, codes, reach=8.0, stiffness=stiffness)
+        return self._choose(common + terms.sum(0))
+
+    def _solve(self, others: np.ndarray, codes: np.ndarray, reach: float, stiffness: float) -> np.ndarray:
+        """Bisect for all groups' terms at once; returns each row's."""
+        totals = np.bincount(codes, self.weights)
+        trust = (totals / (totals + PRIOR_ROWS / min(self.share, 1 - self.share)))[codes]
+        terms = np.zeros(len(totals))
+        for _ in range(HALVINGS):
+            scores = self._choose(others + terms[codes])
+            bounds = at_scores(self.quantiles, scores * self.signs)
+            covered = (self.signs * (bounds - self.sample.labels[:, None]) >= 0).all(1)
+            expected = 1 - ndtr(-scores).sum(1)
+            excess = self.weights * (trust * covered + (1 - trust) * expected - self.share)
+            reach /= 2
+            terms -= reach * np.sign(np.bincount(codes, excess) + stiffness * terms)
+        return terms[codes]
+
+    def _choose(self, terms: np.ndarray) -> np.ndarray:
+        prices = (self.unit * np.sinh(terms)).astype(np.float32)
+        net = self.costs - prices[:, None, None] * self.levels
+        places = net.argmin(-1, keepdims=True)
+        # The vertex of a parabola through three neighbours makes the choice continuous in the price.
+        centres = places.clip(1, net.shape[-1] - 2)
+        before, at, after = (np.take_along_axis(net, centres + step, -1) for step in (-1, 0, 1))
+        bend = before - 2 * at + after
+        vertices = centres + (before - after).clip(-2 * bend, 2 * bend) / np.maximum(2 * bend, 1e-30)
+        places = np.where(bend > 0, vertices, places)[..., 0]
+        return (STEP * (places + self.first - MIDDLE)).clip(min=self.floor)
