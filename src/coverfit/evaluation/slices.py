@@ -1,0 +1,139 @@
+"""The search for the slices of rows that are covered least. A slice is one condition, or two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from coverfit.evaluation.coverage import RISK, Coverage, Hits, coverage_of
+from coverfit.evaluation.numbers import in_full, round_cuts
+
+PIECES = 10
+MOST_SLICES = 5
+FEWEST_ROWS = 30
+SMALLEST_SHARE = 0.01
+MOST_OVERLAP = 0.5  # of a slice's rows, with any one listed before it
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One column's rows in a few bins, and the runs of bins that may form a condition."""
+
+    column: str
+    bins: np.ndarray  # (rows,) small codes
+    runs: np.ndarray  # (conditions, 2): the first bin, and one past the last
+    names: tuple[str, ...]  # per condition
+
+    @classmethod
+    def of_numbers(cls, column: str, values: np.ndarray) -> Cut:
+        finite = values[np.isfinite(values)]
+        cuts = round_cuts(finite, PIECES) if len(finite) else np.zeros(0)
+        last = len(cuts) + 1
+        bins = np.where(np.isnan(values), last, np.searchsorted(cuts, values, side="right"))
+        runs = [(first, stop) for stop in range(1, last + 1) for first in range(stop)]
+        whole = bool((finite % 1 == 0).all())
+        edges = [-math.inf, *(np.ceil(cuts) if whole else cuts).tolist(), math.inf]
+        names = [f"{column} {_range(edges[first], edges[stop], whole)}" for first, stop in runs]
+        return cls(
+            column,
+            bins.astype(np.uint8),
+            np.array([*runs, (last, last + 1)]),
+            (*names, f"{column} is missing"),
+        )
+
+    @classmethod
+    def of_categories(cls, column: str, codes: np.ndarray, values: Sequence[str]) -> Cut:
+        runs = np.arange(len(values))[:, None] + np.arange(2)
+        names = tuple(f"{column} is {value}" for value in values)
+        return cls(column, codes.astype(np.min_scalar_type(len(values))), runs, names)
+
+    def sums(self, bins: np.ndarray, terms: np.ndarray | None) -> np.ndarray:
+        running = np.r_[0, np.cumsum(np.bincount(bins, terms, self.runs.max()))]
+        return running[self.runs[:, 1]] - running[self.runs[:, 0]]
+
+
+class _Found(NamedTuple):
+    surprise: float  # minus the logarithm of a bound on the chance of so few covered rows
+    conditions: tuple[tuple[Cut, int], ...]
+
+    @property
+    def name(self) -> str:
+        return " and ".join(cut.names[run] for cut, run in self.conditions)
+
+    def rows(self) -> np.ndarray:
+        inside = [
+            (cut.bins >= cut.runs[run, 0]) & (cut.bins < cut.runs[run, 1]) for cut, run in self.conditions
+        ]
+        return np.logical_and.reduce(inside)
+
+
+def weakest_slices(hits: Hits, cuts: Sequence[Cut], usual: float) -> list[Coverage]:
+    """The slices most clearly below the `usual` coverage, least covered first.
+
+    Their ranges hold for every slice that the search could have chosen at once (Bonferroni), so one that
+    ends below `usual` is no accident of looking in many places.
+    """
+    fewest = max(FEWEST_ROWS, SMALLEST_SHARE * len(hits.covered))
+    conditions = sum(len(cut.runs) for cut in cuts)
+    every_row = np.arange(len(hits.covered))
+    singles = sorted(_best_of_each(hits, every_row, cuts, usual, fewest), key=lambda found: -found.surprise)
+    candidates = list(singles)
+    for parent in singles[:MOST_SLICES]:
+        others = [cut for cut in cuts if cut is not parent.conditions[0][0]]
+        children = _best_of_each(hits, np.flatnonzero(parent.rows()), others, usual, fewest)
+        if children:
+            child = max(children, key=lambda found: found.surprise)
+            # A second condition must add more than the best of so many would by chance.
+            surprise = child.surprise - np.log(conditions)
+            if surprise > parent.surprise:
+                candidates.append(_Found(surprise, parent.conditions + child.conditions))
+    chosen: list[tuple[np.ndarray, Coverage]] = []
+    for found in sorted(candidates, key=lambda found: -found.surprise)[: 10 * MOST_SLICES]:
+        rows = found.rows()
+        if len(chosen) < MOST_SLICES and not any(_overlap(rows, earlier) for earlier, _ in chosen):
+            risk = RISK / 2 / conditions ** len(found.conditions)
+            chosen.append((rows, coverage_of(hits.among(rows), found.name, risk)))
+    return sorted(
+        (result for _, result in chosen), key=lambda result: (result.high >= usual, result.coverage)
+    )
+
+
+def _best_of_each(
+    hits: Hits, rows: np.ndarray, cuts: Sequence[Cut], usual: float, fewest: float
+) -> list[_Found]:
+    """Per column, the condition that is most surprisingly weak among `rows`."""
+    weights = hits.weights[rows]
+    terms = (None, weights, weights * hits.covered[rows], weights**2)
+    best = []
+    for cut in cuts:
+        bins = cut.bins[rows].astype(np.intp)
+        count, weight, covered, squares = (cut.sums(bins, term) for term in terms)
+        runs = np.flatnonzero(
+            (count >= fewest) & (count < len(rows)) & (covered < usual * weight) & (squares > 0)
+        )
+        if len(runs):
+            share = covered[runs] / weight[runs]
+            divergence = special.rel_entr(share, usual) + special.rel_entr(1 - share, 1 - usual)
+            surprise = divergence * weight[runs] ** 2 / squares[runs]
+            best.append(_Found(float(surprise.max()), ((cut, int(runs[surprise.argmax()])),)))
+    return best
+
+
+def _overlap(rows: np.ndarray, earlier: np.ndarray) -> bool:
+    return bool((rows & earlier).sum() > MOST_OVERLAP * min(rows.sum(), earlier.sum()))
+
+
+def _range(start: float, stop: float, whole: bool) -> str:
+    """The values from `start` to just below `stop`."""
+    if stop == math.inf:
+        return "is known" if start == -math.inf else f"is {in_full(start)} or more"
+    if start == -math.inf:
+        return f"is below {in_full(stop)}"
+    if not whole:
+        return f"is {in_full(start)} to under {in_full(stop)}"
+    return f"is {in_full(start)}" + (f" to {in_full(stop - 1)}" if stop - 1 > start else "")
