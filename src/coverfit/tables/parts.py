@@ -37,7 +37,7 @@ def expand(sources: Source | Iterable[Source]) -> list[Path]:
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         path = Path(source).expanduser()
         if path.is_dir():
-            found = [file for file in path.rglob("*") if file.suffix.lower() in PARQUET_SUFFIXES]
+            found = [file for file in path.rglob("[!.]*") if file.suffix.lower() in PARQUET_SUFFIXES]
         else:
             # A name that exists is not a pattern, whatever brackets it holds.
             found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))

@@ -115,9 +115,8 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
     if layout.setdefault("kind", kind_of(given)) != "text":
         return given
     text = as_text(given)
-    layout.setdefault(
-        "words", [word for word in text.unique().drop_nulls().sort() if word.lower() in MISSING]
-    )
+    if "words" not in layout:
+        layout["words"] = text.filter(text.str.to_lowercase().is_in(MISSING)).unique().sort().to_list()
     return text
 
 

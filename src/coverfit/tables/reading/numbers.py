@@ -27,7 +27,8 @@ class Numerals:
         self.cells = cells
         text = cells.text
         self.unit = None
-        if text.cast(pl.Float64, strict=False).count() < text.count():
+        self.are_plain = text.cast(pl.Float64, strict=False).count() == text.count()
+        if not self.are_plain:
             self.unit = _common_unit(text) or cells.layout.get("unit")
             text = _with_plain_sign(_without_unit(text, self.unit))
         self.text = text
@@ -45,8 +46,10 @@ class Numerals:
         """`likely_mark` is what other columns or fitting showed, for a column that proves nothing."""
         cells = self.cells
         mark = cells.table.options.decimal or self.proven_mark() or self._unproven_mark(likely_mark)
-        digits = self.text.set(~self.readable[mark], None).str.replace_all(rf"[^\w+\-{mark}]", "")
-        values = digits.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+        digits = self.text.set(~self.readable[mark], None)
+        if mark == "," or not self.are_plain:
+            digits = digits.str.replace_all(rf"[^\w+\-{mark}]", "").str.replace(",", ".", literal=True)
+        values = digits.cast(pl.Float64, strict=False)
         values = cells.checked(values, "a number" + " with a decimal comma" * (mark == ","))
         self._settle_unit()
         return values / 100 if self.unit == "%" else values

@@ -25,6 +25,7 @@ from coverfit.tables.reading.table import ReadOptions
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given more choice, the detector garbles mostly-ASCII files
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 SAMPLE_LINES = 100
+BYTES_PER_CELL = 8  # even a cell of one digit becomes a float64
 EXCEL_ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Num": "#NUM!", "Ref": "#REF!"}
 
 csv.field_size_limit(2**30)
@@ -59,8 +60,10 @@ def text_source(path: Path, options: ReadOptions) -> Source:
         raise _not_text(path)
     declared = re.fullmatch(r'"?sep=(.)"?', sample[0].rstrip("\r\n"))
     separator = options.separator or (declared[1] if declared else _separator(sample))
+    check_size(str(path), BYTES_PER_CELL * (content.count(separator.encode()) + content.count(b"\n")))
     # Spaces that follow every separator are layout; any others belong to their cells.
-    spaced = all(line.count(separator) == line.count(separator + " ") for line in sample[:2])
+    split_lines = [line for line in sample if separator in line][:2] or [separator]
+    spaced = all(line.count(separator) == line.count(separator + " ") for line in split_lines)
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
     notes = () if is_utf8 or options.encoding else (f"Read as {encoding} text; --encoding changes that.",)
