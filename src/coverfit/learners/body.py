@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 CATEGORY_SIZE = 8
 PERIODIC_SIZE = 3
-WAVE_DECADES = (0.0, 1.8)
 
 
 class Body(nn.Module):
@@ -19,7 +18,8 @@ class Body(nn.Module):
 
     Each number `x` enters as itself and as a learned mix of `cos(frequency * x + phase)`, which lets the
     network bend sharply along one column (Gorishniy et al. 2022; Holzmüller et al. 2024). Members share no
-    weights. The last layer starts at 0, and the global random state is not touched.
+    weights. The waves' typical frequencies start between 1 and `fastest`, and the last layer starts at 0.
+    The global random state is not touched.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Body(nn.Module):
         depth: int = 3,
         frequencies: int = 12,
         seed: int = 0,
+        fastest: float = 4.0,
     ) -> None:
         super().__init__()
         self.settings = {
@@ -52,7 +53,7 @@ class Body(nn.Module):
         columns = members * numbers
         self.frequencies = normal(1.0, columns, frequencies, 1)
         # Slow waves follow trends, and fast ones resolve single values.
-        self.frequencies.data *= torch.logspace(*WAVE_DECADES, frequencies)[:, None]
+        self.frequencies.data *= torch.logspace(0, math.log10(fastest), frequencies)[:, None]
         self.phases = normal(math.pi, columns, frequencies, 1)
         self.mixes = normal(0.3 / math.sqrt(max(frequencies, 1)), columns, PERIODIC_SIZE, frequencies)
         self.table = normal(0.05, members * sum(cardinalities), CATEGORY_SIZE)
@@ -71,7 +72,7 @@ class Body(nn.Module):
         )
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
-        """Map `(rows, columns)`, or a batch per member `(members, rows, columns)`, to `(members, rows, outputs)`."""
+        """Map `(rows, columns)`, or `(members, rows, columns)`, to `(members, rows, outputs)`."""
         rows = numbers.shape[-2]
         # With rows last, every embedding and layer is one batched product, with no copy in between.
         parts = [numbers.expand(self.members, -1, -1).mT.contiguous()]

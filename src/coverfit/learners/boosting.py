@@ -1,8 +1,8 @@
 """Boosting under the count, with the implicit gradient.
 
 An end lies at `centre + sign * spread * (t + s)`. The trees learn `t`, and `s` is the offset that makes the
-count, so every round is feasible. With `g_i` the loss's slope in row `i`, and `w_i` kernel weights on the rows
-at the edge of cover that sum to 1, the slope in `t_i` is `g_i - w_i * sum(g)`.
+count, so every round is feasible. With `g_i` the loss's slope in row `i`, and `w_i` kernel weights on the
+rows at the edge of cover that sum to 1, the slope in `t_i` is `g_i - w_i * sum(g)`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ PATIENCE = 25
 
 
 class Count:
-    """The loss of a sample's bounds once the offsets have made the count. Scores are `(rows, ends, shares)`."""
+    """A sample's loss once the offsets have made the count. Scores are `(rows, ends, shares)`."""
 
     def __init__(
         self, sample: Sample, centres: np.ndarray, spreads: np.ndarray, floors: np.ndarray, task: Task
@@ -86,7 +86,7 @@ class Count:
         return loss, slopes / scale, curvatures / scale
 
     def _prices(self, slopes: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-        """Each row's multiplier `(rows, shares)`: common `sum(g) / sum(kernel)`, plus a term for each group."""
+        """Each row's multiplier `(rows, shares)`: `sum(g) / sum(kernel)`, plus a term for each group."""
         prices = np.broadcast_to(slopes.sum(0) / (kernel.sum(0) + 1e-12), slopes.shape)
         for codes, trust in zip(self.sample.groups.T, self.trusts, strict=True):
             left, density = (

@@ -22,13 +22,13 @@ CHUNK_CELLS = 400_000
 
 
 def floor_scores(shares: tuple[float, ...], ends: int) -> np.ndarray:
-    """The least score of an end, `(shares,)`, so that every row is covered with chance `min(0.5, share^2)`."""
+    """An end's least score, `(shares,)`: it covers every row with chance `min(0.5, share^2)`."""
     chances = np.minimum(0.5, np.square(shares))
     return ndtri(chances if ends == 1 else (1 + chances) / 2).clip(min=SCORES[0])
 
 
 def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task) -> np.ndarray:
-    """The scores `(rows, ends, shares)` of the cheapest bounds, from out-of-fold `quantiles` `(rows, levels)`."""
+    """The cheapest bounds' scores `(rows, ends, shares)`, from out-of-fold `quantiles` `(rows, levels)`."""
     costs = expected_losses(quantiles, sample.labels, task)
     floors = floor_scores(task.shares, len(task.promise.signs))
     markets = (

@@ -22,6 +22,7 @@ from coverfit.tables.features import Features
 CHECKS = 20  # looks at the held rows in a whole run
 PATIENCE = 4  # looks without a gain, before stopping
 MOST_STEPS = 6000
+FASTEST_WAVE = 60.0
 CHUNK = 2048
 
 
@@ -91,6 +92,7 @@ def fit_distribution(
         recipe.depth,
         frequencies,
         task.seed,
+        FASTEST_WAVE,
     )
     rows = _Rows(sample, anchors, inputs, unit, task.device)
     with torch.enable_grad():

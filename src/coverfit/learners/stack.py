@@ -1,4 +1,4 @@
-"""The default learner: trees and networks, joined by a small network that sees their out-of-fold predictions."""
+"""The default learner: trees and networks, joined by a small network on their out-of-fold predictions."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from coverfit.learners.task import Sample, Task
 from coverfit.tables.features import Features
 
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
+LEAK = 0.08  # a weaker correlation also arises from an honest model that was shrunk
 OUTLINE = (-1.6, 0.0, 1.0, 2.0)
 
 
@@ -66,13 +67,27 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> Sta
 
     held = held_rows(folds)
     sample, others = sample[held], [centres]
-    if base is not None:
+    if base is not None and not _remembers(base[held], (quantiles @ MASSES + centres) / 2, sample.labels):
         others.append(base[held])
     features, anchors = _opinions(sample.features, quantiles, others)
     folds = make_folds(sample, task.seed)
     join, quantiles = fit_distribution(replace(sample, features=features), folds, task, JOIN, anchors)
     policy = fit_policy(quantiles, sample[held_rows(folds)], task)
     return StackShape(trees, network, join, policy, uses_base=len(others) > 1)
+
+
+def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether `base` was fitted to these very labels, so that its errors here say nothing about new rows.
+
+    Such a model has moved part of the way from an honest prediction to each label. The label then lies
+    beyond it, on the side away from `honest`: given `base`, the two correlate negatively. A model that
+    never saw the rows shows no such sign, however good it is.
+    """
+    design, both = np.column_stack([np.ones(len(base)), base]), np.column_stack([labels, honest])
+    left = both - design @ np.linalg.lstsq(design, both)[0]
+    products = left.prod(1)
+    chance = 2 * np.sqrt(np.square(products).sum())
+    return bool(-products.sum() > max(chance, LEAK * np.sqrt(np.square(left).sum(0).prod())))
 
 
 def _opinions(
