@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from coverfit.errors import CoverfitError
+from coverfit.fitting.history import History
+from coverfit.fitting.ledger import times_of
 from coverfit.fitting.model import Model, loss_in_own_units
 from coverfit.fitting.observed import Observed
 from coverfit.fitting.predictor import Predictor
@@ -70,7 +72,11 @@ def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None
     progress("Counting", 0)
     rows = rows._replace(bounds=predictor.raw(counted.table))
     calibration = calibrate(promise, [rows], sizes, loss=loss.on_arrays)
-    return Fit(Model(promise, shares, predictor, groups, calibration.offsets), calibration, counted)
+    history = None
+    if settings.time is not None and promise.holds_on == "new":
+        times = times_of(predictor.encoder, counted.table.frame, settings.time)
+        history = History.start(calibration, rows, times)
+    return Fit(Model(promise, shares, predictor, groups, calibration.offsets, history), calibration, counted)
 
 
 def _groups(parts: list[Observed], by: tuple[str, ...]) -> Groups:

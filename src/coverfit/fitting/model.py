@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.fitting.history import History
 from coverfit.fitting.observed import Table
 from coverfit.fitting.predictor import Predictor
 from coverfit.nn.losses import Loss, named_loss, own_loss
@@ -24,17 +25,22 @@ class Model:
     shares: tuple[float, ...]  # ascending; a count appears as its share
     predictor: Predictor
     groups: Groups
-    offsets: Offsets
+    offsets: Offsets  # those in force
+    history: History | None = None  # for a forecast with a time column
 
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""
+        return finish(self.promise, self.raw(table), self.offsets.of_rows(self.groups.codes(table.frame)))
+
+    def raw(self, table: Table) -> np.ndarray:
+        """The predictor's raw bounds, all of them finite."""
         raw = self.predictor.raw(table)
         if not np.isfinite(raw).all():
             row = int(np.isfinite(raw).all((1, 2)).argmin())
             raise CoverfitError(
                 f"The model gives no finite bound for row {row}. Check it for extreme values."
             )
-        return finish(self.promise, raw, self.offsets.of_rows(self.groups.codes(table.frame)))
+        return raw
 
     def warn_of_unseen(self, table: Table) -> None:
         unseen = self.predictor.encoder.unseen(table.frame)
@@ -52,6 +58,7 @@ class Model:
             "predictor": self.predictor.state(),
             "groups": self.groups.state(),
             "offsets": self.offsets.state(),
+            "history": None if self.history is None else self.history.state(),
         }
 
     @classmethod
@@ -62,6 +69,7 @@ class Model:
             Predictor.from_state(state["predictor"], learner),
             Groups.from_state(state["groups"]),
             Offsets.from_state(state["offsets"]),
+            None if state["history"] is None else History.from_state(state["history"]),
         )
 
 

@@ -1,0 +1,82 @@
+"""Misses counted along an order, and how much more they vary than independent ones would."""
+
+from __future__ import annotations
+
+import numpy as np
+
+BLOCKS = 10
+FEWEST_BLOCKS = 5
+MOST_BUCKETS = 1024
+MOST_SUMS = 2**22
+
+
+class Timeline:
+    """Sums by cell and by stretch of an order. Stretches double in length as needed, so memory is bounded."""
+
+    def __init__(self, cells: int, columns: int) -> None:
+        buckets = int(np.clip(MOST_SUMS // (cells * columns), 2 * BLOCKS, MOST_BUCKETS))
+        self.sums = np.zeros((cells, buckets, columns))
+        self.width = 0.0  # a power of two, so that the stretches do not depend on the batches
+        self.low, self.high = np.inf, -np.inf
+
+    def add(self, places: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
+        """Add each row's `values (rows, columns)` at its place, in each of its `cells (rows, any)`."""
+        self._reach(min(self.low, places.min()), max(self.high, places.max()))
+        buckets = (np.floor(places / self.width) - np.floor(self.low / self.width)).astype(np.int64)
+        for cell in cells.T:
+            np.add.at(self.sums, (cell, buckets), values)
+
+    def clustering(self, shares: int) -> tuple[np.ndarray, np.ndarray]:
+        """The variance of the miss rate as a multiple of that of independent rows, and the blocks behind it.
+
+        The columns are the weight, its square, and each share's missed weight. Both results are
+        `(cells, shares)`; the multiple is 1 where there are too few blocks to tell.
+        """
+        blocks = self._blocks()
+        weight, square, missed = blocks[..., :1], blocks[..., 1:2], blocks[..., 2 : 2 + shares]
+        rate = missed.sum(1) / np.maximum(weight.sum(1), 1e-300)
+        excess = missed - rate[:, None] * weight
+        used = (weight > 0).sum(1)
+        # A lasting change would pass for clustering. It adds little to the differences between neighbours.
+        squares = np.minimum((excess**2).sum(1), (np.diff(excess, axis=1) ** 2).sum(1))
+        independent = rate * (1 - rate) * square.sum(1) * (1 - 1 / np.maximum(used, 1))
+        known = (used >= FEWEST_BLOCKS) & (independent > 0)
+        return np.divide(squares, independent, out=np.ones_like(rate), where=known), used * known
+
+    def _blocks(self) -> np.ndarray:
+        """Each cell's stretches, joined into `BLOCKS` of about equal weight."""
+        weight = self.sums[..., 0]
+        middles = (weight.cumsum(1) - weight / 2) / np.maximum(weight.sum(1, keepdims=True), 1e-300)
+        block = np.minimum(middles * BLOCKS, BLOCKS - 1).astype(np.int64)
+        blocks = np.zeros((len(weight), BLOCKS, self.sums.shape[2]))
+        np.add.at(blocks, (np.arange(len(weight))[:, None], block), self.sums)
+        return blocks
+
+    def _reach(self, low: float, high: float) -> None:
+        buckets = self.sums.shape[1]
+        least = max((high - low) / (buckets - 2), max(abs(low), abs(high)) * 2.0**-52, 1e-300)
+        width = max(2.0 ** np.ceil(np.log2(least)), self.width)
+        if self.width and (width > self.width or low < self.low):
+            used = np.flatnonzero(self.sums[..., 0].any(0))
+            starts = (np.floor(self.low / self.width) + used) * self.width
+            moved = (np.floor(starts / width) - np.floor(low / width)).astype(np.int64)
+            sums = np.zeros_like(self.sums)
+            np.add.at(sums, (slice(None), moved), self.sums[:, used])
+            self.sums = sums
+        self.width, self.low, self.high = width, low, high
+
+
+def clustering_by_length(missed: np.ndarray) -> np.ndarray:
+    """For runs of 1, 2, 4, ... rows, the variance of their misses as a multiple of the binomial one.
+
+    `missed` is `(rows, shares)` in time order, and the result `(lengths, shares)`. It lets a check on a
+    single day allow for the differences between days, which that day cannot show.
+    """
+    rate = missed.mean(0)
+    running = np.vstack([np.zeros_like(rate), (missed - rate).cumsum(0)])
+    found = [np.ones_like(rate)]
+    while (length := 2 ** len(found)) * BLOCKS <= len(missed):
+        variance = ((running[length:] - running[:-length]) ** 2).mean(0)
+        independent = length * rate * (1 - rate) * (1 - length / len(missed))
+        found.append(np.divide(variance, independent, out=np.ones_like(rate), where=independent > 0))
+    return np.array(found)

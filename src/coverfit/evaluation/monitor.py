@@ -1,0 +1,171 @@
+"""The test behind a verdict, on counts that are gathered batch by batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import special
+
+from coverfit.errors import TooFewRowsError
+from coverfit.evaluation.clustering import Timeline
+from coverfit.evaluation.verdict import Finding
+from coverfit.promise.bounds import covers
+from coverfit.promise.certificate import Certificate
+from coverfit.promise.rows import Rows
+
+# Well under the 5% of false alarms that is promised, since clustering can only be estimated.
+LEVEL = 0.02
+LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of the misses it was built for
+# Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
+SAMPLED_CLUSTERING = 0.2
+_SCORES = np.linspace(-7, 7, 57)
+
+
+class Monitor:
+    """Counts for each cell: all rows, then the groups of each `by` column, as in the certificate."""
+
+    def __init__(self, certificate: Certificate) -> None:
+        self.certificate, self.promise = certificate, certificate.promise
+        self.shares = np.array(self.promise.shares)
+        self.cells = certificate.tallies[: len(certificate.tallies) // len(self.shares)]
+        self.columns = np.array([tally.column for tally in self.cells], object)
+        # Rows, weight and squared weight; then for each share the misses, their weight, and the tight weight.
+        self.sums = np.zeros((len(self.cells) + 1, 3 + 3 * len(self.shares)))
+        self.timelines: dict[str | None, Timeline] = {}
+
+    def add(self, rows: Rows, times: Mapping[str, np.ndarray]) -> None:
+        """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
+        missed = ~covers(self.promise, rows.bounds, rows.labels)
+        # A tie or a limit leaves no room to tighten the bound, so such rows never make it look loose.
+        limits = np.array([self.promise.limits[sign < 0] for sign in self.promise.signs])[:, None]
+        tight = missed | (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
+        weights = np.ones((len(missed), 1)) if rows.weights is None else rows.weights[:, None]
+        values = np.hstack(
+            [np.ones_like(weights), weights, weights**2, missed * weights, tight * weights, missed]
+        )
+        cells = self._cells_of(rows)
+        order = self.sums[0, 0] + np.arange(len(missed))
+        for cell in cells.T:
+            np.add.at(self.sums, cell, values)
+        for name, places in [(None, order), *times.items()]:
+            if (known := np.isfinite(places)).any():
+                if name not in self.timelines:
+                    self.timelines[name] = Timeline(len(self.sums), 2 + len(self.shares))
+                self.timelines[name].add(places[known], cells[known], values[known, 1 : 3 + len(self.shares)])
+
+    def findings(
+        self, past_clustering: np.ndarray | None = None, support: np.ndarray | None = None
+    ) -> tuple[Finding, ...]:
+        """Test every promise that has rows.
+
+        `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
+        moved, `support (cells, shares)` stands for the number of calibration rows.
+        """
+        if not self.sums[0, 0]:
+            raise TooFewRowsError("There are no rows to check. Give at least one.")
+        tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
+        rows, weight, square = self.sums[tested, :3].T[..., None]
+        missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
+        evenness = weight**2 / square / rows
+        clustering, cautious = (found[tested] for found in self._clustering(past_clustering))
+        size = rows * evenness / cautious
+
+        calibrated = self._field("rows") + 1.0
+        built_for = 1 - np.maximum(self._field("covered") / calibrated, self.shares)[tested]
+        allowed = np.broadcast_to(1 - self.shares, size.shape)
+        weighted = self.cells[0].weight_covered is not None
+        if support is None and not weighted and self.promise.confidence is None:
+            allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
+        shared = 1.0 if self.certificate.time is not None else SAMPLED_CLUSTERING
+        draw = self._for_mix(calibrated if support is None else support)[tested]
+        draw = draw * (evenness if weighted else 1) / (1 + (cautious - 1) * shared)
+
+        certain = np.full_like(draw, np.inf)
+        chance = tail(missed / weight, size, allowed, draw if self.promise.confidence is None else certain)
+        slack = tail(1 - tight / weight, size, 1 - LOOSE_MISSES * built_for, draw)
+        doubled = 1 - self.shares + np.minimum(1 - self.shares, self.shares / 2)
+        enough = tail(doubled, size, 1 - self.shares, certain) <= LEVEL
+        broken, loose = holm(chance), holm(slack)
+        return tuple(
+            Finding(
+                share=share,
+                column=self.cells[cell].column,
+                group=self.cells[cell].group,
+                rows=int(rows[row, 0]),
+                covered=int(rows[row, 0] - misses[row, index]),
+                coverage=float(1 - missed[row, index] / weight[row, 0]),
+                clustering=float(clustering[row, index]),
+                p_value=float(chance[row, index]),
+                broken=bool(broken[row, index]),
+                loose=bool(loose[row, index]),
+                enough_rows=bool(enough[row, index]),
+            )
+            for index, share in enumerate(self.promise.shares)
+            for row, cell in enumerate(tested)
+        )
+
+    def _cells_of(self, rows: Rows) -> np.ndarray:
+        """`(rows, 1 + by columns)`. Unseen groups go to a last cell, which is never tested."""
+        cells = [np.zeros(len(rows.labels), np.int64)]
+        for position, column in enumerate(self.promise.by):
+            assert rows.groups is not None
+            codes = rows.groups[:, position]
+            cells.append(np.where(codes < 0, len(self.cells), (self.columns == column).argmax() + codes))
+        return np.stack(cells, axis=1)
+
+    def _field(self, name: str) -> np.ndarray:
+        values: Sequence[int] = [getattr(tally, name) for tally in self.certificate.tallies]
+        return np.array(values).reshape(len(self.shares), -1).T
+
+    def _clustering(self, past: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """The largest estimate for each cell and share, and the same with room for the estimate's error."""
+        rows = self.sums[:, :1]
+        found = np.ones((len(rows), len(self.shares)))
+        if past is not None:
+            # A group's rows lie further apart than all rows do, and so have less in common.
+            found = np.maximum(found, 1 + (past[: int(rows[0, 0]).bit_length()].max(0) - 1) * rows / rows[0])
+        cautious = found
+        for timeline in self.timelines.values():
+            multiple, blocks = timeline.clustering(len(self.shares))
+            student = special.stdtrit(np.maximum(blocks - 1, 1), LEVEL) / special.ndtri(LEVEL)
+            found = np.maximum(found, multiple)
+            cautious = np.maximum(cautious, multiple * np.where(blocks > 0, student**2, 1))
+        return found, cautious
+
+    def _for_mix(self, calibrated: np.ndarray) -> np.ndarray:
+        """Rows that come mostly from a small group are, all together, only as sure as that group's offset."""
+        mixed = calibrated.copy()
+        parts = self.sums[:-1, 1:2] / self.sums[0, 1]
+        variances = parts**2 / np.where(self._field("pooled"), calibrated[0], calibrated)
+        for column in self.promise.by:
+            mixed[0] = 1 / np.maximum(1 / mixed[0], variances[self.columns == column].sum(0))
+        return mixed
+
+
+def tail(rate: np.ndarray, rows: np.ndarray, expected: np.ndarray, draw: np.ndarray) -> np.ndarray:
+    """P(at least `rate * rows` of `rows`), when a row's chance is Beta with mean `expected` and size `draw`.
+
+    This is the beta-binomial tail, for counts that need not be whole; an infinite `draw` makes it binomial.
+    At least `m` of `n` uniform values lie below the chance when the `m`-th does, so it compares two Betas.
+    """
+    count, rows, expected, draw = np.broadcast_arrays(rate * rows, rows, expected, draw)
+    found = np.where(count > 0, special.betainc(count, rows - count + 1, expected), 1.0)
+    mixed = np.isfinite(draw) & (count > 0)
+    order = np.array([count[mixed], (rows - count + 1)[mixed]])[..., None]
+    chance = (np.array([expected[mixed], 1 - expected[mixed]]) * draw[mixed])[..., None]
+    # The sum runs over the narrower law, along which the wider one changes smoothly.
+    swap = (draw > rows)[mixed, None]
+    narrow, wide = np.where(swap, chance, order), np.where(swap, order, chance)
+    points = special.betaincinv(*narrow, special.ndtr(_SCORES))
+    below = np.where(swap, special.betainc(*wide, points), special.betaincc(*wide, points))
+    found[mixed] = np.average(below, axis=1, weights=np.exp(-(_SCORES**2) / 2))
+    return found
+
+
+def holm(chances: np.ndarray) -> np.ndarray:
+    """Which tests reject, with the chance of any false alarm kept to `LEVEL`."""
+    order = np.argsort(chances, axis=None)
+    rejected = np.empty(chances.size, bool)
+    rejected[order] = np.logical_and.accumulate(chances.flat[order] * np.arange(chances.size, 0, -1) <= LEVEL)
+    return rejected.reshape(chances.shape)

@@ -1,0 +1,123 @@
+"""Whether a promise holds on fresh outcomes, in figures and in words."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from coverfit.promise.terms import percent
+from coverfit.promise.wording import join
+
+MOST_LINES = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One share's result, over all rows or in a group with a promise of its own."""
+
+    share: float
+    column: str | None  # None for all rows
+    group: str | None
+    rows: int
+    covered: int
+    coverage: float  # of the weight, when rows have weights
+    clustering: float  # how many of these rows tell as much as one independent row
+    p_value: float  # a sound model's chance of so many misses, before the correction for many tests
+    broken: bool
+    loose: bool
+    enough_rows: bool  # to show misses at twice the promised rate
+
+    def __str__(self) -> str:
+        place = "" if self.column is None else f" with {self.column} {self.group}"
+        digits = max(len(percent(self.share).partition(".")[2]), 1)
+        return (
+            f"{self.covered:,} of {self.rows:,} rows{place} are covered "
+            f"({self.coverage:.{digits}%}, for a promise of {percent(self.share)})"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """The result of `check`. `status` is "holds", "broken" or "too few rows"."""
+
+    findings: tuple[Finding, ...]
+    can_update: bool = False  # whether the model can follow outcomes, which decides the advice
+    seen_rows: int = 0  # those no later than rows that the model has learned from
+
+    @property
+    def overall(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.column is None)
+
+    @property
+    def status(self) -> str:
+        if any(finding.broken for finding in self.findings):
+            return "broken"
+        return "holds" if all(finding.enough_rows for finding in self.overall) else "too few rows"
+
+    @property
+    def loose(self) -> bool:
+        """Whether some bound covers clearly more than it was built to, so that a tighter one would do."""
+        return any(finding.loose for finding in self.findings)
+
+    @property
+    def rows(self) -> int:
+        return self.findings[0].rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        return {
+            "status": self.status,
+            "loose": self.loose,
+            "rows": self.rows,
+            "seen_rows": self.seen_rows,
+            "message": str(self),
+            "overall": [asdict(finding) for finding in self.overall],
+            "groups": [asdict(finding) for finding in self.findings if finding.column is not None],
+        }
+
+    def __repr__(self) -> str:
+        remedy = "Update the model with these outcomes" if self.can_update else "Fit again on recent rows"
+        counts = "; ".join(map(str, self.overall))
+        if self.status == "broken":
+            broken = [finding for finding in self.findings if finding.broken]
+            lines = [f"The promise is broken: {_listed(broken)}. Chance does not explain that. {remedy}."]
+            if all(finding.column is not None for finding in broken):
+                lines.append(f"Over all groups, {counts}.")
+        elif self.status == "holds":
+            short = any(finding.coverage < finding.share for finding in self.overall)
+            lines = [f"The promise holds: {counts}." + " Chance can explain the shortfall." * short]
+        else:
+            lines = [f"Too few rows to tell: {counts}. Check again with more outcomes."]
+        if loose := [finding for finding in self.findings if finding.loose]:
+            loose = [finding for finding in loose if finding.column is None] or loose
+            lines.append(f"The bound is needlessly loose: {_listed(loose)}. {remedy} to tighten it.")
+        return "\n".join(lines + self._qualifications())
+
+    __str__ = __repr__
+
+    def _qualifications(self) -> list[str]:
+        lines = []
+        if (clustering := max(finding.clustering for finding in self.overall)) >= 4:
+            lines.append(
+                "Misses come in clusters, so these rows count as about "
+                f"{max(round(self.rows / clustering), 1):,} independent ones."
+            )
+        thin = [
+            f"{finding.column} {finding.group}"
+            for finding in self.findings
+            if not (finding.enough_rows or finding.broken)
+        ]
+        if thin and self.status == "holds":
+            lines.append(f"Too few rows to tell for {join(list(dict.fromkeys(thin)))}.")
+        if self.seen_rows:
+            lines.append(
+                f"{self.seen_rows:,} of the rows are no later than rows that the model has learned from, "
+                "which may flatter it. Check outcomes before the model is given them."
+            )
+        return lines
+
+
+def _listed(findings: list[Finding]) -> str:
+    worst = sorted(findings, key=lambda finding: (finding.column is not None, finding.p_value))[:MOST_LINES]
+    more = f"; and {len(findings) - len(worst):,} more" if len(findings) > len(worst) else ""
+    return "; ".join(map(str, worst)) + more
