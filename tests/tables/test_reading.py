@@ -84,12 +84,13 @@ def test_a_total_without_a_label_is_noticed_and_a_firm_named_total_is_not(table_
 
 
 def test_rows_that_are_left_out_are_reported(table_from):
-    table = table_from("Sales\n" + CLEAN + "Sum,,1240\n", total_row="drop", skip_row=["4", "other.csv:3"])
+    table = table_from("Sales\n" + CLEAN + "\nSum,,1240\n", total_row="drop", skip_row=["4", "other.csv:3"])
     assert table.rows.to_list() == [3, 5]
     assert table.notes == [
         "Took row 2 as the column names, and left out the rows above it.",
         "Left out row 4, as --skip-row asks.",
-        "Left out the total in row 6.",
+        "Left out 1 empty row among the data.",
+        "Left out the total in row 7.",
     ]
 
 
@@ -98,6 +99,7 @@ def test_rows_that_are_left_out_are_reported(table_from):
     [
         ("", {}, "is empty"),
         (CLEAN.encode("utf-16-le"), {}, "is not UTF-8.*--encoding"),
+        ("^a$,b\n1,2\n", {}, "Rename the column"),
         ("a,b\n", {}, "no rows of data"),
         ("1,2\n3,4\n", {}, "starts with numbers.*--header-row 1"),
         ("a,a \n1,2\n", {}, "more than one column is named 'a'"),
@@ -112,6 +114,10 @@ def test_rows_that_are_left_out_are_reported(table_from):
 def test_bad_files_are_refused(table_from, content, options, message):
     with pytest.raises(CoverfitError, match=message):
         rows_of(table_from(content, **options))
+
+
+def test_a_single_column_may_have_decimal_commas(table_from):
+    assert typed(table_from("size\n0,5\n2\n"), ["size"], {})[0].rows() == [(0.5,), (2,)]
 
 
 def test_options_override_detection(table_from):

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from coverfit.cli.options import ColumnOptions, DataFiles, FileOptions, ModelOptions, option
 from coverfit.cli.running import show, tell
+from coverfit.errors import CoverfitError
 
 
 def fit(
@@ -35,7 +36,10 @@ def fit(
 
     parameters = settings.parameters()
     paths = expand(data)
-    check_output(output, [*paths, *expand(filter(None, [calibration, test]))])
+    inputs = [*paths, *expand(calibration or ()), *expand(test or ())]
+    check_output(output, inputs)
+    if len(expand(inputs)) < len(inputs):
+        raise CoverfitError("DATA, --calibration and --test must be different files, with different rows.")
 
     table = read_table(paths, reading.for_file())
     roles = Roles.choose(table, columns)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -77,7 +78,7 @@ class Encoder:
     @classmethod
     def fit(cls, frame: pl.DataFrame, time: str | None = None) -> Encoder:
         """`time` names the column that orders the rows. Dates then give cycles only, never a trend."""
-        check_width(frame.width)
+        check_columns(frame.columns)
         require_columns(frame.columns, [] if time is None else [time])
         return cls(
             tuple(
@@ -147,9 +148,12 @@ class Encoder:
         return cls(tuple(Column(**_recast(column, list, tuple)) for column in state["columns"]))
 
 
-def check_width(columns: int) -> None:
-    if columns > MOST_COLUMNS:
-        raise CoverfitError(f"There are {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Keep fewer.")
+def check_columns(names: Sequence[str]) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise CoverfitError(f"Got {len(names):,} columns, and the limit is {MOST_COLUMNS:,}. Drop some.")
+    for name in names:
+        if name.startswith("^") and name.endswith("$"):
+            raise CoverfitError(f"Polars takes the column name {name!r} for a pattern. Rename the column.")
 
 
 def time_values(frame: pl.DataFrame, column: str) -> np.ndarray:

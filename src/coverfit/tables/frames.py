@@ -12,7 +12,7 @@ import polars as pl
 
 from coverfit.errors import CoverfitError
 from coverfit.tables.columns import KIND_WORDS, as_kind, kind_of, listed
-from coverfit.tables.series import as_array, as_series, is_pandas
+from coverfit.tables.series import as_array, as_series, is_pandas, refuse_sparse
 
 
 def has_names(X: Any) -> bool:
@@ -73,6 +73,7 @@ def as_labels(y: Any, X: Any, what: str = "label") -> np.ndarray:
 
 
 def _convert(X: Any) -> pl.DataFrame:
+    refuse_sparse(X, "X")  # first, since one sparse format is also a dict
     if isinstance(X, pl.DataFrame | pl.LazyFrame):
         frame = X.collect() if isinstance(X, pl.LazyFrame) else X
         objects = [name for name, dtype in frame.schema.items() if dtype == pl.Object]

@@ -108,9 +108,13 @@ def _spelled(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def as_array(data: Any, name: str) -> np.ndarray:
+def refuse_sparse(data: Any, name: str) -> None:
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data):
         raise CoverfitError(f"{name} is sparse, and sparse data is not supported. Call .toarray() on it.")
+
+
+def as_array(data: Any, name: str) -> np.ndarray:
+    refuse_sparse(data, name)
     if isinstance(data, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
     # Left to itself, NumPy would turn a list of numbers and text into text.

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from coverfit.errors import CoverfitError
-from coverfit.tables.encoding import check_width
+from coverfit.tables.encoding import check_columns
 from coverfit.tables.memory import check_size
 from coverfit.tables.parts import PARQUET_SUFFIXES, Parts
 from coverfit.tables.reading.header import table_of
@@ -56,7 +56,7 @@ def parquet_table(parts: Parts, cells: pl.DataFrame, options: ReadOptions, rows_
 
 def _checked_parts(paths: Sequence[Path], options: ReadOptions) -> Parts:
     parts = Parts(paths)
-    check_width(len(parts.schema))
+    check_columns(parts.schema.names())
     if parts.rows == 0:
         raise CoverfitError(f"There are no rows of data in {parts.name}.")
     if options.skipped:

@@ -14,7 +14,7 @@ import polars as pl
 
 from coverfit.errors import CoverfitError
 from coverfit.tables.columns import listed
-from coverfit.tables.encoding import check_width
+from coverfit.tables.encoding import check_columns
 from coverfit.tables.reading.sources import Source
 from coverfit.tables.reading.table import ReadOptions, Table
 
@@ -39,9 +39,9 @@ def table_of(name: str, source: Source, options: ReadOptions) -> Table:
         raise CoverfitError(f"{name} is empty. It needs a row of column names, and rows of data below it.")
     start = _header_position(name, top, options)
     header_row, header = top[start]
-    check_width(len(header))
     headers = [unicodedata.normalize("NFC", cell).strip() for cell in header]
     names = [header or f"column_{position}" for position, header in enumerate(headers, 1)]
+    check_columns(names)
     if repeated := [header for header, times in Counter(names).items() if times > 1]:
         raise CoverfitError(
             f"{name}, row {header_row}: more than one column is named {listed(repeated)}. Rename the others, "
@@ -67,6 +67,13 @@ def table_of(name: str, source: Source, options: ReadOptions) -> Table:
         table.notes.append(f"Took row {header_row} as the column names, and left out the rows above it.")
     if skipped:
         table.notes.append(f"Left out row {', '.join(map(str, sorted(skipped)))}, as --skip-row asks.")
+    if (
+        empty := numbers[-1]
+        - header_row
+        - len(numbers)
+        - sum(header_row < row < numbers[-1] for row in skipped)
+    ):
+        table.notes.append(f"Left out {empty:,} empty row{'s' * (empty > 1)} among the data.")
     _settle_totals(table)
     return table
 

@@ -94,6 +94,13 @@ def _separator(lines: list[str]) -> str:
         widths = Counter(len(row) for row in csv.reader(lines, delimiter=separator) if len(row) > 1)
         return max(widths.values(), default=0)
 
+    # One name above numbers such as 1,5 is a single column with decimal commas.
+    if (
+        "," not in lines[0]
+        and "," in "".join(lines)
+        and all(re.fullmatch(r"(-?\d+(,\d+)?)?\s*", line) for line in lines[1:])
+    ):
+        return ";"
     best = max(SEPARATORS, key=agreeing_rows)
     return best if 2 * agreeing_rows(best) > sum(bool(line.strip()) for line in lines[:3]) else ","
 

@@ -1,0 +1,67 @@
+"""`coverfit compare`: is the model worth it, and what does each share cost?"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coverfit.cli.options import ColumnOptions, DataFiles, FileOptions, ModelOptions, option, share
+from coverfit.cli.running import show, tell
+
+
+def compare(
+    data: DataFiles,
+    *,
+    columns: ColumnOptions,
+    output: Annotated[Path | None, option("FILE", "Also write an HTML page.", "--output", "-o")] = None,
+    test: Annotated[str | None, option("FILE", "Test on these rows. Default: a quarter of DATA.")] = None,
+    shares: Annotated[
+        str, option("SHARES", "The shares to price, one fit each, or none. Default: 80%,90%,95%,99%.", "--shares")
+    ] = "80%,90%,95%,99%",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    settings: ModelOptions,
+    reading: FileOptions,
+) -> None:
+    """Compare the model with simple methods, and price each share.
+
+    On unseen rows and at equal coverage, it shows the loss beside that of a constant, a shifted mean model
+    and a calibrated quantile model. It takes the options of `coverfit fit`, and saves no model.
+
+    \b
+    Example:
+      coverfit compare flights.csv --target arr_delay --cover 90% --loss padding -o comparison.html
+    """
+    from coverfit.cli.data import Roles, check_output, labelled_rows, tell_columns
+    from coverfit.tables.parts import expand
+    from coverfit.tables.reading.files import read_table
+
+    parameters = settings.parameters()
+    priced = [] if shares.lower() == "none" else [share("--shares", part) for part in shares.split(",")]
+    paths, test_paths = expand(data), [] if test is None else expand(test)
+    if output is not None:
+        check_output(output, [*paths, *test_paths])
+
+    table = read_table(paths, reading.for_file())
+    roles = Roles.choose(table, columns)
+    rows = labelled_rows(table, roles, roles.layout(), columns.drop_missing_target)
+    tell_columns(table, roles, rows.layout)
+    unseen = None
+    if test is not None:
+        table = read_table(test_paths, reading.for_file(test))
+        unseen = labelled_rows(table, roles, rows.layout, columns.drop_missing_target).arguments
+    del table  # the text of the cells is larger than the typed rows
+
+    from coverfit.estimator import BoundRegressor
+    from coverfit.studies.compare import compare as compare_models
+
+    model = BoundRegressor(**parameters, by=list(roles.by) or None, time=roles.time)
+    comparison = compare_models(model, rows.X, rows.y, rows.weights, test=unseen, shares=priced)
+    if output is not None:
+        from coverfit.report import write_comparison
+
+        write_comparison(comparison, output)
+        tell(f"Wrote the page to {output}.")
+    show(json.dumps(comparison.to_dict(), indent=2) if as_json else comparison)

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import typer
+
+import coverfit
+from coverfit.cli import COMMANDS
+from coverfit.cli.running import command
+
+
+@pytest.mark.parametrize("name", ["", *(function.__name__ for function in COMMANDS)])
+def test_each_help_has_an_example(run, name):
+    assert f"  coverfit {name}" in run(f"{name} --help").stdout.partition("Example")[2]
+
+
+def test_the_version(run):
+    assert run("--version").stdout == f"coverfit {coverfit.__version__}\n"
+
+
+def test_help_loads_no_heavy_library():
+    arguments = [sys.executable, "-X", "importtime", "-m", "coverfit", "fit", "--help"]
+    imports = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "polars", "torch", "sklearn", "matplotlib", "rich.console"}
+
+
+def test_messages_are_plain_lines_that_name_options(capsys):
+    def fail() -> None:
+        warnings.warn("group '[red]\x1b[2J' is small", coverfit.CoverfitWarning, stacklevel=1)
+        raise coverfit.CoverfitError("Column 'round_to': use side='both', or drop sample_weight.")
+
+    with pytest.raises(typer.Exit) as stopped:
+        command(fail)()
+    assert stopped.value.exit_code == 2
+    assert capsys.readouterr().err.splitlines() == [
+        r"Warning: group '[red]\x1b[2J' is small",
+        "Error: Column 'round_to': use --side both, or drop --weight.",
+    ]
+
+
+def test_a_closed_pipe_is_quiet():
+    script = """
+import typer
+from coverfit.cli.running import command, show
+typer.run(command(lambda: show("result")))
+"""
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-c", script], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
