@@ -7,6 +7,8 @@ from coverfit.errors import CoverfitError, CoverfitWarning, InfeasibleError, Mod
 
 if TYPE_CHECKING:
     from coverfit.estimator import BoundRegressor, load
+    from coverfit.studies.backtest import backtest
+    from coverfit.studies.compare import compare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -16,11 +18,18 @@ __all__ = [
     "InfeasibleError",
     "ModelFileError",
     "TooFewRowsError",
+    "backtest",
+    "compare",
     "load",
 ]
 
 # Imported on first use: PyTorch, LightGBM, scikit-learn and Polars take seconds, and `--help` needs none.
-_HOMES = {"BoundRegressor": "estimator", "load": "estimator"}
+_HOMES = {
+    "BoundRegressor": "estimator",
+    "load": "estimator",
+    "backtest": "studies.backtest",
+    "compare": "studies.compare",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,5 +17,9 @@ class InfeasibleError(CoverfitError):
     """No model that keeps the promise was found."""
 
 
+class LostProcessError(CoverfitError):
+    """Another process of a distributed fit has stopped."""
+
+
 class CoverfitWarning(UserWarning):
     """The result is usable, but some rows got less than the full promise."""

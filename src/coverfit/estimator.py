@@ -11,6 +11,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from coverfit.errors import CoverfitError
+from coverfit.evaluation.evaluation import Evaluation
+from coverfit.evaluation.notebook import certificate_html
+from coverfit.evaluation.verdict import Verdict
+from coverfit.fitting.checking import verdict_on
+from coverfit.fitting.evaluating import evaluation_of
 from coverfit.fitting.in_memory import fit_in_memory
 from coverfit.fitting.model import Model
 from coverfit.fitting.observed import Observed, Table
@@ -18,6 +23,10 @@ from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.saving import load_parameters, save_parameters
 from coverfit.fitting.scoring import loss_at_equal_coverage
 from coverfit.fitting.settings import Settings
+from coverfit.fitting.streaming.checkpoint import Checkpoint
+from coverfit.fitting.streaming.fit import fit_streaming
+from coverfit.fitting.streaming.source import Source
+from coverfit.fitting.updating import updated
 from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.rows import Rows
 from coverfit.promise.terms import percent
@@ -133,6 +142,22 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         observed = self._observed(X, y, sample_weight)
         return -loss_at_equal_coverage(self.model_, self._settings.loss, observed)
 
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
+        """Coverage with its uncertainty, the loss, the groups, the weakest slices and the size of the misses."""
+        observed = self._observed(X, y, sample_weight)
+        return evaluation_of(self.model_, self.certificate_, self._settings.loss, observed, self.target_name_)
+
+    def check(self, X: Any, y: Any) -> Verdict:
+        """Whether fresh outcomes show the promise to be broken, allowing for chance."""
+        observed = self._observed(X, y)
+        return verdict_on(self.model_, self.certificate_, [observed])
+
+    def update(self, X: Any, y: Any) -> Self:
+        """Move the offsets after new outcomes, without refitting. Needs `time`."""
+        observed = self._observed(X, y)
+        self.model_ = updated(self.model_, self.certificate_, observed)
+        return self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, whole or not at all. It holds no training rows and no code."""
         check_is_fitted(self)
@@ -162,6 +187,13 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         listed = self._settings.listed_shares or ()
         suffixes = [f"_{percent(share)[:-1]}" for share in listed] if len(listed) > 1 else [""]
         return [end + suffix for end in ends for suffix in suffixes]
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """In a notebook, a fitted model shows its certificate above scikit-learn's diagram."""
+        bundle = super()._repr_mimebundle_(**options)
+        if hasattr(self, "certificate_"):
+            bundle["text/html"] = certificate_html(self.certificate_) + bundle.get("text/html", "")
+        return bundle
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -197,6 +229,16 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     def _observed(self, X: Any, y: Any, sample_weight: Any = None) -> Observed:
         check_is_fitted(self)
         return Observed.of(X, y, sample_weight, self.encoder_.columns)
+
+
+def fit_source(
+    estimator: BoundRegressor, source: Source, held_out: Source | None, checkpoint: Checkpoint, target: str
+) -> BoundRegressor:
+    """`estimator.fit` for rows that stream, as the command line does it for large files and under torchrun."""
+    parameters = estimator.get_params(deep=False)
+    with progress_bar(estimator.verbose) as progress:
+        model, certificate = fit_streaming(Settings.of(parameters), source, held_out, checkpoint, progress)
+    return estimator._adopt(model, certificate, parameters, True, target)
 
 
 def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> BoundRegressor:

@@ -3,11 +3,16 @@
 import typer
 
 from coverfit import __version__
+from coverfit.cli.backtest import backtest
+from coverfit.cli.check import check
+from coverfit.cli.compare import compare
 from coverfit.cli.fit import fit
 from coverfit.cli.predict import predict
+from coverfit.cli.report import report
 from coverfit.cli.running import command
+from coverfit.cli.update import update
 
-COMMANDS = (fit, predict)
+COMMANDS = (fit, predict, check, report, update, backtest, compare)
 
 app = typer.Typer(
     add_completion=False,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -87,19 +86,23 @@ def _descend(module: torch.nn.Module, fitted: Batch, judged: Batch, task: Task, 
     whole = len(fitted.labels) <= budget.batch_size
     group_counts = None if whole else [int(codes.max()) + 1 for codes in fitted.groups.unbind(1)]
     descent = Descent(module, objective, budget.steps, budget.learning_rate, group_counts)
-    interval = max(10, 3 * len(judged.labels) // budget.batch_size)
-    best, best_weights = np.inf, None
-    for done, batch in zip(range(1, budget.steps + 1), _batches(fitted, budget.batch_size), strict=False):
-        descent.step(batch)
-        task.progress(STAGE, done / budget.steps)
-        # The warm start may overfit too, and then one of its iterates is the best there is.
-        if (budget.steps - done) % interval == 0 and (judged is not fitted or done >= descent.warm_steps):
-            value = objective.judge(predict(module.eval(), judged.inputs), judged).loss
-            module.train()
-            if value < best:
-                best, best_weights = value, copy.deepcopy(module.state_dict())
-    if best_weights is not None:
-        module.load_state_dict(best_weights)
+    for _ in descend(descent, _batches(fitted, budget.batch_size), judged, budget.batch_size):
+        task.progress(STAGE, descent.done / budget.steps)
+
+
+def descend(descent: Descent, batches: Iterator[Batch], judged: Batch, batch_size: int) -> Iterator[None]:
+    """Take the remaining steps, yielding after each, and end at the iterate that is best on `judged`."""
+    interval = max(10, 5 * len(judged.labels) // batch_size)
+    while descent.done < descent.steps:
+        descent.step(next(batches))
+        # A forecast's warm start may overfit, and then one of its iterates is the best there is.
+        if (descent.steps - descent.done) % interval == 0 and (
+            descent.forecasts or descent.done >= descent.warm_steps
+        ):
+            descent.keep_if_best(predict(descent.module.eval(), judged.inputs), judged)
+            descent.module.train()
+        yield
+    descent.finish()
 
 
 def _batches(rows: Batch, size: int) -> Iterator[Batch]:

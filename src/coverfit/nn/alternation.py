@@ -132,7 +132,9 @@ class _Scheme:
         self.model.train()
         optimizer = torch.optim.Adam(self.parameters, learning_rate)
         for _ in range(steps):
-            _step(optimizer, self.loss(*self._predict(next(self.batches))))
+            optimizer.zero_grad()
+            self.loss(*self._predict(next(self.batches))).backward()
+            optimizer.step()
 
     def meet_count(self, learning_rate: float, tolerance: int, max_iterations: int) -> tuple[int, float]:
         """`P_C`. Returns the count and the loss where it stops."""
@@ -142,11 +144,16 @@ class _Scheme:
             if abs(covered - self.required) <= tolerance:
                 break
             wanted = self.promise.signs[0] * (1 if covered > self.required else -1)
+            self.model.zero_grad()
+            (wanted * self._predict(next(self.batches))[0].mean()).backward()
             if wanted != direction:
                 # A fixed step can jump over the band for ever, and old momentum points the wrong way.
                 learning_rate /= 2 if direction else 1
-                direction, optimizer = wanted, torch.optim.Adam(self.parameters, learning_rate)
-            _step(optimizer, direction * self._predict(next(self.batches))[0].mean())
+                direction, optimizer = (
+                    wanted,
+                    torch.optim.Adam(self.parameters, learning_rate, eps=self._usual_slope()),
+                )
+            optimizer.step()
             covered, value = self.measure()
         return covered, value
 
@@ -165,18 +172,20 @@ class _Scheme:
     def weights(self) -> Tensor:
         return torch.cat([parameter.detach().flatten() for parameter in self.parameters])
 
+    def _usual_slope(self) -> float:
+        """Adam's epsilon in `P_C`. With a tiny one, weights that barely move the mean would move as far as
+        the bias does, and tilt the model instead of shifting it."""
+        slopes = torch.cat(
+            [parameter.grad.flatten() for parameter in self.parameters if parameter.grad is not None]
+        )
+        return float(slopes.square().mean().sqrt()) or 1.0
+
     def _predict(self, batch: Any) -> tuple[Tensor, Tensor, torch.Size]:
         inputs, label, _ = unpacked(batch)
         bounds, labels = shapes.aligned(self.model(like_model(inputs, self.model)), label, 1, 1)
         if labels.shape[1] > 1:
             raise CoverfitError("The alternating scheme fits one label a row. For several, use CoverLoss.")
         return bounds, labels.to(bounds.device), label.shape
-
-
-def _step(optimizer: torch.optim.Optimizer, value: Tensor) -> None:
-    optimizer.zero_grad()
-    value.backward()
-    optimizer.step()
 
 
 def _endless(loader: Iterable[Any]) -> Iterator[Any]:

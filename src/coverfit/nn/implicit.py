@@ -113,6 +113,7 @@ class Descent:
         self.optimizer = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), eps=1e-12, fused=True)
         counts = [] if group_counts is None else group_counts or [1]
         self.running = torch.nn.ModuleList(RunningOffset(objective.shares, count) for count in counts)
+        self.best, self.least_loss = copy.deepcopy(module), math.inf
         promise = objective.promise
         self.forecasts = promise.holds_on == "new"
         # A loss that is free on the missed side would abandon noisy rows, so a forecast stays on the
@@ -140,23 +141,33 @@ class Descent:
         self.optimizer.step()
         self.done += 1
 
+    def keep_if_best(self, raw: Tensor, rows: Batch) -> None:
+        """Remember the weights if `raw`, their bounds for `rows`, have the least loss so far."""
+        value = self.objective.judge(raw, rows).loss
+        if value < self.least_loss:
+            self.least_loss = value
+            self.best.load_state_dict(self.module.state_dict())
+
+    def finish(self) -> None:
+        """Put the best weights back into the module."""
+        if self.least_loss < math.inf:
+            self.module.load_state_dict(self.best.state_dict())
+
     def state(self) -> dict[str, Any]:
         """All that is needed to go on from this step."""
         moments = {str(index): values for index, values in self.optimizer.state_dict()["state"].items()}
-        return {name: part.state_dict() for name, part in self._parts()} | {
-            "moments": moments,
-            "done": self.done,
-        }
+        parts = {name: part.state_dict() for name, part in self._parts()}
+        return parts | {"moments": moments, "done": self.done, "least_loss": self.least_loss}
 
     def resume(self, state: dict[str, Any]) -> None:
         for name, part in self._parts():
             part.load_state_dict(state[name])
         moments = {int(index): values for index, values in state["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        self.done = state["done"]
+        self.done, self.least_loss = state["done"], state["least_loss"]
 
     def _parts(self) -> list[tuple[str, torch.nn.Module]]:
-        parts = {"module": self.module, "running": self.running, "median": self.median}
+        parts = {"module": self.module, "best": self.best, "running": self.running, "median": self.median}
         return [(name, part) for name, part in parts.items() if part is not None]
 
     def _unconstrained(self, raw: Tensor, batch: Batch) -> Tensor:

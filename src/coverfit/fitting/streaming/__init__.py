@@ -1,0 +1,1 @@
+"""Fitting rows that do not fit in memory, in one process or many."""

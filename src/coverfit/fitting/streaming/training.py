@@ -1,0 +1,81 @@
+"""Train the plain network on rows that stream from disk, with DistributedDataParallel if there are peers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from coverfit.errors import TooFewRowsError
+from coverfit.fitting.streaming.checkpoint import Checkpoint
+from coverfit.fitting.streaming.spill import Spill
+from coverfit.learners.direct import STAGE, as_batch, descend
+from coverfit.learners.plain_network import EPOCHS, LEARNING_RATE, PlainNetworkShape
+from coverfit.learners.task import Sample, Task
+from coverfit.nn import team
+from coverfit.nn.implicit import Batch, Descent, Objective
+
+BATCH_SIZE = 1024  # in each process
+ROWS_TO_SEE = 4_000_000  # fewer rows than this are read more than once
+FEWEST_STEPS = 200
+
+
+def train_streaming(
+    shape: PlainNetworkShape,
+    samples: Iterable[Sample],
+    judged: Sample,
+    group_counts: list[int],
+    task: Task,
+    checkpoint: Checkpoint,
+    fingerprint: str,
+) -> None:
+    """Fit `shape` in place on this process's `samples`, which are read once and shuffled on disk."""
+    with Spill(checkpoint.path.parent) as spill:
+        _write_shuffled(spill, shape, samples, task.seed)
+        shards = team.gathered(spill.rows)
+        if not min(shards):
+            raise TooFewRowsError(f"Some of the {len(shards)} processes have no rows to fit. Start fewer.")
+        rows = sum(shards)
+        steps = max(max(rows, min(EPOCHS * rows, ROWS_TO_SEE)) // (BATCH_SIZE * len(shards)), FEWEST_STEPS)
+        head = shape.head.to(task.device)
+        for parameter in head.parameters():
+            parameter.requires_grad_(parameter.numel() > 0)  # an empty table would hold up the all-reduce
+        descent = Descent(
+            head, Objective(task.promise, task.shares, task.loss), steps, LEARNING_RATE, group_counts
+        )
+        checkpoint.resume(descent, fingerprint)
+        if len(shards) > 1:
+            descent.forward = DistributedDataParallel(
+                head, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        records = spill.shuffled(BATCH_SIZE, [task.seed, team.rank()], skip=descent.done)
+        batches = (_as_batch(some, task.device) for some in records)
+        judged_rows = as_batch(judged, shape.tensors(judged.features), task.device)
+        for _ in descend(descent, batches, judged_rows, BATCH_SIZE):
+            task.progress(STAGE, descent.done / steps)
+            checkpoint.write_if_due(descent, fingerprint)
+    # Unlike hardware could judge another iterate best, and the count must be that of the saved weights.
+    head.load_state_dict(team.from_first(head.cpu().state_dict()))
+    head.eval().requires_grad_(False)
+
+
+def _write_shuffled(spill: Spill, shape: PlainNetworkShape, samples: Iterable[Sample], seed: int) -> None:
+    random = np.random.default_rng([seed, team.rank()])
+    for given in samples:
+        sample = given[random.permutation(len(given))]
+        spill.append(
+            numbers=shape.tensors(sample.features)[0].numpy(),
+            categories=sample.features.categories,
+            labels=sample.labels.astype(np.float32),
+            groups=sample.groups.astype(np.int32),
+            weights=None if sample.weights is None else sample.weights.astype(np.float32),
+        )
+
+
+def _as_batch(records: np.ndarray, device: torch.device) -> Batch:
+    columns = {name: torch.from_numpy(records[name].copy()).to(device) for name in records.dtype.names or ()}
+    labels = columns["labels"]
+    inputs = columns["numbers"], columns["categories"].long(), torch.zeros_like(labels)
+    return Batch(inputs, labels, columns["groups"].long(), columns.get("weights"))
