@@ -19,7 +19,8 @@ def compare(
     output: Annotated[Path | None, option("FILE", "Also write an HTML page.", "--output", "-o")] = None,
     test: Annotated[str | None, option("FILE", "Test on these rows. Default: a quarter of DATA.")] = None,
     shares: Annotated[
-        str, option("SHARES", "The shares to price, one fit each, or none. Default: 80%,90%,95%,99%.", "--shares")
+        str,
+        option("SHARES", "The shares to price, one fit each, or none. Default: 80%,90%,95%,99%.", "--shares"),
     ] = "80%,90%,95%,99%",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
     settings: ModelOptions,

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 RISK = 0.05  # ranges have 95% confidence
+STRETCHES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +28,10 @@ class Coverage:
 class Hits(NamedTuple):
     covered: np.ndarray  # (rows,) bool
     weights: np.ndarray  # (rows,) positive
-    blocks: np.ndarray | None = None  # (rows,) small codes; rows of one block may miss together
+    times: np.ndarray | None = None  # (rows,) ranks from 0; rows that are close in time may miss together
 
     def among(self, rows: np.ndarray) -> Hits:
-        return Hits(
-            self.covered[rows], self.weights[rows], None if self.blocks is None else self.blocks[rows]
-        )
+        return Hits(self.covered[rows], self.weights[rows], None if self.times is None else self.times[rows])
 
 
 def coverage_of(hits: Hits, name: str, risk: float = RISK) -> Coverage:
@@ -49,9 +48,10 @@ def coverages(hits: Hits, codes: np.ndarray, names: Sequence[str], risk: float =
     weight = np.bincount(codes, hits.weights, size)
     share = np.bincount(codes, hits.weights * hits.covered, size) / weight
     effective = weight**2 / np.bincount(codes, hits.weights**2, size)
-    if hits.blocks is not None:
+    if hits.times is not None:
         residuals = hits.weights * (hits.covered - share[codes]) / weight[codes]
-        effective = np.minimum(effective, _rows_worth_of_blocks(residuals, codes, hits.blocks, share))
+        blocks = stretches(hits.times, codes)
+        effective = np.minimum(effective, _rows_worth_of_blocks(residuals, codes, blocks, share))
     inside, outside = effective * share, effective * (1 - share)
     low = np.where(inside > 0, special.betaincinv(inside, outside + 1, risk / 2), 0)
     high = np.where(outside > 0, 1 - special.betaincinv(outside, inside + 1, risk / 2), 1)
@@ -59,11 +59,20 @@ def coverages(hits: Hits, codes: np.ndarray, names: Sequence[str], risk: float =
     return [Coverage(*values) for values in zip(names, *columns, strict=True)]
 
 
+def stretches(times: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Cut each code's rows into `STRETCHES` of about equal size, by their ranks in time, ties together."""
+    keys = codes.astype(np.int64) * (int(times.max()) + 1) + times
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    sizes = np.bincount(codes)
+    places = (np.cumsum(counts) - counts)[inverse] - (np.cumsum(sizes) - sizes)[codes]
+    return places * STRETCHES // sizes[codes]
+
+
 def _rows_worth_of_blocks(
     residuals: np.ndarray, codes: np.ndarray, blocks: np.ndarray, share: np.ndarray
 ) -> np.ndarray:
     """Per code, how many independent rows would vary as much as the blocks do; `inf` if unknown."""
-    shape = (len(share), int(blocks.max()) + 1)
+    shape = (len(share), STRETCHES)
     cells = codes.astype(np.intp) * shape[1] + blocks
     sums = np.bincount(cells, residuals, shape[0] * shape[1]).reshape(shape)
     filled = np.count_nonzero(np.bincount(cells, minlength=sums.size).reshape(shape), axis=1)

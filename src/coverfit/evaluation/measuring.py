@@ -9,7 +9,7 @@ import numpy as np
 
 from coverfit.evaluation.coverage import Coverage, Hits, coverage_of, coverages
 from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.periods import Timeline, stretches
+from coverfit.evaluation.periods import Timeline
 from coverfit.evaluation.results import Misses, ShareResult
 from coverfit.evaluation.slices import Cut, weakest_slices
 from coverfit.promise.bounds import covers
@@ -19,8 +19,7 @@ from coverfit.promise.terms import Promise
 @dataclass(frozen=True)
 class Times:
     column: str
-    values: np.ndarray  # (rows,) datetime64 or numbers; NaT where missing, unless `ordered`
-    ordered: bool = False  # the model's `time` column, so neighbouring rows may miss together
+    values: np.ndarray  # (rows,) datetime64 or numbers; NaT where missing
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,8 @@ def measure(
     weights = given / given.max() if given is not None and uneven else np.ones(len(outcomes.labels))
     covered = covers(promise, outcomes.bounds, outcomes.labels)
     times = outcomes.times
-    blocks = stretches(times.values) if times is not None and times.ordered else None
-    all_hits = [Hits(column, weights, blocks) for column in covered.T]
+    ranks = None if times is None else np.unique(times.values, return_inverse=True)[1]
+    all_hits = [Hits(column, weights, ranks) for column in covered.T]
     timeline, periods = _over_time(times, all_hits)
     results = tuple(
         _result(promise, share, position, outcomes, all_hits[position], periods[position])
@@ -77,6 +76,15 @@ def miss_distances(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> 
     return labels - np.clip(labels, lower, upper)
 
 
+def room_of(
+    promise: Promise, bounds: np.ndarray, labels: np.ndarray, covered: np.ndarray, weights: np.ndarray
+) -> float | None:
+    """An interval's mean width, or a bound's mean distance from the labels that it covers."""
+    if promise.side == "both":
+        return _mean(bounds[:, 1] - bounds[:, 0], weights)
+    return _mean(np.abs(bounds[:, 0] - labels)[covered], weights[covered])
+
+
 def _result(
     promise: Promise, share: float, position: int, outcomes: Outcomes, hits: Hits, periods: Sequence[Coverage]
 ) -> ShareResult:
@@ -90,17 +98,15 @@ def _result(
             Cut.of_numbers("the interval's middle", bounds.mean(1)),
             Cut.of_numbers("the interval's width", width),
         ]
-        room = _mean(width, hits.weights)
     else:
         own = [Cut.of_numbers("the bound", bounds[:, 0])]
-        room = _mean(np.abs(bounds[:, 0] - labels)[hits.covered], hits.weights[hits.covered])
     missed = ~hits.covered
     return ShareResult(
         share=share,
         overall=overall,
         usual=usual,
         loss=None if outcomes.losses is None else _mean(outcomes.losses[:, position], hits.weights),
-        room=room,
+        room=room_of(promise, bounds, labels, hits.covered, hits.weights),
         misses=Misses.of(miss_distances(promise, bounds[missed], labels[missed]), hits.weights[missed]),
         groups={column: tuple(coverages(hits, *groups)) for column, groups in outcomes.groups.items()},
         periods=tuple(periods),
@@ -115,10 +121,7 @@ def _over_time(times: Times | None, all_hits: Sequence[Hits]) -> tuple[Timeline 
     if (timeline := Timeline.of(times.column, values)) is None:
         return None, [[] for _ in all_hits]
     codes = timeline.codes(values)
-    blocks = stretches(values, codes) if times.ordered else None
-    return timeline, [
-        coverages(hits.among(known)._replace(blocks=blocks), codes, timeline.names) for hits in all_hits
-    ]
+    return timeline, [coverages(hits.among(known), codes, timeline.names) for hits in all_hits]
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float | None:

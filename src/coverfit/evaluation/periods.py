@@ -1,4 +1,4 @@
-"""Rows laid out in time: calendar periods to show, and stretches whose rows may miss together."""
+"""The periods by which coverage over time is shown."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from coverfit.evaluation.numbers import in_full, round_cuts
 
 MOST_PERIODS = 36
 FEWEST_ROWS = 50  # in an average period; fewer show only noise
-STRETCHES = 20  # of all the rows
-STRETCHES_PER_PERIOD = 6
 # Each unit as a NumPy unit, a multiple of it, and a shift: 1970 began on a Thursday, and weeks on Monday.
 _UNITS = {
     "second": ("s", 1, 0),
@@ -55,17 +53,6 @@ class Timeline:
 
     def codes(self, times: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, times, side="right") - 1
-
-
-def stretches(times: np.ndarray, periods: np.ndarray | None = None) -> np.ndarray:
-    """Codes of consecutive stretches with about as many rows each: of all rows, or within each period."""
-    # Equal times get the same place, so they stay together.
-    _, inverse, counts = np.unique(times, return_inverse=True, return_counts=True)
-    places = (np.cumsum(counts) - counts)[inverse]
-    if periods is None:
-        return places * STRETCHES // len(times)
-    sizes = np.bincount(periods)
-    return (places - (np.cumsum(sizes) - sizes)[periods]) * STRETCHES_PER_PERIOD // sizes[periods]
 
 
 def _steps(times: np.ndarray, unit: str) -> np.ndarray:

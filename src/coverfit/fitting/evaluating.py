@@ -59,13 +59,13 @@ def _times(frame: pl.DataFrame, encoder: Encoder, time: str | None) -> Times | N
     if time is not None:
         ordered = time_values(frame, time)  # refuses missing times
         if time not in dates:
-            return Times(time, ordered.astype(float), ordered=True)
+            return Times(time, ordered.astype(float))
     elif not dates:
         return None
     column = as_kind(frame[time or dates[0]], "date")
     if getattr(column.dtype, "time_zone", None):
         column = column.dt.replace_time_zone(None)  # days as the user's calendar has them
-    return Times(column.name, column.to_numpy().astype("datetime64[us]"), ordered=time is not None)
+    return Times(column.name, column.to_numpy().astype("datetime64[us]"))
 
 
 def _cuts(frame: pl.DataFrame, encoder: Encoder) -> Iterator[Cut]:

@@ -1,0 +1,118 @@
+"""What the figures share: colours, axes, and text that is never read as a formula."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from coverfit.errors import CoverfitError
+from coverfit.evaluation.evaluation import Evaluation
+from coverfit.promise.terms import percent
+
+# Blue and orange stay apart for colour-blind readers.
+BLUE = "#1f66b3"
+PALE_BLUE = "#dbe9f8"
+ORANGE = "#d9580d"
+GREY = "#7b8591"
+INK = "#27313c"
+WIDTH = 8.0  # inches
+HEIGHT = 3.8
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def prepared(ax: Axes | None, grid: str, height: float = HEIGHT) -> Axes:
+    """`ax`, or those of a new figure, in the common style."""
+    if ax is None:
+        from matplotlib import pyplot  # only now, since a page needs no backend
+
+        ax = pyplot.subplots(figsize=(WIDTH, height), layout="constrained")[1]
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.spines["bottom"].set_color(GREY)
+    ax.tick_params(which="both", left=False, color=GREY)
+    ax.grid(True, axis=grid, color=GREY, alpha=0.2, linewidth=0.8)  # type: ignore[arg-type]
+    ax.set_axisbelow(True)
+    return ax
+
+
+def rows_height(rows: int, each: float = 0.29) -> float:
+    """The inches for a figure with one line of marks for each of `rows`."""
+    return 1.15 + each * rows
+
+
+def legend(ax: Axes) -> None:
+    """Above the axes, where it hides no data."""
+    labels = ax.get_legend_handles_labels()[1]
+    fitting = max(int(letters_across(ax) // (max(map(len, labels)) + 4)), 1)
+    ax.legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=fitting,
+        frameon=False,
+        borderpad=0,
+        borderaxespad=0.7,
+        handlelength=1.4,
+        handletextpad=0.5,
+        columnspacing=1.2,
+    )
+
+
+def letters_across(ax: Axes) -> int:
+    """About how many letters fit in the width of the axes."""
+    return max(int(ax.bbox.width / ax.figure.dpi * 15), 12)
+
+
+def clipped(text: str, most: int) -> str:
+    """A user's text on one line, cut in the middle, since long names often differ only at an end."""
+    text = _UNPRINTABLE.sub(" ", text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most - most // 2 - 1) :]}"
+
+
+def wrapped(text: str, width: int, lines: int) -> str:
+    return "\n".join(textwrap.wrap(clipped(text, 400), width, max_lines=lines, placeholder=" …"))
+
+
+def name_rows(ax: Axes, names: Sequence[str]) -> None:
+    """One line for each name, the first on top."""
+    ax.set_yticks(range(len(names)), names, **LITERAL)
+    ax.set_ylim(len(names) - 0.4, -0.6)
+
+
+def percent_ticks(axis: Axis, most: int = 5) -> None:
+    axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(
+        FuncFormatter(lambda share, _: f"{100 * share:.6g}%" if 0 <= share < 1.0001 else "")
+    )
+
+
+def number_ticks(axis: Axis) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}"))
+
+
+def share_position(shares: Sequence[float], share: float | None) -> int:
+    """Where `share` is among a model's. It may be left out when there is only one."""
+    if share is None and len(shares) == 1:
+        return 0
+    if share not in shares:
+        raise CoverfitError(f"Pass share= one of {', '.join(map(str, shares))}; got {share!r}.")
+    return shares.index(share)
+
+
+def position_in(evaluation: Evaluation, share: float | None) -> int:
+    if not isinstance(evaluation, Evaluation):
+        raise CoverfitError(f"Pass the result of model.evaluate(X, y); got {type(evaluation).__name__}.")
+    return share_position([result.share for result in evaluation.results], share)
+
+
+def reference(evaluation: Evaluation, position: int) -> tuple[float, str]:
+    """The coverage that parts are drawn against. A training count is no target for other rows."""
+    result = evaluation.results[position]
+    if evaluation.promise.holds_on == "training":
+        return result.overall.coverage, "all rows"
+    return result.share, f"promise, {percent(result.share)}"

@@ -1,0 +1,92 @@
+"""The page that tells how a fitted model fares on outcomes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from coverfit.errors import CoverfitError
+from coverfit.estimator import BoundRegressor
+from coverfit.evaluation import summary
+from coverfit.evaluation.evaluation import Evaluation
+from coverfit.evaluation.numbers import amount, share_text
+from coverfit.evaluation.results import ShareResult
+from coverfit.evaluation.verdict import Verdict
+from coverfit.files import check_writable
+from coverfit.fitting.checking import verdict_on
+from coverfit.fitting.observed import Observed
+from coverfit.promise.terms import percent
+from coverfit.promise.wording import sentence
+from coverfit.report.parts import Banner, detailed, title_of
+from coverfit.report.rendering import write_page
+from coverfit.report.sections import sections_of, shares_section
+
+_HEADLINES = {
+    "holds": ("good", "The promise holds"),
+    "broken": ("bad", "The promise is broken"),
+    "too few rows": ("open", "Too few rows to tell"),
+}
+
+
+def write_report(
+    model: BoundRegressor, X: Any, y: Any, sample_weight: Any = None, *, path: str | os.PathLike[str]
+) -> Verdict | None:
+    """Write one self-contained HTML page on how a fitted model fares on these outcomes.
+
+    Returns the verdict that the page shows. A training count has none.
+    """
+    if not isinstance(model, BoundRegressor):
+        raise CoverfitError(f"write_report takes a fitted BoundRegressor first; got {type(model).__name__}.")
+    check_writable(path)
+    evaluation = model.evaluate(X, y, sample_weight)
+    verdict = None
+    if evaluation.promise.holds_on == "new":
+        observed = Observed.of(X, y, sample_weight, model.encoder_.columns)
+        verdict = verdict_on(model.model_, model.certificate_, [observed])
+    several = len(evaluation.results) > 1
+    write_page(
+        path,
+        "report.html",
+        title=title_of(evaluation.promise, evaluation.target),
+        promise=sentence(evaluation.promise),
+        banner=_banner(verdict),
+        overview=shares_section(evaluation) if several else None,
+        shares=[
+            (
+                percent(result.share) if several else "",
+                _tiles(evaluation, result),
+                [*sections_of(evaluation, result)],
+            )
+            for result in detailed(evaluation.results)
+        ],
+        certificate=repr(model.certificate_).split("\n")[1:],
+    )
+    return verdict
+
+
+def _banner(verdict: Verdict | None) -> Banner:
+    if verdict is None:
+        text = (
+            "This model counts its training rows and promises nothing about others, so there is no verdict."
+        )
+        return Banner("open", "A count, not a forecast", [text])
+    tone, headline = _HEADLINES[verdict.status]
+    return Banner(tone, headline, str(verdict).removeprefix(f"{headline}: ").split("\n"))
+
+
+def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, str]]:
+    """The headline figures: for each a name, a value and a remark."""
+    overall, misses, side = result.overall, result.misses, evaluation.promise.side
+    remark = f"{overall.covered:,} of {overall.rows:,} rows"
+    if evaluation.promise.holds_on == "new":
+        remark += f"; {summary.range_text(overall)} allowing for chance"
+    tiles = [
+        ("Covered" if evaluation.weights is None else "Weight covered", share_text(overall.coverage), remark)
+    ]
+    if result.room is not None and side == "both":
+        tiles.append(("Mean width", amount(result.room), "from the lower end to the upper"))
+    elif result.room is not None:
+        tiles.append(("Mean room", amount(result.room), "between bound and outcome, where covered"))
+    if misses is not None:
+        tiles.append(("Typical miss", amount(misses.median), f"the worst is {amount(misses.largest)}"))
+    return tiles

@@ -1,0 +1,135 @@
+"""The sections of a report: for each, a finding in words, a figure, how to read it, and the numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from coverfit.evaluation import summary
+from coverfit.evaluation.coverage import Coverage
+from coverfit.evaluation.evaluation import Evaluation
+from coverfit.evaluation.numbers import share_text
+from coverfit.evaluation.results import ShareResult
+from coverfit.promise.terms import percent
+from coverfit.report import coverage_plots, drawing, outcome_plots
+from coverfit.report.parts import Section
+from coverfit.report.rendering import picture
+
+MOST_TABLE_ROWS = 500
+_RANGES = "where the coverage of many such rows would lie, with 95% confidence"
+
+
+def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section]:
+    yield _bounds(evaluation, result)
+    for column in result.groups:
+        yield _groups(evaluation, result, column)
+    if timeline := evaluation.timeline:
+        yield Section(
+            f"Coverage by {timeline.unit}",
+            summary.spread_text(result.periods),
+            picture(
+                "Coverage over time", partial(coverage_plots.plot_periods, evaluation, share=result.share)
+            ),
+            f"The band shows {_RANGES}." if _forecasts(evaluation) else "",
+            _table(evaluation, timeline.unit.capitalize(), result.periods),
+            "The numbers",
+        )
+    if result.misses:
+        yield _slices(evaluation, result)
+        draw = partial(outcome_plots.plot_misses, evaluation, share=result.share)
+        yield Section(
+            "How bad the misses are",
+            summary.misses_text(evaluation, result),
+            picture("Missed rows by the size of the miss", draw, drawing.rows_height(6)),
+            f"Sizes are in the units of {evaluation.target or 'the outcome'}.",
+        )
+
+
+def shares_section(evaluation: Evaluation) -> Section:
+    overall = [result.overall for result in evaluation.results]
+    header, *rows = _table(evaluation, "Share", overall)
+    named = [[percent(result.share), *row[1:]] for result, row in zip(evaluation.results, rows, strict=True)]
+    return Section(
+        "Every share",
+        f"The model gives {len(rows)} {_noun(evaluation)}s for each row, and they never cross.",
+        picture("Coverage against each share", partial(coverage_plots.plot_shares, evaluation), 3.2),
+        "A dot on the line covers exactly its share." + f" Bars show {_RANGES}." * _forecasts(evaluation),
+        [header, *named],
+        "The numbers" if len(rows) > 8 else "",
+    )
+
+
+def _bounds(evaluation: Evaluation, result: ShareResult) -> Section:
+    drawn = outcome_plots.rows_drawn(evaluation)
+    sample = f", for {drawn:,} evenly spaced rows of {evaluation.rows:,}" if drawn < evaluation.rows else ""
+    draw = partial(outcome_plots.plot_bounds, evaluation, share=result.share)
+    return Section(
+        f"{_noun(evaluation).capitalize()}s against outcomes",
+        summary.cost_text(evaluation, result),
+        picture("Each row's outcome beside its bound", draw),
+        f"Each dot is a row's outcome{sample}. Dots in the blue area are covered. "
+        "A triangle at the edge is an outcome off the scale.",
+    )
+
+
+def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section:
+    groups = sorted(result.groups[column], key=lambda group: (group.coverage, -group.rows))
+    caption = []
+    if len(groups) > coverage_plots.MOST_NAMED:
+        caption.append(
+            f"Each dot is one of {len(groups):,} groups. Small ones scatter widely by chance alone."
+        )
+    elif _forecasts(evaluation):
+        caption.append(f"Bars show {_RANGES}.")
+    if _forecasts(evaluation) and any(group.high < result.share for group in groups):
+        caption.append(
+            "A group is marked short when that whole range is below the promise. Among many groups that "
+            "can happen by chance, which the verdict at the top allows for."
+        )
+    if any((column, group.name) not in evaluation.promised_groups for group in groups):
+        caption.append("A hollow dot is a group that had too few rows in fitting for a promise of its own.")
+    draw = partial(coverage_plots.plot_groups, evaluation, column, share=result.share)
+    cut = f" for the {MOST_TABLE_ROWS} least covered" if len(groups) > MOST_TABLE_ROWS else ""
+    return Section(
+        f"Coverage by {column}",
+        summary.spread_text(groups),
+        picture(f"Coverage by {column}", draw, coverage_plots.groups_height(len(groups))),
+        " ".join(caption),
+        _table(evaluation, column, groups[:MOST_TABLE_ROWS]),
+        f"The numbers{cut}",
+    )
+
+
+def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
+    title, finding = "Where it is weakest", summary.slices_text(result)
+    if not result.slices:
+        return Section(title, finding)
+    advice = " To make the promise hold in a slice, fit with a column that marks it as a group (by)."
+    draw = partial(coverage_plots.plot_slices, evaluation, share=result.share)
+    height = drawing.rows_height(len(result.slices), coverage_plots.SLICE_HEIGHT)
+    return Section(
+        title,
+        f"Covered least: {finding}" if result.weak_slices else finding,
+        picture("The least covered slices of rows", draw, height),
+        f"These slices come from a search over the features and the {_noun(evaluation)} itself. A search "
+        "always finds something, so a slice is marked weak only if it stands out even so. The promise says "
+        "nothing about slices, and they cannot break it." + advice * bool(result.weak_slices),
+        _table(evaluation, "Rows where", result.slices),
+        "The numbers",
+    )
+
+
+def _table(evaluation: Evaluation, first: str, parts: Sequence[Coverage]) -> list[list[str]]:
+    rows = [
+        [part.name, f"{part.rows:,}", share_text(part.coverage), summary.range_text(part)] for part in parts
+    ]
+    table = [[first, "Rows", "Covered", "Allowing for chance"], *rows]
+    return table if _forecasts(evaluation) else [row[:-1] for row in table]
+
+
+def _forecasts(evaluation: Evaluation) -> bool:
+    return evaluation.promise.holds_on == "new"
+
+
+def _noun(evaluation: Evaluation) -> str:
+    return "interval" if evaluation.promise.side == "both" else "bound"

@@ -1,0 +1,159 @@
+"""The result of `compare`, and its wording."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from coverfit.evaluation.numbers import amount, share_text
+from coverfit.promise.terms import Promise, percent
+from coverfit.promise.wording import join, sentence
+from coverfit.studies.contest import OURS, Contest, Score
+
+PHRASES = {
+    OURS: "coverfit",
+    "constant": "a constant",
+    "shifted mean": "the shifted mean model",
+    "quantile": "the calibrated quantile model",
+}
+UNEQUAL = 0.005  # of the rows: ties that cover this many more are worth a note
+
+Cells = list[list[str]]  # a table, header first
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """coverfit beside three baselines, on rows that none of them has seen."""
+
+    promise: Promise
+    target: str | None
+    loss_name: str
+    fitted_rows: int
+    test_rows: int
+    test_kind: str  # such as "chosen at random"
+    contests: dict[float, Contest]  # by share, ascending: the promised ones, and those of the cost curve
+    skipped: dict[float, str]  # the shares of the curve that could not be fitted, and why
+
+    @property
+    def promised(self) -> list[Contest]:
+        return [self.contests[share] for share in self.promise.shares]
+
+    @property
+    def winner(self) -> str | tuple[str | None, ...] | None:
+        """The method that clearly wins, or None. With several promised shares, a tuple over them."""
+        winners = tuple(contest.winner for contest in self.promised)
+        return winners[0] if len(winners) == 1 else winners
+
+    @property
+    def setting(self) -> str:
+        return (
+            f"Each method was given the same {self.fitted_rows:,} rows, and tested on {self.test_rows:,} "
+            f"others, {self.test_kind}."
+        )
+
+    @property
+    def left_out(self) -> list[str]:
+        return [f"{percent(share)} is left out. {reason}" for share, reason in self.skipped.items()]
+
+    def heading(self, contest: Contest) -> str:
+        measure = "width" if self.loss_name == "width" else f"{self.loss_name} loss"
+        return f"Mean {measure} when each method is moved to cover {percent(contest.share)} of the test rows"
+
+    def conclusion(self, contest: Contest) -> str:
+        ours, winner = contest.ours, contest.winner
+        if winner == OURS:
+            best = contest.baselines[0]
+            return f"coverfit wins: {_less(ours, best)} than the best baseline, {PHRASES[best.method]}."
+        if winner is not None:
+            return (
+                f"{PHRASES[winner].capitalize()} wins: {_less(contest.scores[winner], ours)} than coverfit."
+            )
+        level = [PHRASES[score.method] for score in contest.baselines if score.standing == "within chance"]
+        return f"No clear winner: coverfit is within chance of {join(level)}."
+
+    def notes(self, contest: Contest) -> list[str]:
+        tied = [
+            f"{PHRASES[score.method]} covers {share_text(score.shifted_coverage)}"
+            for score in contest.scores.values()
+            if score.shifted_coverage > contest.share + UNEQUAL + 1 / self.test_rows
+        ]
+        return [f"Some rows can only be covered together, so after the move {join(tied)}."] if tied else []
+
+    def methods_table(self, contest: Contest) -> Cells:
+        rows = [
+            [score.method, amount(score.loss), _against(score, contest.ours), share_text(score.coverage)]
+            for score in (contest.ours, *contest.baselines)
+        ]
+        return [["Method", "Loss", "Against coverfit", "Covered before the move"], *rows]
+
+    def costs_table(self) -> Cells:
+        room = "Mean width" if self.promise.side == "both" else "Mean room"
+        rows = [
+            [
+                percent(share),
+                amount(contest.ours.room),
+                amount(contest.ours.loss),
+                f"{amount(contest.baselines[0].loss)} ({contest.baselines[0].method})",
+                contest.winner or "not clear",
+            ]
+            for share, contest in self.contests.items()
+        ]
+        table = [["Share", room, "Loss", "Best baseline", "Winner"], *rows]
+        return [[row[0], *row[2:]] for row in table] if self.loss_name == "width" else table
+
+    def costs_notes(self) -> list[str]:
+        room = "Room is how far coverfit's bound lies from the outcomes that it covers."
+        return self.left_out if self.promise.side == "both" else [room, *self.left_out]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, ready for JSON."""
+        return {
+            "promise": sentence(self.promise),
+            **{name: getattr(self, name) for name in ("target", "loss_name", "fitted_rows", "test_rows")},
+            "contests": [
+                {
+                    "share": share,
+                    "promised": share in self.promise.shares,
+                    "winner": contest.winner,
+                    "scores": [asdict(score) for score in contest.scores.values()],
+                }
+                for share, contest in self.contests.items()
+            ],
+            "skipped": [{"share": share, "reason": reason} for share, reason in self.skipped.items()],
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"Promise: {sentence(self.promise)}", self.setting]
+        for contest in self.promised:
+            lines += ["", f"{self.heading(contest)}:", *_aligned(self.methods_table(contest))]
+            lines += [*self.notes(contest), self.conclusion(contest)]
+        if len(self.contests) > 1 or self.skipped:
+            lines += ["", "What each share costs:", *_aligned(self.costs_table()), *self.costs_notes()]
+        return "\n".join(lines)
+
+
+def _less(winner: Score, loser: Score) -> str:
+    saved = loser.loss - winner.loss
+    # A user's own loss may be negative, and then a percentage means nothing.
+    return f"{_part(saved / loser.loss) if winner.loss >= 0 else amount(saved)} less loss"
+
+
+def _against(score: Score, ours: Score) -> str:
+    if score.method == OURS:
+        return ""
+    if score.gap == 0:
+        return "the same"
+    size = _part(abs(score.gap) / ours.loss) if ours.loss > 0 and score.loss >= 0 else amount(abs(score.gap))
+    return f"{size} {'more' if score.gap > 0 else 'less'}" + ", within chance" * (
+        score.standing == "within chance"
+    )
+
+
+def _part(fraction: float) -> str:
+    return f"{fraction:.1%}" if fraction < 0.0995 or 0.99 < fraction < 1 else f"{fraction:,.0%}"
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
