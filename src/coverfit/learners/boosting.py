@@ -60,8 +60,10 @@ class Count:
         return common, extra
 
     def loss(self, scores: np.ndarray) -> float:
+        """The loss, plus a charge for the groups' offsets that the trees have yet to take over."""
         common, extra = self.offsets(scores)
-        return self._loss(np.maximum(scores + (common + extra)[:, None], self.floors), slopes=False)[0]
+        loss, _ = self._loss(np.maximum(scores + (common + extra)[:, None], self.floors), slopes=False)
+        return loss + float((self.curvatures * extra[:, None] ** 2).sum()) / len(scores)
 
     def newton(self, scores: np.ndarray, bandwidth: float) -> tuple[float, np.ndarray, np.ndarray]:
         """The loss, and each row's weighted slope and curvature."""

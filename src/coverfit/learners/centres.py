@@ -14,13 +14,13 @@ from coverfit.tables.features import Features
 
 SETTINGS = {
     "objective": "l2",
-    "learning_rate": 0.1,
+    "learning_rate": 0.15,
     "num_leaves": 40,
     "min_data_in_leaf": 5,
     "lambda_l2": 3.0,
-    "feature_fraction": 0.6,
-    "feature_fraction_bynode": 0.6,
-    "max_bin": 511,
+    "feature_fraction": 0.85,
+    "feature_fraction_bynode": 0.5,
+    "max_bin": 255,
 }
 SOFTNESS = 2.0
 

@@ -22,7 +22,6 @@ from coverfit.tables.features import Features
 CHECKS = 20  # looks at the held rows in a whole run
 PATIENCE = 4  # looks without a gain, before stopping
 MOST_STEPS = 6000
-FASTEST_WAVE = 60.0
 CHUNK = 2048
 
 
@@ -92,7 +91,8 @@ def fit_distribution(
         recipe.depth,
         frequencies,
         task.seed,
-        FASTEST_WAVE,
+        # Fine detail takes rows to learn; with few, fast waves only fit the noise.
+        fastest=float(np.clip(math.sqrt(len(sample)) / 2, 4, 60)),
     )
     rows = _Rows(sample, anchors, inputs, unit, task.device)
     with torch.enable_grad():
@@ -154,7 +154,8 @@ def _train(body: Body, rows: _Rows, folds: list[Fold], task: Task, recipe: Recip
             for mean, weight in pairs:
                 mean.lerp_(weight, max(1 / stride, 4 / (descent.done + 3)))
         loss = float(rows.losses(average, held)[judges].mean())
-        if loss < least:
+        # The latest rows may hold news that no earlier member can vouch for, and that takes time to learn.
+        if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
             best, least, best_check = copy.deepcopy(average), loss, check
         elif check - best_check >= PATIENCE and loss > 1.003 * least:
             break

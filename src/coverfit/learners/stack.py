@@ -29,6 +29,7 @@ class StackShape:
     join: Distribution
     policy: Policy
     uses_base: bool
+    ordered: bool
 
     def predict(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
         """`base` holds the predictions `(rows,)` of the user's regressor, if the fit had one."""
@@ -39,14 +40,16 @@ class StackShape:
             if self.uses_base:
                 assert base is not None
                 others.append(base[rows])
-            quantiles = self.join.quantiles(*_opinions(chunk, self.network.quantiles(chunk), others))
+            quantiles = self.join.quantiles(
+                *_opinions(chunk, self.network.quantiles(chunk), others, self.ordered)
+            )
             return self.policy.bounds(quantiles, chunk)
 
         return in_chunks(of_chunk, len(features), self.policy.usual.shape)
 
     def state(self) -> dict[str, Any]:
         parts = {name: getattr(self, name).state() for name in ("trees", "network", "join", "policy")}
-        return parts | {"uses_base": self.uses_base}
+        return parts | {"uses_base": self.uses_base, "ordered": self.ordered}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> StackShape:
@@ -56,6 +59,7 @@ class StackShape:
             Distribution.from_state(state["join"]),
             Policy.from_state(state["policy"]),
             state["uses_base"],
+            state["ordered"],
         )
 
 
@@ -69,11 +73,12 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> Sta
     sample, others = sample[held], [centres]
     if base is not None and not _remembers(base[held], (quantiles @ MASSES + centres) / 2, sample.labels):
         others.append(base[held])
-    features, anchors = _opinions(sample.features, quantiles, others)
+    ordered = sample.times is not None
+    features, anchors = _opinions(sample.features, quantiles, others, ordered)
     folds = make_folds(sample, task.seed)
     join, quantiles = fit_distribution(replace(sample, features=features), folds, task, JOIN, anchors)
     policy = fit_policy(quantiles, sample[held_rows(folds)], task)
-    return StackShape(trees, network, join, policy, uses_base=len(others) > 1)
+    return StackShape(trees, network, join, policy, uses_base=len(others) > 1, ordered=ordered)
 
 
 def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool:
@@ -91,11 +96,15 @@ def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool
 
 
 def _opinions(
-    features: Features, quantiles: np.ndarray, others: list[np.ndarray]
+    features: Features, quantiles: np.ndarray, others: list[np.ndarray], ordered: bool
 ) -> tuple[Features, np.ndarray]:
     """What the joining network reads, and its anchors. Where the models disagree, a row is uncertain."""
     anchors = np.column_stack([quantiles @ MASSES, *others])
     consensus = anchors.mean(1, keepdims=True)
     discord = np.log(anchors.std(1) + 1e-3)
     columns = consensus, anchors[:, 1:] - consensus, discord, log_gaps(quantiles, OUTLINE)
+    if ordered:
+        # From the features it would learn to repair what the chain's early models had not yet seen. The
+        # final models have seen it, so the repair would be made twice.
+        features = Features(features.numbers[:, :0], features.categories[:, :0], ())
     return with_columns(features, *columns), anchors

@@ -99,7 +99,8 @@ def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
 
     signs = task.promise.signs
     chances = ndtr(floor_scores(task.shares, len(signs)))
-    floors = np.array([np.quantile(sign * (sample.labels - centres) / spreads, chances) for sign in signs])
+    reaches = np.outer(signs, (sample.labels - centres) / spreads)
+    floors = np.quantile(reaches, chances, axis=1, weights=sample.weights, method="inverted_cdf").T.copy()
 
     def count_on(rows: np.ndarray | slice) -> Count:
         return Count(sample[rows], centres[rows], spreads[rows], floors, task)
