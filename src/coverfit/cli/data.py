@@ -64,6 +64,7 @@ class Labelled:
     y: pl.Series
     weights: pl.Series | None
     layout: Layout
+    kept: pl.Series  # which of the table's rows these are
 
     @property
     def arguments(self) -> tuple[pl.DataFrame, pl.Series] | tuple[pl.DataFrame, pl.Series, pl.Series]:
@@ -72,20 +73,26 @@ class Labelled:
 
 
 def labelled_rows(table: Table, roles: Roles, layout: Layout, drop_missing_target: bool) -> Labelled:
-    """The typed rows of `table`. Says what was read, and names the file's own row for anything missing."""
-    frame, layout = typed(table, [*roles.features, roles.target, *filter(None, [roles.weight])], layout)
+    """The `known_rows` of a whole file. Says what was read, and what was left out."""
+    rows = known_rows(table, roles, layout, drop_missing_target)
     tell_read(table)
-    y = as_kind(frame[roles.target], "number")
-    kept = y.is_finite().fill_null(False)
-    if not kept.any():
+    if not rows.kept.any():
         raise CoverfitError(
             f"The target {roles.target!r} has no values in {table.name}. Give rows with known outcomes."
         )
+    if not rows.kept.all():
+        tell(f"Left out {_rows_where(table, ~rows.kept)}, where the target is missing or infinite.")
+    return rows
+
+
+def known_rows(table: Table, roles: Roles, layout: Layout, drop_missing_target: bool) -> Labelled:
+    """The typed rows that have a target, perhaps none. An error names the file's own row."""
+    frame, layout = typed(table, [*roles.features, roles.target, *filter(None, [roles.weight])], layout)
+    y = as_kind(frame[roles.target], "number")
+    kept = y.is_finite().fill_null(False)
     if not drop_missing_target:
         remedy = "Fill them in, or leave those rows out with --drop-missing-target."
         _refuse_any(table, ~kept, f"The target {roles.target!r} is missing or infinite", remedy)
-    elif not kept.all():
-        tell(f"Left out {_rows_where(table, ~kept)}, where the target is missing or infinite.")
     weights = None if roles.weight is None else as_kind(frame[roles.weight], "number")
     if weights is not None:
         usable = (weights.is_finite() & (weights >= 0)).fill_null(False)
@@ -99,7 +106,7 @@ def labelled_rows(table: Table, roles: Roles, layout: Layout, drop_missing_targe
             table, untimed, f"The time {roles.time!r} is missing", "Fill them in or remove those rows."
         )
     return Labelled(
-        frame.select(pl.nth(range(len(roles.features)))).filter(kept), y.filter(kept), weights, layout
+        frame.select(pl.nth(range(len(roles.features)))).filter(kept), y.filter(kept), weights, layout, kept
     )
 
 

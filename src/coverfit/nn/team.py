@@ -47,15 +47,10 @@ def from_first(value: Value) -> Value:
     return box[0]
 
 
-def launched() -> bool:
-    """Whether this is one of several processes, as under `torchrun`."""
-    return size() > 1 or int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the launcher's process group, if there is one, and name the cause when another process is lost."""
-    joins = launched() and size() == 1
+    joins = int(os.environ.get("WORLD_SIZE", "1")) > size()
     if joins and device.type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if joins:

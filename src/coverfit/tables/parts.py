@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,6 +89,18 @@ class Parts:
                 for batch in file.iter_batches(rows, row_groups, names, use_threads=False):
                     frame = pl.DataFrame(batch)
                     yield pl.DataFrame([frame[name].cast(self.schema[name]) for name in names])
+
+    def between(self, start: int, stop: int) -> Iterator[pl.DataFrame]:
+        """The rows from `start` up to `stop`, in batches. Row groups outside of them are not read."""
+        ends = list(accumulate(piece.rows for piece in self.pieces))
+        first = bisect_right(ends, start)
+        position = ends[first - 1] if first else 0
+        for batch in self.batches(pieces=self.pieces[first:]):
+            if position >= stop:
+                return
+            if len(inside := batch[max(start - position, 0) : stop - position]):
+                yield inside
+            position += batch.height
 
 
 @contextmanager

@@ -30,15 +30,6 @@ from coverfit.promise.ranks import risk_per_count, rows_needed
 from coverfit.tables.encoding import Encoder
 
 
-def obstacle(settings: Settings) -> str | None:
-    """The setting that keeps a fit from streaming, if any."""
-    if settings.time is not None:
-        return "--time"
-    if settings.solver == "alternating":
-        return "solver='alternating'"
-    return None if settings.learner in ("auto", "network") else f"learner={settings.learner!r}"
-
-
 def fit_streaming(
     settings: Settings, source: Source, held_out: Source | None, checkpoint: Checkpoint, progress: Progress
 ) -> tuple[Model, Certificate]:
@@ -46,12 +37,19 @@ def fit_streaming(
 
     Rows split by their draws: the lowest calibrate, and the highest choose the best iterate.
     """
-    if (setting := obstacle(settings)) is not None:
-        raise CoverfitError(f"Only the network streams or trains in several processes. Leave out {setting}.")
+    if settings.time or settings.solver == "alternating" or settings.learner not in ("auto", "network"):
+        raise CoverfitError(
+            "Only the network streams or trains in several processes, with the implicit solver and in random "
+            "order. Use learner='network', and leave out --time and solver='alternating'."
+        )
     seed, by = settings.seed, settings.promise.by
     progress("Surveying", 0)
     surveys = [Survey.of(each, by, seed) for each in (source, held_out) if each is not None]
     survey = surveys[0]
+    if survey.rows < source.rows:
+        checkpoint.tell(
+            f"Left out {source.rows - survey.rows:,} rows without a target or with a weight of 0."
+        )
     settings.check_rows_given(weights=survey.sample.weights is not None, calibration=held_out is not None)
     if survey.sample.weights is not None:
         settings.promise.check_weights(equal=survey.even_weights)

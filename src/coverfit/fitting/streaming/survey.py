@@ -33,7 +33,8 @@ class Survey:
 
     @classmethod
     def of(cls, source: Source, by: tuple[str, ...], seed: int) -> Survey:
-        rows, lowest, total, weights = 0, np.inf, 0.0, set()
+        rows, lowest, total = 0, np.inf, 0.0
+        weights: set[float] = set()
         values, sampled = [_no_values(column) for column in by], []
         for batch, draws in source.shard(seed):
             frame = batch.table.frame

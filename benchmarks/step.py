@@ -1,0 +1,100 @@
+"""What the count costs in a training step, and in finding an offset.
+
+Usage: python -m benchmarks.step [--device cuda]
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from coverfit.learners.body import Body
+from coverfit.learners.plain_network import Head
+from coverfit.nn import CoverLoss
+from coverfit.nn.implicit import Batch, Descent, Objective
+from coverfit.nn.losses import named_loss
+from coverfit.promise.calibration import calibrate
+from coverfit.promise.order import quantile
+from coverfit.promise.rows import Rows
+from coverfit.promise.terms import Promise
+
+FEATURES = 32
+BATCH_SIZE = 512
+
+
+def side_by_side(jobs: dict[str, Callable[[], object]], calls: int, turns: int, device: torch.device) -> None:
+    """Print each job's median time, and its median ratio to the first. They take turns, to share any noise."""
+    seconds = np.empty((turns + 1, len(jobs)))
+    for turn, job_index in np.ndindex(seconds.shape):
+        job, start = list(jobs.values())[job_index], time.perf_counter()
+        for _ in range(calls):
+            job()
+        torch.get_device_module(device).synchronize()
+        seconds[turn, job_index] = (time.perf_counter() - start) / calls
+    for name, column in zip(jobs, seconds[1:].T, strict=True):
+        print(f"{name:<44}{np.median(column) * 1e3:9.3f} ms  {np.median(column / seconds[1:, 0]):5.2f} x")
+    print()
+
+
+def stepper(model: nn.Module, criterion: Callable, inputs: tuple, labels: torch.Tensor) -> Callable[[], None]:
+    # A tiny rate: a network that learns one batch by heart fills up with slow denormal numbers.
+    optimizer = torch.optim.Adam(model.to(labels.device).parameters(), 1e-7)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        criterion(model(*inputs).reshape(-1), labels).backward()
+        optimizer.step()
+
+    return step
+
+
+def mlp() -> nn.Module:
+    hidden = [layer for fan in (FEATURES, 256, 256) for layer in (nn.Linear(fan, 256), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(256, 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    device = parser.parse_args().device
+    print(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    )
+    x, y = torch.randn(BATCH_SIZE, FEATURES, device=device), torch.randn(BATCH_SIZE, device=device)
+    losses = {"3 x 256 MLP, bare loss": nn.MSELoss(), "3 x 256 MLP, CoverLoss": CoverLoss(nn.MSELoss())}
+    side_by_side({name: stepper(mlp(), loss, (x,), y) for name, loss in losses.items()}, 20, 100, device)
+
+    nothing = torch.zeros(BATCH_SIZE, 0, dtype=torch.int64, device=device)
+    batch = Batch((x, nothing, torch.zeros_like(y)), y, nothing, None)
+    objective = Objective(Promise(), (0.9,), named_loss("squared", "upper", (0.9,)))
+    descent = Descent(Head(Body(FEATURES, (), 1), 1).to(device), objective, 10**9, 1e-7, [])
+    descent.done = descent.warm_steps
+    plain = stepper(Head(Body(FEATURES, (), 1), 1), nn.MSELoss(), batch.inputs, y)
+    jobs = {
+        "Tabular network, plain loop": plain,
+        "Tabular network, under the count": lambda: descent.step(batch),
+    }
+    side_by_side(jobs, 10, 30, device)
+
+    needs = np.random.default_rng(0).normal(size=10_000_000)
+    rows = Rows(np.zeros((len(needs), 1, 1)), needs)
+    offsets = {
+        "numpy.partition, 10 million rows": lambda: np.partition(needs, 8_999_999),
+        "The offset, from the needs": lambda: quantile(needs, 0.9),
+        "The whole calibration, from bounds and labels": lambda: calibrate(Promise(), [rows]),
+    }
+    side_by_side(offsets, 1, 9, torch.device("cpu"))
+
+    groups = np.random.default_rng(1).integers(10_000, size=(1_000_000, 1))
+    grouped = Rows(rows.bounds[: len(groups)], needs[: len(groups)], groups)
+    job = {"10,000 groups on a million rows": lambda: calibrate(Promise(by=("group",)), [grouped], [10_000])}
+    side_by_side(job, 1, 3, torch.device("cpu"))
+
+
+if __name__ == "__main__":
+    main()

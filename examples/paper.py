@@ -1,0 +1,118 @@
+"""Table 1 and Figures 1 and 2 of Ben Or, Kolomenkin and Shabat (2020), on the motorcycle data.
+
+Usage: python examples/paper.py [--seeds 5] [--output out]
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from coverfit import BoundRegressor
+from coverfit.nn import alternate, calibrate
+
+# The counts nearest to 10, 25, 40, 60, 75 and 90% of 133 rows, with the paper's RMSE where it gives one.
+PAPER = {13: 29.8, 33: 25.1, 53: None, 80: None, 100: 23.22, 120: 31.6}
+STEPS = 3000  # what BoundRegressor spends on a module with so few rows
+
+times, labels = np.loadtxt(Path(__file__).parent / "data/mcycle.csv", delimiter=",", skiprows=1).T
+grid = np.linspace(times.min(), times.max(), 300)
+queries = np.r_[times, grid][:, None]
+x = torch.tensor((queries - times.mean()) / times.std()).float()
+batch = x[: len(times)], torch.tensor((labels - labels.mean()) / labels.std()).float()
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(1, 50), nn.Tanh(), nn.Linear(50, 10), nn.ReLU(), nn.Linear(10, 1))
+
+
+def unconstrained(seed):
+    model = network(seed)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, betas=(0.9, 0.98))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(batch[0]).ravel(), batch[1]).backward()
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+def curve(model):
+    return model(x).detach().numpy().ravel() * labels.std() + labels.mean()
+
+
+def solved(count, seed, solver):
+    model = BoundRegressor(
+        count=count, holds_on="training", learner=network(seed), solver=solver, verbose=False
+    )
+    return model.fit(times[:, None], labels).predict(queries)
+
+
+def rmse(curves):
+    errors = np.sqrt(np.mean((np.array(curves)[:, : len(labels)] - labels) ** 2, axis=1))
+    return f"{np.median(errors):.2f} ({errors.min():.1f}-{errors.max():.1f})"
+
+
+def draw_distances(path):
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for count in (13, 33, 100, 120):
+        distances = alternate(network(0), nn.MSELoss(), [batch], count=count, steps=125).distances
+        axes.plot(range(1, len(distances) + 1), distances, marker=".", label=f"{count} rows")
+    axes.set(xlabel="Round", ylabel="Distance between the two points", xticks=range(0, 21, 5), ylim=(0, None))
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_curves(path, curves, free):
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    for axes, (method, by_count) in zip(figure.subplots(1, 3, sharey=True), curves.items(), strict=True):
+        axes.scatter(times, labels, s=8, color="0.6")
+        for count in (13, 33, 100, 120):
+            axes.plot(grid, by_count[count][0][len(times) :], linewidth=1.2, label=f"{count} rows covered")
+        axes.plot(grid, free[len(times) :], "k--", linewidth=1, label="Unconstrained")
+        axes.set(title=method, xlabel="Time after impact (ms)")
+    figure.axes[0].set_ylabel("Acceleration (g)")
+    figure.axes[0].legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("out"))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    seeds = range(options.seeds)
+    free = [unconstrained(seed) for seed in seeds]
+    methods = {
+        "Implicit": lambda count, seed: solved(count, seed, "auto"),
+        "Alternating": lambda count, seed: solved(count, seed, "alternating"),
+        "Fit, then shift": lambda count, seed: curve(
+            calibrate(free[seed], [batch], count=count, holds_on="training", loss="squared")
+        ),
+    }
+    curves = {method: {} for method in methods}
+    print("Training RMSE: the median over seeds, with the least and the most.\n")
+    print(f"| Rows covered | Paper | {' | '.join(methods)} |\n{'| --- ' * 5}|")
+    for count, published in PAPER.items():
+        for method, fit in methods.items():
+            curves[method][count] = [fit(count, seed) for seed in seeds]
+            assert all((each[: len(labels)] >= labels).sum() == count for each in curves[method][count])
+        print(
+            f"| {count} | {published or ''} | {' | '.join(rmse(each[count]) for each in curves.values())} |"
+        )
+    print(f"\nUnconstrained: {rmse([curve(model) for model in free])}; the paper has 22.9.")
+    options.output.mkdir(parents=True, exist_ok=True)
+    draw_distances(options.output / "paper-distances.png")
+    draw_curves(options.output / "paper-curves.png", curves, curve(free[0]))
+    print(f"Wrote Figures 1 and 2 to {options.output}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""One rank of the distributed tests: `python ranks.py JOB RANK SIZE FOLDER [ARGUMENTS]`."""
+
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as distributed
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from coverfit.nn import CoverLoss, calibrate
+
+ROWS = 203
+
+
+def counted_rows():
+    """Rows in sorted order, with ties, so that no shard is like the whole."""
+    torch.manual_seed(0)
+    x = torch.randint(6, (ROWS, 1)).float()
+    return nn.Linear(1, 1), x, (torch.randn(ROWS) * 4).round().sort().values, torch.randint(3, (ROWS,))
+
+
+PROMISES = [
+    {"cover": 0.9, "groups": 3},
+    {"cover": 0.6, "confidence": 0.9, "side": "lower"},
+    {"count": 77, "holds_on": "training"},
+    {"cover": 0.5, "holds_on": "training", "groups": 3, "round_to": 0.5, "limits": (-1, None)},
+]
+
+
+def results(loader_of):
+    model, *columns = counted_rows()
+    found = []
+    for promise in PROMISES:
+        bound = calibrate(model, loader_of(columns[: 2 + ("groups" in promise)]), **promise)
+        found.append((bound.offset.tolist(), bound.certificate.state()))
+    return found
+
+
+def trained(shard, wrap=lambda model: model):
+    model, x, y, groups = counted_rows()
+    wrapped, criterion = wrap(model), CoverLoss(nn.MSELoss(), 0.8, groups=3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    for _ in range(300):
+        optimizer.zero_grad()
+        criterion(wrapped(x[shard]), y[shard], groups[shard]).backward()
+        optimizer.step()
+    return torch.cat([model.weight.ravel(), model.bias]).tolist(), criterion.running.statistics.tolist()
+
+
+def library(rank, size):
+    def split_at(edge):
+        shard = slice(edge) if rank == 0 else slice(edge, None)
+        return lambda columns: DataLoader(TensorDataset(*(column[shard] for column in columns)), 32)
+
+    def padded(columns):
+        rows = TensorDataset(*columns)
+        return DataLoader(rows, 32, sampler=DistributedSampler(rows), drop_last=True)
+
+    loaders = {
+        "unequal": split_at(20),
+        "empty": split_at(0),
+        "padded": padded,
+        "unsharded": lambda each: [each],
+    }
+    found = {name: results(loader_of) for name, loader_of in loaders.items()}
+    return found | {"trained": trained(slice(100 * rank, 100 * rank + 100), DistributedDataParallel)}
+
+
+def lightning(rank, size):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "lightning_bound.py"))
+    bound = example["train"](devices=size, accelerator="cpu", enable_progress_bar=False)
+    images, areas = example["discs"](1001, seed=1).tensors
+    return bound.certificate.rows, int((bound(images) >= areas).sum()), bound.offset.item()
+
+
+def command(rank, size, dies_at, *arguments):
+    """The command line. The last rank is killed before step `dies_at`."""
+    from coverfit.cli import app
+    from coverfit.nn.implicit import Descent
+
+    step = Descent.step
+
+    def mortal_step(descent, batch):
+        if rank == size - 1 and descent.done == int(dies_at):
+            os.kill(os.getpid(), signal.SIGKILL)
+        step(descent, batch)
+
+    Descent.step = mortal_step
+    os.environ["WORLD_SIZE"] = str(size)
+    app(list(arguments))
+
+
+if __name__ == "__main__":
+    job, rank, size, folder, *arguments = sys.argv[1:]
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
+    torch.save(globals()[job](int(rank), int(size), *arguments), f"{folder}/{rank}.pt")
+    distributed.destroy_process_group()

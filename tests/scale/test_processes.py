@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+
+def finished(launch, job):
+    folder, statuses, outputs = launch(job)
+    assert statuses == [0, 0], outputs
+    first, second = (torch.load(folder / f"{rank}.pt") for rank in range(2))
+    assert first == second
+    return first
+
+
+def test_two_processes_count_and_train_as_one_does(launch, ranks):
+    found = finished(launch, "library")
+    alone = ranks["results"](lambda columns: [columns])
+    for sharding in ("unequal", "empty", "padded", "unsharded"):
+        assert found[sharding] == alone
+    weights, statistics = ranks["trained"](slice(200))
+    assert found["trained"][0] == pytest.approx(weights, abs=0.1)
+    # The shards' own quantiles lie several units apart.
+    centre, spread, score = torch.tensor([found["trained"][1], statistics]).unbind(1)[:3]
+    assert (centre + spread * score).diff(dim=0).abs().max() < 0.5
+
+
+def test_the_lightning_example_counts_each_row_once(launch):
+    rows, covered, offset = finished(launch, "lightning")
+    assert (rows, covered) == (1001, 902)
+    assert abs(offset) < 0.15
