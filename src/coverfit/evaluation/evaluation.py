@@ -50,7 +50,7 @@ class Evaluation:
 
     @property
     def loss(self) -> Any:
-        """The mean loss of the bounds as they are. None if the model's own loss function was not loaded."""
+        """The mean loss of the bounds as they are. None if a user's own loss was not loaded."""
         return self._each([result.loss for result in self.results])
 
     @property

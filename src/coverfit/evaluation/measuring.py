@@ -10,7 +10,7 @@ import numpy as np
 from coverfit.evaluation.coverage import Coverage, Hits, coverage_of, coverages
 from coverfit.evaluation.evaluation import Evaluation
 from coverfit.evaluation.periods import Timeline
-from coverfit.evaluation.results import Misses, ShareResult
+from coverfit.evaluation.results import Misses, ShareResult, median
 from coverfit.evaluation.slices import Cut, weakest_slices
 from coverfit.promise.bounds import covers
 from coverfit.promise.terms import Promise
@@ -79,38 +79,32 @@ def miss_distances(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> 
 def room_of(
     promise: Promise, bounds: np.ndarray, labels: np.ndarray, covered: np.ndarray, weights: np.ndarray
 ) -> float | None:
-    """An interval's mean width, or a bound's mean distance from the labels that it covers."""
+    """The median of an interval's width, or of a bound's distance from the labels that it covers."""
     if promise.side == "both":
-        return _mean(bounds[:, 1] - bounds[:, 0], weights)
-    return _mean(np.abs(bounds[:, 0] - labels)[covered], weights[covered])
+        return median(bounds[:, 1] - bounds[:, 0], weights)
+    return median(np.abs(bounds[:, 0] - labels)[covered], weights[covered]) if covered.any() else None
 
 
 def _result(
     promise: Promise, share: float, position: int, outcomes: Outcomes, hits: Hits, periods: Sequence[Coverage]
 ) -> ShareResult:
-    bounds, labels = outcomes.bounds[:, :, position], outcomes.labels
+    bounds, labels, losses = outcomes.bounds[:, :, position], outcomes.labels, outcomes.losses
     overall = coverage_of(hits, "all rows")
     # Where all rows fall short, so does every large slice, and that would say nothing new.
     usual = min(share, overall.coverage) if promise.holds_on == "new" else overall.coverage
-    if promise.side == "both":
-        width = bounds[:, 1] - bounds[:, 0]
-        own = [
-            Cut.of_numbers("the interval's middle", bounds.mean(1)),
-            Cut.of_numbers("the interval's width", width),
-        ]
-    else:
-        own = [Cut.of_numbers("the bound", bounds[:, 0])]
     missed = ~hits.covered
     return ShareResult(
         share=share,
         overall=overall,
         usual=usual,
-        loss=None if outcomes.losses is None else _mean(outcomes.losses[:, position], hits.weights),
+        loss=None if losses is None else float(np.average(losses[:, position], weights=hits.weights)),
         room=room_of(promise, bounds, labels, hits.covered, hits.weights),
         misses=Misses.of(miss_distances(promise, bounds[missed], labels[missed]), hits.weights[missed]),
         groups={column: tuple(coverages(hits, *groups)) for column, groups in outcomes.groups.items()},
         periods=tuple(periods),
-        slices=tuple(weakest_slices(hits, [*outcomes.cuts, *own], usual)) if missed.any() else (),
+        slices=tuple(weakest_slices(hits, [*outcomes.cuts, *_own_cuts(bounds)], usual))
+        if missed.any()
+        else (),
     )
 
 
@@ -124,5 +118,13 @@ def _over_time(times: Times | None, all_hits: Sequence[Hits]) -> tuple[Timeline 
     return timeline, [coverages(hits.among(known), codes, timeline.names) for hits in all_hits]
 
 
-def _mean(values: np.ndarray, weights: np.ndarray) -> float | None:
-    return float(np.average(values, weights=weights)) if len(values) else None
+def _own_cuts(bounds: np.ndarray) -> list[Cut]:
+    if bounds.shape[1] == 1:
+        return [Cut.of_numbers("the bound", bounds[:, 0])]
+    # Equal widths differ in their last digits, and a slice must not hinge on those.
+    decimals = 12 - int(np.log10(np.abs(bounds).max() or 1))
+    width = (bounds[:, 1] - bounds[:, 0]).round(decimals)
+    return [
+        Cut.of_numbers("the interval's middle", bounds.mean(1)),
+        Cut.of_numbers("the interval's width", width),
+    ]

@@ -36,8 +36,9 @@ def round_cuts(values: np.ndarray, pieces: int) -> np.ndarray:
         # So many rows share the lowest value that they make a part of their own.
         cuts = np.r_[cuts, values[values > lowest].min()]
     cuts = np.unique(cuts[cuts > lowest])
-    gaps = np.diff(np.r_[lowest, cuts])
-    # Rounding down by less than the gap keeps the cuts apart, and equal values on the side they were.
+    gaps = np.diff(np.r_[lowest, cuts, np.inf])
+    gaps = np.minimum(gaps[:-1], gaps[1:])
+    # Rounding down by less than the gaps keeps the cuts apart, and equal values on the side they were.
     rounded = [_round_down(float(cut), float(gap) / 2) for cut, gap in zip(cuts, gaps, strict=True)]
     return np.array(rounded, float)
 

@@ -44,10 +44,13 @@ class Timeline:
             starts = np.r_[times.min(), round_cuts(times.astype(float), most)]
             names = tuple(f"from {in_full(start)}" for start in starts.tolist())
             return cls(column, "period", starts, names) if len(starts) > 1 else None
-        ends = np.array([times.min(), times.max()])
-        unit = next((unit for unit in _UNITS if np.ptp(_steps(ends, unit)) < most), "25 years")
+        distinct = np.unique(times)
+        fitting = [unit for unit in _UNITS if np.ptp(_steps(distinct[[0, -1]], unit)) < most] or ["25 years"]
+        steps = {unit: np.unique(_steps(distinct, unit)) for unit in fitting}
+        # Of units that part the rows alike, the largest: plain dates are days, not stretches of six hours.
+        unit = max(reversed(fitting), key=lambda unit: len(steps[unit]))
         code, multiple, shift = _UNITS[unit]
-        starts = (np.unique(_steps(times, unit)) * multiple - shift).astype(f"datetime64[{code}]")
+        starts = (steps[unit] * multiple - shift).astype(f"datetime64[{code}]")
         names = tuple(_name(start, unit) for start in starts)
         return cls(column, unit, starts.astype(times.dtype), names) if len(starts) > 1 else None
 

@@ -30,7 +30,7 @@ class Misses:
         return cls(
             above=int((distances > 0).sum()),
             below=int((distances < 0).sum()),
-            median=float(quantile(sizes, 0.5, weights=weights)[0]),
+            median=median(sizes, weights),
             mean=float(np.average(sizes, weights=weights)),
             ninth_decile=float(quantile(sizes, 0.9, weights=weights)[0]),
             largest=float(sizes.max()),
@@ -43,7 +43,7 @@ class ShareResult:
     overall: Coverage
     usual: float  # what slices are held against: the overall coverage, or a promise for new rows if lower
     loss: float | None
-    room: float | None  # an interval's mean width, or a bound's mean distance from the outcomes it covers
+    room: float | None  # an interval's median width, or a bound's median distance from what it covers
     misses: Misses | None
     groups: dict[str, tuple[Coverage, ...]]  # for each `by` column
     periods: tuple[Coverage, ...]
@@ -53,3 +53,7 @@ class ShareResult:
     def weak_slices(self) -> tuple[Coverage, ...]:
         """The slices that lie further below the usual coverage than chance explains."""
         return tuple(found for found in self.slices if found.high < self.usual)
+
+
+def median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(quantile(values, 0.5, weights=weights)[0])

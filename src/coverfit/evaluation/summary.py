@@ -46,7 +46,7 @@ def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str
 
 def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
     overall = result.overall
-    counted = f"{overall.covered:,} of these {overall.rows:,} rows"
+    counted = f"{overall.covered:,} of {rows_text(overall.rows)}"
     counted += f", {share_text(overall.coverage)}" + (
         "" if evaluation.weights is None else " of their weight"
     )
@@ -58,12 +58,12 @@ def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
 def cost_text(evaluation: Evaluation, result: ShareResult) -> str:
     parts = []
     if result.room is not None and evaluation.promise.side == "both":
-        parts.append(f"The interval is {amount(result.room)} wide on average.")
+        parts.append(f"The interval is typically {amount(result.room)} wide.")
     elif result.room is not None:
         where = "above" if evaluation.promise.side == "upper" else "below"
-        parts.append(f"Where it covers, the bound is {amount(result.room)} {where} the outcome on average.")
-    if result.loss is not None and evaluation.loss_name != "width":
-        parts.append(f"The mean {evaluation.loss_name} loss is {amount(result.loss)}.")
+        parts.append(f"Where it covers, the bound is typically {amount(result.room)} {where} the outcome.")
+    if result.loss is not None:
+        parts.append(f"The mean {loss_words(str(evaluation.loss_name))} is {amount(result.loss)}.")
     return " ".join(parts)
 
 
@@ -94,9 +94,17 @@ def slices_text(result: ShareResult) -> str:
     return f"{share_text(weakest.coverage)} of the {weakest.rows:,} rows where {weakest.name}."
 
 
+def loss_words(name: str) -> str:
+    return name if name in ("width", "padding") else f"{name} loss"
+
+
+def rows_text(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
+
+
 def range_text(part: Coverage) -> str:
     return f"{share_text(part.low)} to {share_text(part.high)}"
 
 
 def _with_name(part: Coverage) -> str:
-    return f"{share_text(part.coverage)} ({part.name}, {part.rows:,} row{'s' * (part.rows != 1)})"
+    return f"{share_text(part.coverage)} ({part.name}, {rows_text(part.rows)})"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from coverfit.errors import CoverfitWarning
 from coverfit.evaluation.evaluation import Evaluation
 from coverfit.evaluation.measuring import Outcomes, Times, measure
 from coverfit.evaluation.slices import Cut
@@ -15,6 +17,7 @@ from coverfit.fitting.model import Model
 from coverfit.fitting.observed import Observed
 from coverfit.fitting.saving import AbsentLoss
 from coverfit.fitting.scoring import loss_of
+from coverfit.nn.losses import Loss
 from coverfit.promise.certificate import Certificate
 from coverfit.tables.columns import as_kind
 from coverfit.tables.encoding import Encoder, time_values
@@ -27,7 +30,7 @@ def evaluation_of(
     model: Model, certificate: Certificate, loss: Any, observed: Observed, target_name: str | None
 ) -> Evaluation:
     frame, encoder = observed.table.frame, model.predictor.encoder
-    row_loss = None if isinstance(loss, AbsentLoss) else loss_of(model, loss, observed.labels)
+    row_loss = _usable_loss(model, loss, observed.labels)
     bounds = model.bounds(observed.table)
     # The groups of these rows, so that one not seen in fitting is still shown by name.
     groups = Groups.fit(frame, model.promise.by)
@@ -51,6 +54,19 @@ def evaluation_of(
             (str(tally.column), str(tally.group)) for tally in certificate.groups if not tally.pooled
         ),
     )
+
+
+def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:
+    """None where there is no loss to show. The counts do not need one."""
+    if isinstance(loss, AbsentLoss):
+        return None
+    if model.promise.logarithmic and (rows := int((labels <= 0).sum())):
+        message = (
+            f"The relative loss is left out, since {rows:,} of {len(labels):,} outcomes are not positive."
+        )
+        warnings.warn(message, CoverfitWarning, stacklevel=4)
+        return None
+    return loss_of(model, loss, labels)
 
 
 def _times(frame: pl.DataFrame, encoder: Encoder, time: str | None) -> Times | None:

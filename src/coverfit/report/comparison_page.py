@@ -67,7 +67,7 @@ def _costs(comparison: Comparison) -> Section:
     measure = "width" if comparison.promise.side == "both" else "room"
     return Section(
         "What each share costs",
-        f"coverfit's mean {measure} goes from {amount(first.ours.room)} at {percent(first.share)} "
+        f"coverfit's typical {measure} goes from {amount(first.ours.room)} at {percent(first.share)} "
         f"to {amount(last.ours.room)} at {percent(last.share)}.",
         picture("Each method's loss at each share", partial(plot_costs, comparison)),
         " ".join(comparison.costs_notes()),

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.numbers import amount
+from coverfit.evaluation.summary import loss_words
 from coverfit.promise.terms import percent
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
@@ -67,5 +68,4 @@ def _checked(comparison: Comparison) -> Comparison:
 
 
 def _measure(comparison: Comparison) -> str:
-    name = drawing.clipped(comparison.loss_name, 16)
-    return "Mean width" if name == "width" else f"Mean {name} loss"
+    return f"Mean {loss_words(drawing.clipped(comparison.loss_name, 16))}"

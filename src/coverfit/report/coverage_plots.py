@@ -121,7 +121,7 @@ def plot_slices(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
 
 def plot_shares(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     """For a model with several shares: how far each one's coverage lies from it."""
-    shares = np.array([result.share for result in evaluation.results])
+    shares = np.array(drawing.shares_of(evaluation))
     overall = [result.overall for result in evaluation.results]
     coverage, low, high = (
         100 * (np.array([getattr(part, name) for part in overall]) - shares)
@@ -135,8 +135,8 @@ def plot_shares(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
             range(len(shares)), low, high, color=BLUE, alpha=0.35, linewidth=4 if len(shares) < 20 else 2
         )
     named = range(0, len(shares), -(-len(shares) * 8 // drawing.letters_across(ax)))
-    ax.set_xticks(named, [percent(round(shares[position], 6)) for position in named])
-    ax.set(xlim=(-0.6, len(shares) - 0.4), xlabel="Share", ylabel="Points covered above the share")
+    ax.set_xticks(named, [percent(round(float(shares[position]), 6)) for position in named])
+    ax.set(xlim=(-0.6, len(shares) - 0.4), xlabel="Share", ylabel="Covered minus share, in points")
     return ax
 
 

@@ -51,8 +51,8 @@ def legend(ax: Axes) -> None:
     labels = ax.get_legend_handles_labels()[1]
     fitting = max(int(letters_across(ax) // (max(map(len, labels)) + 4)), 1)
     ax.legend(
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
         ncols=fitting,
         frameon=False,
         borderpad=0,
@@ -104,10 +104,14 @@ def share_position(shares: Sequence[float], share: float | None) -> int:
     return shares.index(share)
 
 
-def position_in(evaluation: Evaluation, share: float | None) -> int:
+def shares_of(evaluation: Evaluation) -> list[float]:
     if not isinstance(evaluation, Evaluation):
         raise CoverfitError(f"Pass the result of model.evaluate(X, y); got {type(evaluation).__name__}.")
-    return share_position([result.share for result in evaluation.results], share)
+    return [result.share for result in evaluation.results]
+
+
+def position_in(evaluation: Evaluation, share: float | None) -> int:
+    return share_position(shares_of(evaluation), share)
 
 
 def reference(evaluation: Evaluation, position: int) -> tuple[float, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from itertools import chain
 from typing import Any
 
 from coverfit.errors import CoverfitError
@@ -21,6 +22,7 @@ from coverfit.report.parts import Banner, detailed, title_of
 from coverfit.report.rendering import write_page
 from coverfit.report.sections import sections_of, shares_section
 
+MOST_COUNT_LINES = 9
 _HEADLINES = {
     "holds": ("good", "The promise holds"),
     "broken": ("bad", "The promise is broken"),
@@ -49,7 +51,7 @@ def write_report(
         "report.html",
         title=title_of(evaluation.promise, evaluation.target),
         promise=sentence(evaluation.promise),
-        banner=_banner(verdict),
+        banner=_banner(verdict, evaluation),
         overview=shares_section(evaluation) if several else None,
         shares=[
             (
@@ -64,29 +66,44 @@ def write_report(
     return verdict
 
 
-def _banner(verdict: Verdict | None) -> Banner:
+def _banner(verdict: Verdict | None, evaluation: Evaluation) -> Banner:
     if verdict is None:
         text = (
             "This model counts its training rows and promises nothing about others, so there is no verdict."
         )
         return Banner("open", "A count, not a forecast", [text])
     tone, headline = _HEADLINES[verdict.status]
-    return Banner(tone, headline, str(verdict).removeprefix(f"{headline}: ").split("\n"))
+    # The headline says the first words, and each count reads better on a line of its own.
+    lines = str(verdict).removeprefix(f"{headline}: ").replace("); ", ").\n", MOST_COUNT_LINES).split("\n")
+    if verdict.status == "holds" and evaluation.promise.confidence is None and _looks_short(evaluation):
+        lines.append(
+            "Some ranges below end under the promise. The verdict also allows for the luck of the rows that "
+            "calibrated the model. To guard against that luck, fit with a confidence such as 95%."
+        )
+    return Banner(tone, headline, lines)
+
+
+def _looks_short(evaluation: Evaluation) -> bool:
+    return any(
+        part.high < result.share
+        for result in evaluation.results
+        for part in chain([result.overall], *result.groups.values())
+    )
 
 
 def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, str]]:
     """The headline figures: for each a name, a value and a remark."""
     overall, misses, side = result.overall, result.misses, evaluation.promise.side
-    remark = f"{overall.covered:,} of {overall.rows:,} rows"
+    remark = f"{overall.covered:,} of {summary.rows_text(overall.rows)}"
     if evaluation.promise.holds_on == "new":
         remark += f"; {summary.range_text(overall)} allowing for chance"
     tiles = [
         ("Covered" if evaluation.weights is None else "Weight covered", share_text(overall.coverage), remark)
     ]
     if result.room is not None and side == "both":
-        tiles.append(("Mean width", amount(result.room), "from the lower end to the upper"))
+        tiles.append(("Typical width", amount(result.room), "from the lower end to the upper"))
     elif result.room is not None:
-        tiles.append(("Mean room", amount(result.room), "between bound and outcome, where covered"))
+        tiles.append(("Typical room", amount(result.room), "between bound and outcome, where covered"))
     if misses is not None:
         tiles.append(("Typical miss", amount(misses.median), f"the worst is {amount(misses.largest)}"))
     return tiles

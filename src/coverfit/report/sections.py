@@ -68,7 +68,7 @@ def _bounds(evaluation: Evaluation, result: ShareResult) -> Section:
         summary.cost_text(evaluation, result),
         picture("Each row's outcome beside its bound", draw),
         f"Each dot is a row's outcome{sample}. Dots in the blue area are covered. "
-        "A triangle at the edge is an outcome off the scale.",
+        "Any that are off the scale show as triangles.",
     )
 
 
@@ -83,8 +83,8 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
         caption.append(f"Bars show {_RANGES}.")
     if _forecasts(evaluation) and any(group.high < result.share for group in groups):
         caption.append(
-            "A group is marked short when that whole range is below the promise. Among many groups that "
-            "can happen by chance, which the verdict at the top allows for."
+            "A group is marked short when the chance in its own rows does not explain the gap. "
+            "Only the verdict at the top allows for every kind of chance."
         )
     if any((column, group.name) not in evaluation.promised_groups for group in groups):
         caption.append("A hollow dot is a group that had too few rows in fitting for a promise of its own.")

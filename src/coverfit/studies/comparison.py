@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from coverfit.evaluation.numbers import amount, share_text
+from coverfit.evaluation.summary import loss_words
 from coverfit.promise.terms import Promise, percent
 from coverfit.promise.wording import join, sentence
 from coverfit.studies.contest import OURS, Contest, Score
@@ -57,7 +58,7 @@ class Comparison:
         return [f"{percent(share)} is left out. {reason}" for share, reason in self.skipped.items()]
 
     def heading(self, contest: Contest) -> str:
-        measure = "width" if self.loss_name == "width" else f"{self.loss_name} loss"
+        measure = loss_words(self.loss_name)
         return f"Mean {measure} when each method is moved to cover {percent(contest.share)} of the test rows"
 
     def conclusion(self, contest: Contest) -> str:
@@ -88,7 +89,7 @@ class Comparison:
         return [["Method", "Loss", "Against coverfit", "Covered before the move"], *rows]
 
     def costs_table(self) -> Cells:
-        room = "Mean width" if self.promise.side == "both" else "Mean room"
+        room = "Typical width" if self.promise.side == "both" else "Typical room"
         rows = [
             [
                 percent(share),
@@ -99,8 +100,7 @@ class Comparison:
             ]
             for share, contest in self.contests.items()
         ]
-        table = [["Share", room, "Loss", "Best baseline", "Winner"], *rows]
-        return [[row[0], *row[2:]] for row in table] if self.loss_name == "width" else table
+        return [["Share", room, "Loss", "Best baseline", "Winner"], *rows]
 
     def costs_notes(self) -> list[str]:
         room = "Room is how far coverfit's bound lies from the outcomes that it covers."

@@ -25,7 +25,7 @@ class Score:
 
     method: str
     loss: float  # at equal coverage
-    room: float  # at equal coverage: an interval's mean width, or a bound's mean distance from what it covers
+    room: float  # at equal coverage: the median width, or the median distance from covered outcomes
     coverage: float  # as calibrated, before the shift to equal coverage
     shifted_coverage: float  # above the share only where ties force it
     gap: float  # this loss minus coverfit's

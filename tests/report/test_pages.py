@@ -1,0 +1,102 @@
+import base64
+import html
+import json
+import re
+import shlex
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import coverfit
+from coverfit.cli import app
+from coverfit.report import write_comparison, write_report
+
+
+def words(path):
+    text = re.sub(r"<style>.*</style>|<[^>]*>", " ", path.read_text("utf-8"), flags=re.DOTALL)
+    return " ".join(html.unescape(text).split())
+
+
+def run(line, status=0):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_the_report_gives_the_promise_the_verdict_and_the_count(report_page, model, outcomes):
+    covered = (model.predict(outcomes[0]) >= outcomes[1].to_numpy()).sum()
+    for phrase in ("At least 90% of new rows", "The promise holds", f"{covered} of 600 rows", "by shop"):
+        assert phrase in words(report_page)
+
+
+def test_the_pages_refer_to_nothing_outside(report_page, comparison_page):
+    for page in (report_page.read_text("utf-8"), comparison_page.read_text("utf-8")):
+        assert set(re.findall(r'(?:src|srcset|href)="(.{5})', page)) == {"data:"}
+        assert not re.search(r"<script|url\(|@import", page)
+
+
+def test_names_stay_text_in_the_figures(report_page):
+    images = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)', report_page.read_text("utf-8"))
+    texts = {text for image in images for text in ElementTree.fromstring(base64.b64decode(image)).itertext()}
+    assert {"cost $_$ <b>", r"$\frac{ & $", "東京", "<script>alert(1)</script>"} <= texts
+
+
+def test_the_users_style_neither_changes_a_page_nor_is_changed(comparison, comparison_page, tmp_path):
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30, "axes.facecolor": "black"}):
+        before = dict(dict.items(matplotlib.rcParams))
+        write_comparison(comparison, tmp_path / "again.html")
+        assert dict(dict.items(matplotlib.rcParams)) == before
+    assert (tmp_path / "again.html").read_bytes() == comparison_page.read_bytes()
+
+
+def test_the_comparison_page_gives_the_conclusion_and_the_costs(comparison, comparison_page):
+    headline = comparison.conclusion(comparison.contests[0.9]).partition(":")[0]
+    for phrase in (headline, "What each share costs", "99.9% is left out"):
+        assert phrase in words(comparison_page)
+
+
+def test_a_training_count_of_several_intervals_gets_no_verdict(tmp_path):
+    X = np.arange(60.0)[:, None]
+    y = X[:, 0] + np.random.default_rng(0).normal(size=60)
+    model = coverfit.BoundRegressor([0.5, 0.8], side="both", holds_on="training", learner="linear").fit(X, y)
+    assert write_report(model, X, y, path=tmp_path / "page.html") is None
+    text = words(tmp_path / "page.html")
+    assert all(phrase in text for phrase in ("not a forecast", "30 of 60 rows", "48 of 60 rows"))
+    assert not re.search("promise holds|llowing for chance|confidence", text)
+
+
+def test_the_report_command_shows_a_broken_promise_and_spares_its_inputs(
+    model, outcomes, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    model.save("model.coverfit")
+    outcomes[0].with_columns(outcomes[1] + 3).write_csv("late.csv")
+    assert "The promise is broken" in run("report model.coverfit late.csv -o page.html").stdout
+    assert "The promise is broken" in words(tmp_path / "page.html")
+    for output in ("late.csv", "model.coverfit"):
+        assert "would overwrite" in run(f"report model.coverfit late.csv -o {output}", 2).stderr
+
+
+def test_the_compare_command(outcomes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = outcomes[0].with_columns(outcomes[1].alias("cost"))
+    rows[:200].write_csv("past.csv")
+    rows[200:].write_csv("new.csv")
+    line = "compare past.csv -t cost --cover 80% --loss padding --learner linear --test new.csv"
+    found = json.loads(run(f"{line} --shares none --json -o page.html").stdout)
+    assert (found["fitted_rows"], found["test_rows"], found["loss_name"]) == (200, 400, "padding")
+    assert [contest["share"] for contest in found["contests"]] == [0.8]
+    assert "Loss at 80%" in words(tmp_path / "page.html")
+    assert "would overwrite" in run(f"{line} -o new.csv", 2).stderr
+    assert "--shares must be a share" in run(f"{line} --shares most", 2).stderr
+
+
+def test_the_wrong_kind_of_argument_is_named(model, outcomes, tmp_path):
+    with pytest.raises(coverfit.CoverfitError, match="got Evaluation"):
+        write_report(model.evaluate(*outcomes), *outcomes, path=tmp_path / "page.html")
+    with pytest.raises(coverfit.CoverfitError, match="got BoundRegressor"):
+        write_comparison(model, tmp_path / "page.html")
+    assert not list(tmp_path.iterdir())
