@@ -21,7 +21,9 @@ def backtest(
     update: Annotated[str, option("LENGTH", "The time between updates. Default: a day.")] = "auto",
     delay: Annotated[str, option("LENGTH", "How late outcomes are known, such as 2d. Default: 0.")] = "0",
     refit: Annotated[str | None, option("LENGTH", "The time between fits. Default: fit once.")] = None,
-    start: Annotated[str, option("SIZE", "The share or number of rows before the replay. Default: 40%.")] = "40%",
+    start: Annotated[
+        str, option("SIZE", "The share or number of rows before the replay. Default: 40%.")
+    ] = "40%",
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     columns: ColumnOptions,
     settings: ModelOptions,

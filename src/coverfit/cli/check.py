@@ -23,7 +23,9 @@ def check(
     model_file: ModelFile,
     data: DataFiles,
     *,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict and its figures as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the verdict and its figures as JSON.")
+    ] = False,
     outcomes: OutcomeOptions,
     reading: FileOptions,
 ) -> None:

@@ -45,5 +45,7 @@ def update(
     model.save(output)
     new = model.model_.outcomes - before.outcomes
     skipped = f", and skipped {len(rows.y) - new:,}" * (new < len(rows.y))
-    tell(f"Counted {counted(new, 'new outcome')}{skipped}. The model has had {model.model_.outcomes:,} in all.")
+    tell(
+        f"Counted {counted(new, 'new outcome')}{skipped}. The model has had {model.model_.outcomes:,} in all."
+    )
     tell(f"Wrote the model to {output}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy import special
 
 BLOCKS = 10
 FEWEST_BLOCKS = 5
@@ -61,7 +62,7 @@ class Timeline:
             starts = (np.floor(self.low / self.width) + used) * self.width
             moved = (np.floor(starts / width) - np.floor(low / width)).astype(np.int64)
             sums = np.zeros_like(self.sums)
-            np.add.at(sums, (slice(None), moved), self.sums[:, used])
+            np.add.at(sums, (np.arange(len(sums))[:, None], moved), self.sums[:, used])
             self.sums = sums
         self.width, self.low, self.high = width, low, high
 
@@ -69,14 +70,28 @@ class Timeline:
 def clustering_by_length(missed: np.ndarray) -> np.ndarray:
     """For runs of 1, 2, 4, ... rows, the variance of their misses as a multiple of the binomial one.
 
-    `missed` is `(rows, shares)` in time order, and the result `(lengths, shares)`. It lets a check on a
-    single day allow for the differences between days, which that day cannot show.
+    `missed` is `(rows, shares)` in time order, and the result `(lengths, shares)`: all ones for a share
+    with no clear clustering. It lets a check on a single day allow for the differences between days, which
+    that day cannot show.
     """
     rate = missed.mean(0)
     running = np.vstack([np.zeros_like(rate), (missed - rate).cumsum(0)])
-    found = [np.ones_like(rate)]
-    while (length := 2 ** len(found)) * BLOCKS <= len(missed):
+    found, clear = [np.ones_like(rate)], np.zeros(len(rate), bool)
+    while (length := 2 ** len(found)) * FEWEST_BLOCKS <= len(missed):
         variance = ((running[length:] - running[:-length]) ** 2).mean(0)
         independent = length * rate * (1 - rate) * (1 - length / len(missed))
         found.append(np.divide(variance, independent, out=np.ones_like(rate), where=independent > 0))
-    return np.array(found)
+        clear |= is_clear(found[-1], len(missed) / length)
+    return np.where(clear, found, 1.0)
+
+
+def is_clear(multiple: np.ndarray, blocks: np.ndarray | float) -> np.ndarray:
+    """Whether independent rows would hardly give so large an estimate from so many blocks."""
+    freedom = np.maximum(blocks - 1, 1)
+    return multiple * freedom > special.chdtri(freedom, 0.005)
+
+
+def with_caution(multiple: np.ndarray, blocks: np.ndarray | float, level: float) -> np.ndarray:
+    """The estimate, with its part above 1 widened as Student's law widens the normal one at `level`."""
+    widening = special.stdtrit(np.maximum(blocks - 1, 1), level) / special.ndtri(level)
+    return 1 + np.maximum(multiple - 1, 0) * widening**2

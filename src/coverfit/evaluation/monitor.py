@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from coverfit.errors import TooFewRowsError
-from coverfit.evaluation.clustering import Timeline
+from coverfit.evaluation.clustering import Timeline, is_clear, with_caution
 from coverfit.evaluation.verdict import Finding
 from coverfit.promise.bounds import covers
 from coverfit.promise.certificate import Certificate
@@ -68,7 +68,7 @@ class Monitor:
         rows, weight, square = self.sums[tested, :3].T[..., None]
         missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
         evenness = weight**2 / square / rows
-        clustering, cautious = (found[tested] for found in self._clustering(past_clustering))
+        clustering, cautious, draw_clustering = self._clustering(past_clustering)[:, tested]
         size = rows * evenness / cautious
 
         calibrated = self._field("rows") + 1.0
@@ -77,9 +77,8 @@ class Monitor:
         weighted = self.cells[0].weight_covered is not None
         if support is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
-        shared = 1.0 if self.certificate.time is not None else SAMPLED_CLUSTERING
         draw = self._for_mix(calibrated if support is None else support)[tested]
-        draw = draw * (evenness if weighted else 1) / (1 + (cautious - 1) * shared)
+        draw = draw * (evenness if weighted else 1) / draw_clustering
 
         certain = np.full_like(draw, np.inf)
         chance = tail(missed / weight, size, allowed, draw if self.promise.confidence is None else certain)
@@ -118,20 +117,24 @@ class Monitor:
         values: Sequence[int] = [getattr(tally, name) for tally in self.certificate.tallies]
         return np.array(values).reshape(len(self.shares), -1).T
 
-    def _clustering(self, past: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """The largest estimate for each cell and share, and the same with room for the estimate's error."""
-        rows = self.sums[:, :1]
-        found = np.ones((len(rows), len(self.shares)))
+    def _clustering(self, past: np.ndarray | None) -> np.ndarray:
+        """Per cell and share: the largest estimate, the same with caution, and the calibration rows'."""
+        rows, calibrated = self.sums[:, :1], self.certificate.rows
+        found = np.ones((3, len(rows), len(self.shares)))
         if past is not None:
+            cautious = with_caution(past, calibrated / 2.0 ** np.arange(len(past))[:, None], LEVEL)
+            # A run that starts with a day varies more than one that starts anywhere, so look at longer ones.
+            reach = int(rows[0, 0]).bit_length() + 2
+            known = np.array([past[:reach].max(0), cautious[:reach].max(0), cautious.max(0)])
             # A group's rows lie further apart than all rows do, and so have less in common.
-            found = np.maximum(found, 1 + (past[: int(rows[0, 0]).bit_length()].max(0) - 1) * rows / rows[0])
-        cautious = found
+            found += (known[:, None] - 1) * rows / rows[0]
+        shared = SAMPLED_CLUSTERING if past is None else 1.0
         for timeline in self.timelines.values():
             multiple, blocks = timeline.clustering(len(self.shares))
-            student = special.stdtrit(np.maximum(blocks - 1, 1), LEVEL) / special.ndtri(LEVEL)
-            found = np.maximum(found, multiple)
-            cautious = np.maximum(cautious, multiple * np.where(blocks > 0, student**2, 1))
-        return found, cautious
+            cautious = with_caution(multiple, blocks, LEVEL)
+            carried = np.where(is_clear(multiple, blocks), 1 + (cautious - 1) * shared, 1)
+            found = np.maximum(found, [multiple, cautious, carried])
+        return found
 
     def _for_mix(self, calibrated: np.ndarray) -> np.ndarray:
         """Rows that come mostly from a small group are, all together, only as sure as that group's offset."""

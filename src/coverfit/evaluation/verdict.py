@@ -85,7 +85,7 @@ class Verdict:
                 lines.append(f"Over all groups, {counts}.")
         elif self.status == "holds":
             short = any(finding.coverage < finding.share for finding in self.overall)
-            lines = [f"The promise holds: {counts}." + " Chance can explain the shortfall." * short]
+            lines = [f"The promise holds{', with a shortfall that chance can explain' * short}: {counts}."]
         else:
             lines = [f"Too few rows to tell: {counts}. Check again with more outcomes."]
         if loose := [finding for finding in self.findings if finding.loose]:

@@ -28,6 +28,11 @@ class Model:
     offsets: Offsets  # those in force
     history: History | None = None  # for a forecast with a time column
 
+    @property
+    def outcomes(self) -> int:
+        """How many rows updates have counted."""
+        return 0 if self.history is None else self.history.ledger.rows
+
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""
         return finish(self.promise, self.raw(table), self.offsets.of_rows(self.groups.codes(table.frame)))

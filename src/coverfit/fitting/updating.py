@@ -24,8 +24,8 @@ def updated(model: Model, certificate: Certificate, observed: Observed) -> Model
     ledger, new = history.ledger.admit(marks_of(encoder, observed, times), times)
     if early := int((times <= history.ledger.closed).sum()):
         warnings.warn(
-            f"{early:,} of {len(times):,} rows are left out as too early by {certificate.time!r}: they are no "
-            f"later than the rows of the fit, or older than the last {MOST_REMEMBERED:,} outcomes counted.",
+            f"{early:,} of {len(times):,} rows are left out as too early by {certificate.time!r}: they are "
+            f"no later than the rows of the fit, or older than the last {MOST_REMEMBERED:,} outcomes.",
             CoverfitWarning,
             stacklevel=3,
         )

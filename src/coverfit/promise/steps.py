@@ -1,0 +1,121 @@
+"""How one batch of outcomes moves an offset: quantile tracking with a step that sets its own size.
+
+With `unit = share * (1 - share)` and `allowed = (1 - share) * rows`, a batch moves the level by
+
+    spread * (misses - allowed) / max(unit * rows / gain, inertia)
+
+`spread / unit` estimates the offset that a unit of miss rate is worth, so this is part of a Newton step.
+`gain` grows from `GAIN` to 1 for a batch as large as the calibration rows, which it can then replace.
+`inertia` is large while misses look like chance, and falls when they come in runs.
+
+Steps of changing size do not add up to the misses, so the level alone can stay off the share for good.
+The offset is the level plus a margin, which a slow, even sum of the offset's own excess misses sets.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from coverfit.promise.order import Part, Population
+from coverfit.promise.placement import Noise
+
+GAIN = 0.4  # the part of a Newton step that a small batch may take
+# These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
+CALM_INERTIA = 150.0
+LEAST_INERTIA = 3.0
+RUN_MEMORY = 8.0
+SURPRISE_MEMORY = 60.0
+CHANCE_SURPRISE = 1.2  # chance alone averages 1
+DISTANCE_ROWS = 400  # about how many of the latest rows set the spread
+OUTLIER = 5.0  # usual distances; a wild label counts as one miss, and must not set the step
+REPAYMENT = 0.07  # the margin's step beside the level's largest
+# These are in spreads. A debt that chance could run up gives no margin.
+FORGIVEN = 0.05
+DEBT_RANGE = (-1.0, 4.0)
+
+
+class Cells(NamedTuple):
+    """The state for one share, as arrays over groups of rows."""
+
+    offset: np.ndarray
+    level: np.ndarray
+    debt: np.ndarray
+    distance: np.ndarray  # the recent mean of |need - level|
+    run: np.ndarray  # recent misses beyond those allowed
+    run_variance: np.ndarray  # what chance would give `run`
+    surprise: np.ndarray  # the recent mean of run ** 2 / run_variance
+    support: np.ndarray  # the calibration rows that would give an offset as steady as this one
+    calibrated: np.ndarray  # the support before any update
+
+    @classmethod
+    def start(cls, offsets: np.ndarray, needs: Part) -> Cells:
+        """From the calibrated offsets and the needs behind them. The last cell holds all rows."""
+        apart = np.abs(needs.values - offsets[needs.groups])
+        usual = Population([Part(np.where(np.isfinite(apart), apart, 0), needs.groups)], len(offsets))
+        total, rows = _distances(needs, offsets, usual.select(0.95 * usual.totals.weight))
+        # One more row, at the distance of all rows, gives an empty cell a step too.
+        distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
+        zeros, support = np.zeros(len(offsets)), usual.totals.weight + 1
+        return cls(offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, support, support)
+
+    def most_gain(self, rows: np.ndarray) -> np.ndarray:
+        return np.minimum(GAIN + (1 - GAIN) * rows / self.calibrated, 1)
+
+
+def with_distances(cells: Cells, needs: Part) -> Cells:
+    total, rows = _distances(needs, cells.level, cells.distance)
+    fresh = np.minimum(rows / DISTANCE_ROWS, cells.most_gain(rows))
+    return cells._replace(distance=cells.distance + fresh * (total / np.maximum(rows, 1) - cells.distance))
+
+
+def stepped(cells: Cells, share: float, needs: Part, extremes: np.ndarray, noise: Noise) -> Cells:
+    """The state after a batch. `extremes` are the least and largest finite needs ever seen."""
+    batch, unit = Population([needs], len(cells.level)), share * (1 - share)
+    rows = batch.totals.weight
+    excess, variance = share * rows - batch.count_up_to(cells.level), unit * rows
+    cells = _with_surprise(cells, excess, variance)
+    least = np.maximum(variance / cells.most_gain(rows), LEAST_INERTIA)
+    inertia = np.maximum(least, CALM_INERTIA / np.maximum(cells.surprise / CHANCE_SURPRISE, 1) ** 4)
+    spread = cells.distance / -np.log(unit)  # exact for logistic needs
+
+    # No step passes the offset that suits the batch itself, which matters where needs tie or crowd.
+    # One miss may always raise it, or a batch of one row could only ever be covered after the fact.
+    lowest = np.minimum(_clear(batch.select(share * rows), noise), cells.level)
+    highest = np.maximum(_clear(batch.select(share * (rows + 1)), noise), cells.level + spread / inertia)
+    level = np.clip(cells.level + spread * excess / inertia, lowest, highest)
+    # Past every need seen, a limit holds the bounds, and further steps would only have to be undone.
+    level = np.clip(level, extremes[0], np.maximum(_clear(extremes[1], noise), cells.level))
+
+    # Rows that a tie or a limit keeps covered are no credit to spend on later misses.
+    stuck = (excess < 0) & (cells.level - level < 1e-6 * spread * -excess / inertia)
+    debt = cells.debt + REPAYMENT * (share * rows - batch.count_up_to(cells.offset)) / least
+    debt = np.clip(np.where(stuck, np.maximum(debt, np.minimum(cells.debt, 0)), debt), *DEBT_RANGE)
+    margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
+
+    pace = np.maximum(1 / inertia, REPAYMENT / least)
+    support = 1 / ((1 - variance * pace) ** 2 / cells.support + variance * unit * pace**2)
+    return cells._replace(offset=level + margin, level=level, debt=debt, support=support)
+
+
+def _clear(needs: np.ndarray, noise: Noise) -> np.ndarray:
+    """Offsets that cover these needs despite rounding."""
+    return needs + noise.around(np.where(np.isfinite(needs), needs, 0))
+
+
+def _with_surprise(cells: Cells, excess: np.ndarray, variance: np.ndarray) -> Cells:
+    kept = np.exp(-variance / RUN_MEMORY)
+    run, run_variance = kept * cells.run + excess, kept**2 * cells.run_variance + variance
+    fresh = np.minimum(variance / SURPRISE_MEMORY, GAIN)
+    surprise = cells.surprise + fresh * (run**2 / np.maximum(run_variance, 1) - cells.surprise)
+    return cells._replace(run=run, run_variance=run_variance, surprise=surprise)
+
+
+def _distances(needs: Part, levels: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per cell, the sum and number of the finite needs' distances from the level, with outliers cut short."""
+    assert needs.groups is not None
+    finite = np.isfinite(needs.values)
+    cell, most = needs.groups[finite], np.where(usual > 0, OUTLIER * usual, np.inf)
+    distances = np.minimum(np.abs(needs.values[finite] - levels[cell]), most[cell])
+    return np.bincount(cell, distances, len(levels)), np.bincount(cell, minlength=len(levels))

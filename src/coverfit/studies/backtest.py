@@ -1,0 +1,229 @@
+"""Replay history: fit on the earliest rows, then predict and update as time passes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+
+from coverfit.errors import CoverfitError
+from coverfit.estimator import BoundRegressor
+from coverfit.fitting.model import Model
+from coverfit.fitting.observed import Observed
+from coverfit.fitting.scoring import loss_of
+from coverfit.fitting.settings import Settings
+from coverfit.fitting.updating import check_updatable
+from coverfit.nn.losses import Loss
+from coverfit.promise.bounds import covers, finish
+from coverfit.promise.rows import Rows
+from coverfit.promise.terms import Promise, exact
+from coverfit.promise.tracking import Tracker
+from coverfit.studies.backtest_result import Backtest, Stretch
+from coverfit.studies.clock import Clock
+from coverfit.tables.groups import Groups
+
+DAILY_FROM = 10  # days of replay; a shorter one is updated more often
+NUMERIC_UPDATES = 400
+PERIODS = 5
+
+
+def backtest(
+    model: BoundRegressor,
+    X: Any,
+    y: Any,
+    *,
+    every: Any = "auto",
+    update: Any = "auto",
+    delay: Any = 0,
+    refit: Any = None,
+    start: float = 0.4,
+    sample_weight: Any = None,
+) -> Backtest:
+    """What `model` would have done on these rows, with updates and without. No bound sees a later outcome.
+
+    A length of time is "hour", "day", "week", "month", "quarter" or "year", a multiple such as "2 days", or
+    a `timedelta`. For a time column of numbers it is a number in that column's units.
+
+    Args:
+        model: A `BoundRegressor` with `time`. Copies of it are fitted, and it stays as it is.
+        every: The period of the report. "auto" gives at least about five.
+        update: The time between updates. "auto" is a day, or a few hundred steps through numbers.
+        delay: How long after a row's time its outcome is known.
+        refit: The time between fits on all the outcomes known by then. None fits once.
+        start: The share or number of rows that come before the replay.
+    """
+    settings = _settings(model)
+    assert settings.time is not None
+    given = Observed.of(X, y, sample_weight)
+    clock, order = Clock.of(given.table.frame, settings.time)
+    history, first = given[order], _first_replayed(clock, start)
+    settings.promise.check_labels(float(history.labels.min()))
+    replayed = clock.since(first)
+    steps = NUMERIC_UPDATES if clock.dates is None else DAILY_FROM
+    period = replayed.length_for(PERIODS, "year") if _is_auto(every) else clock.length("every", every)
+    step = replayed.length_for(steps, "day") if _is_auto(update) else clock.length("update", update)
+    late = clock.length("delay", delay, zero=True)
+    renewal = None if refit is None else clock.length("refit", refit)
+
+    fit_rows, fit_times = replayed.periods(renewal) if renewal else (np.zeros(1, int), replayed.times[:1])
+    fit_known = clock.known_at(np.maximum(fit_times, replayed.times[0]), late)
+    if not fit_known[0]:
+        raise CoverfitError(f"With a delay of {late}, no outcome is known at the start. Shorten it.")
+    update_rows, update_times = replayed.periods(step)
+    update_rows, update_known = update_rows + first, clock.known_at(update_times, late)
+    bounds = np.full((2, len(history), *settings.promise.shape), np.nan)  # updated, fixed
+    for begin, end, known in zip(
+        fit_rows + first, [*fit_rows[1:] + first, len(history)], fit_known, strict=True
+    ):
+        fitted = _fitted(model, history[:known])
+        assert fitted.history is not None
+        later = history[known:end]
+        rows = Rows(
+            fitted.raw(later.table), later.labels, fitted.groups.codes(later.table.frame), later.weights
+        )
+        due = (update_rows >= begin) & (update_rows < end)
+        moved = replay(
+            fitted.promise, fitted.history.tracker, rows, update_rows[due] - known, update_known[due] - known
+        )
+        fixed = finish(fitted.promise, rows.bounds, fitted.offsets.of_rows(rows.groups))
+        bounds[:, begin:end] = moved[begin - known :], fixed[begin - known :]
+        if begin == first:
+            loss = loss_of(fitted, settings.loss, later.labels)
+
+    scored = _Scored(settings.promise, loss, bounds[:, first:], history[first:])
+    period_rows, period_times = replayed.periods(period)
+    periods = np.split(np.arange(len(replayed.times)), period_rows[1:])
+    as_given = _as_given(bounds, order, settings, sample_weight)
+    return Backtest(
+        periods=scored.of(list(zip(clock.names(period_times, period.unit), periods, strict=True))),
+        groups=scored.of(_groups(history[first:], settings.promise.by)),
+        overall=scored.of([("All", np.arange(len(replayed.times)))]),
+        bounds=as_given[0],
+        fixed_bounds=as_given[1],
+        loss_name=loss.name,
+        fitted_rows=int(fit_known[0]),
+        fits=len(fit_rows),
+        schedule={
+            "every": str(period),
+            "update": str(step),
+            "delay": str(late) if late.count else None,
+            "refit": str(renewal) if renewal else None,
+        },
+    )
+
+
+def replay(
+    promise: Promise, tracker: Tracker, rows: Rows, starts: np.ndarray, known: np.ndarray
+) -> np.ndarray:
+    """Final bounds for `rows` in time order. From row `starts[i]` on, the first `known[i]` are counted."""
+
+    def between(begin: int, end: int) -> Rows:
+        return Rows(
+            rows.bounds[begin:end], rows.labels[begin:end], *(_cut(part, begin, end) for part in rows[2:])
+        )
+
+    offsets, counted = np.empty((len(rows.labels), promise.shape[1])), 0
+    for begin, end, ready in zip([0, *starts], [*starts, len(offsets)], [0, *known], strict=True):
+        if ready > counted:
+            tracker, counted = tracker.after(promise, between(counted, ready)), ready
+        offsets[begin:end] = tracker.offsets.of_rows(_cut(rows.groups, begin, end))
+    return finish(promise, rows.bounds, offsets)
+
+
+@dataclass(frozen=True)
+class _Scored:
+    promise: Promise
+    loss: Loss
+    bounds: np.ndarray  # updated, then fixed
+    observed: Observed
+
+    def of(self, parts: list[tuple[str, np.ndarray]]) -> tuple[Stretch, ...]:
+        """The result on each named set of rows, share by share."""
+        figures = [self._figures(rows) for _, rows in parts]
+        return tuple(
+            Stretch(name, share, len(rows), *map(float, found[:, index]))
+            for index, share in enumerate(self.promise.shares)
+            for (name, rows), found in zip(parts, figures, strict=True)
+        )
+
+    def _figures(self, rows: np.ndarray) -> np.ndarray:
+        labels, weights = self.observed.labels[rows], self.observed.weights
+        per_row = [
+            values
+            for bounds in self.bounds[:, rows]
+            for values in (covers(self.promise, bounds, labels), self.loss.on_arrays(bounds, labels))
+        ]
+        return np.average(per_row, axis=1, weights=None if weights is None else weights[rows])
+
+
+def _settings(model: BoundRegressor) -> Settings:
+    if not isinstance(model, BoundRegressor):
+        raise CoverfitError(f"backtest takes a BoundRegressor first; got {type(model).__name__}.")
+    settings = Settings.of(model.get_params(deep=False))
+    check_updatable(settings.promise, settings.time)
+    if isinstance(settings.learner, FrozenEstimator):
+        raise CoverfitError(
+            "A frozen regressor may have seen the rows to replay. Pass it unfrozen, so that it is fitted on "
+            "earlier rows only."
+        )
+    return settings
+
+
+def _first_replayed(clock: Clock, start: Any) -> int:
+    rows = len(clock.times)
+    if (
+        isinstance(start, bool)
+        or not isinstance(start, Real)
+        or not 0 < float(start) < (rows if isinstance(start, Integral) else 1)
+    ):
+        raise CoverfitError(
+            f"start must be a share between 0 and 1, or a number of rows below {rows:,}; got {start!r}."
+        )
+    wanted = int(start) if isinstance(start, Integral) else math.floor(exact(float(start)) * rows)
+    # Equal times stay together.
+    if first := int(np.searchsorted(clock.times, clock.times[wanted])):
+        return first
+    raise CoverfitError(
+        f"The first {wanted + 1:,} rows share one time, so none comes before the replay. "
+        "Raise start, or use a finer time column."
+    )
+
+
+def _fitted(model: BoundRegressor, known: Observed) -> Model:
+    return clone(model).fit(known.table.native, known.labels, known.weights).model_
+
+
+def _groups(observed: Observed, by: tuple[str, ...]) -> list[tuple[str, np.ndarray]]:
+    groups = Groups.fit(observed.table.frame, by)
+    return [
+        (f"{column} {name}", rows)
+        for column, names, codes in zip(by, groups.names, groups.codes(observed.table.frame).T, strict=True)
+        for name, rows in zip(
+            names, np.split(np.argsort(codes), np.bincount(codes).cumsum()[:-1]), strict=True
+        )
+    ]
+
+
+def _as_given(bounds: np.ndarray, order: np.ndarray, settings: Settings, sample_weight: Any) -> np.ndarray:
+    """Both sets of bounds in the order of the user's rows, and in the shape of `predict`."""
+    kept = (
+        np.ones(len(order), bool) if sample_weight is None else np.asarray(sample_weight, float).ravel() > 0
+    )
+    found = np.full((2, len(kept), *bounds.shape[2:]), np.nan)
+    found[:, np.flatnonzero(kept)[order]] = bounds
+    found = found[:, :, 0] if found.shape[2] == 1 else found
+    listed = settings.listed_shares
+    return found[..., 0] if listed is None else found[..., np.searchsorted(settings.promise.shares, listed)]
+
+
+def _cut(values: np.ndarray | None, begin: int, end: int) -> np.ndarray | None:
+    return None if values is None else values[begin:end]
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"

@@ -1,0 +1,134 @@
+"""Stretches of time, for a time column of dates or of numbers."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from coverfit.errors import CoverfitError
+from coverfit.tables.columns import as_kind, kind_of
+from coverfit.tables.encoding import time_values
+
+# Each unit's name in Polars, and how to print the start of such a period.
+UNITS = {
+    "second": ("s", "%Y-%m-%d %H:%M:%S"),
+    "minute": ("m", "%Y-%m-%d %H:%M"),
+    "hour": ("h", "%Y-%m-%d %H:%M"),
+    "day": ("d", "%Y-%m-%d"),
+    "week": ("w", "%Y-%m-%d"),
+    "month": ("mo", "%Y-%m"),
+    "quarter": ("q", "%Y Q%q"),
+    "year": ("y", "%Y"),
+}
+DAY = 86_400e6  # microseconds
+_DAYS = {"year": 365, "quarter": 91, "month": 30, "week": 7, "day": 1, "hour": 1 / 24, "minute": 1 / 1440}
+
+
+@dataclass(frozen=True)
+class Length:
+    count: float
+    unit: str | None  # None for a time column of numbers
+
+    def __str__(self) -> str:
+        return f"{self.count:.12g}" + ("" if self.unit is None else f" {self.unit}{'s' * (self.count != 1)}")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The rows' times, ascending."""
+
+    times: np.ndarray  # float64; microseconds for dates
+    dates: pl.Series | None  # in their own time zone, whose calendar sets the periods
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame, column: str) -> tuple[Clock, np.ndarray]:
+        """The clock, and the order that sorts the rows."""
+        times = time_values(frame, column)
+        order = np.argsort(times, kind="stable")
+        dates = None
+        if kind_of(frame[column]) in ("date", "text"):
+            dates = as_kind(frame[column], "date")[order]
+            dates = dates.cast(pl.Datetime("us", getattr(dates.dtype, "time_zone", None)))
+        return cls(times[order].astype(np.float64), dates), order
+
+    def since(self, row: int) -> Clock:
+        return Clock(self.times[row:], None if self.dates is None else self.dates[row:])
+
+    def length(self, name: str, value: Any, *, zero: bool = False) -> Length:
+        """The user's `value` for the parameter `name`."""
+        found = _number(value) if self.dates is None or _number(value) == Length(0, None) else _period(value)
+        if found is None or not (0 < found.count < math.inf or (zero and found.count == 0)):
+            example = (
+                "a positive number in the time column's units, since that column holds numbers"
+                if self.dates is None
+                else f"a length of time such as 'day' or '2 weeks', in one of the units {', '.join(UNITS)}"
+            )
+            raise CoverfitError(f"{name} must be {example}; got {value!r}.")
+        return found
+
+    def length_for(self, periods: int, longest: str) -> Length:
+        """A round length, at most the `longest` unit, that gives at least about so many periods."""
+        most = float(np.ptp(self.times)) / periods
+        if self.dates is not None:
+            fitting = (unit for unit, days in _DAYS.items() if days <= min(most / DAY, _DAYS[longest]))
+            return Length(1, next(fitting, "second"))
+        power = 10.0 ** math.floor(math.log10(most or 1))
+        return Length(max(step * power for step in (1, 2, 5) if step == 1 or step * power <= most), None)
+
+    def periods(self, length: Length) -> tuple[np.ndarray, np.ndarray]:
+        """The first row of each period that has rows, and the time at which that period begins."""
+        if self.dates is None:
+            # Rounding keeps 0.3 in the period that starts at 3 * 0.1.
+            starts = np.minimum(np.floor(np.round(self.times / length.count, 9)) * length.count, self.times)
+            first = np.flatnonzero(np.diff(np.floor(np.round(starts / length.count, 9)), prepend=-np.inf))
+            return first, starts[first]
+        starts = self.dates.dt.truncate(_in_polars(length)).dt.epoch("us").to_numpy().astype(np.float64)
+        first = np.flatnonzero(np.diff(np.maximum.accumulate(starts), prepend=-np.inf))
+        return first, starts[first]
+
+    def known_at(self, moments: np.ndarray, delay: Length) -> np.ndarray:
+        """How many rows have their outcome by each of the ascending `moments`."""
+        if delay.unit is None:
+            return np.searchsorted(self.times, moments - delay.count)
+        dates = pl.Series(moments.astype(np.int64)).cast(pl.Datetime("us"))
+        earlier = dates.dt.offset_by(f"-{_in_polars(delay)}").dt.epoch("us").to_numpy()
+        return np.searchsorted(self.times, np.maximum.accumulate(earlier))
+
+    def names(self, moments: np.ndarray, unit: str | None) -> list[str]:
+        if self.dates is None or unit is None:
+            return [f"{moment:.12g}" for moment in moments]
+        return (
+            pl.Series(moments.astype(np.int64)).cast(self.dates.dtype).dt.to_string(UNITS[unit][1]).to_list()
+        )
+
+
+def _number(value: Any) -> Length | None:
+    try:
+        return None if isinstance(value, bool | np.timedelta64) else Length(float(value), None)
+    except (TypeError, ValueError):
+        return None
+
+
+def _period(value: Any) -> Length | None:
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, timedelta):
+        seconds = math.ceil(value.total_seconds())
+        units = (("day", 86_400), ("hour", 3_600), ("minute", 60), ("second", 1))
+        return next(Length(seconds // size, unit) for unit, size in units if seconds % size == 0)
+    match = re.fullmatch(r"(\d{0,5}) ?([a-z]+)", value.strip().lower()) if isinstance(value, str) else None
+    for unit, (short, _) in UNITS.items():
+        # A bare "m" could be a minute or a month.
+        if match and match[2] in (unit, f"{unit}s", "min" if short == "m" else short):
+            return Length(int(match[1] or 1), unit)
+    return None
+
+
+def _in_polars(length: Length) -> str:
+    return f"{int(length.count)}{UNITS[str(length.unit)][0]}"
