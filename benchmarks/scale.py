@@ -72,8 +72,8 @@ def main() -> None:
             for processes in options.processes:
                 seconds, processor, memory, output = run(processes, *fit, "--holds-on", options.holds_on)
                 print(
-                    f"{rows:,} rows, {processes} process(es): {seconds:.0f} s ({processor:.0f} s of processor "
-                    f"time), {rows / seconds:,.0f} rows/s, peak {memory:.2f} GB\n{output}",
+                    f"{rows:,} rows, {processes} process(es): {seconds:.0f} s ({processor:.0f} s of "
+                    f"processor time), {rows / seconds:,.0f} rows/s, peak {memory:.2f} GB\n{output}",
                     flush=True,
                 )
             if options.recount:

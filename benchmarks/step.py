@@ -28,7 +28,7 @@ BATCH_SIZE = 512
 
 
 def side_by_side(jobs: dict[str, Callable[[], object]], calls: int, turns: int, device: torch.device) -> None:
-    """Print each job's median time, and its median ratio to the first. They take turns, to share any noise."""
+    """Print each job's median time, and its median ratio to the first. Taking turns shares out the noise."""
     seconds = np.empty((turns + 1, len(jobs)))
     for turn, job_index in np.ndindex(seconds.shape):
         job, start = list(jobs.values())[job_index], time.perf_counter()

@@ -52,7 +52,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         time: The column that orders the rows. The latest ones then calibrate, and `update` follows drift.
         calibration_size: The share or number of rows kept out of fitting; "auto" is about 20%.
         round_to: Bounds are multiples of this, and are counted after rounding.
-        limits: `(low, high)` for the bounds, or None. "auto" keeps forecasts of labels from 0 up at 0 or more.
+        limits: `(low, high)` for the bounds, or None. "auto" keeps forecasts from 0 up if the labels are.
         learner: "auto", "network", "trees", "linear", a `torch.nn.Module`, or a scikit-learn-style regressor.
         solver: "auto", "implicit", or "alternating", the paper's scheme.
         device: Where networks train. "auto" takes a GPU for large data.
@@ -64,6 +64,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         bound_names_: Column names for `predict(X).reshape(len(X), -1)`.
         regressor_: With a regressor as `learner`, the fitted one. `load` needs it.
     """
+
+    model_: Model
+    certificate_: Certificate
 
     def __init__(
         self,
@@ -114,7 +117,10 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
             isinstance(calibration, tuple | list) and len(calibration) in (2, 3)
         ):
             raise CoverfitError("calibration must be (X, y), or (X, y, sample_weight).")
-        held_out = calibration and Observed.of(*calibration, columns=given.table.frame.columns)  # type: ignore[misc]
+        held_out = None
+        if calibration is not None:
+            held_X, held_y, held_weights = (*calibration, None)[:3]
+            held_out = Observed.of(held_X, held_y, held_weights, given.table.frame.columns)
         with progress_bar(self.verbose) as progress:
             model, calibrated, counted = fit_in_memory(settings, given, held_out, progress)
             codes = model.groups.codes(counted.table.frame)
@@ -143,7 +149,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         return -loss_at_equal_coverage(self.model_, self._settings.loss, observed)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
-        """Coverage with its uncertainty, the loss, the groups, the weakest slices and the size of the misses."""
+        """Coverage with its uncertainty, loss, groups, the weakest slices and the size of the misses."""
         observed = self._observed(X, y, sample_weight)
         return evaluation_of(self.model_, self.certificate_, self._settings.loss, observed, self.target_name_)
 
@@ -217,7 +223,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         )
         self.layout_: dict[str, Any] | None = None  # how the command line read the training file
         self.n_features_in_ = len(self.encoder_.columns)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if named:
             self.feature_names_in_ = np.array(self.encoder_.columns, object)
         return self
@@ -234,7 +240,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
 def fit_source(
     estimator: BoundRegressor, source: Source, held_out: Source | None, checkpoint: Checkpoint, target: str
 ) -> BoundRegressor:
-    """`estimator.fit` for rows that stream, as the command line does it for large files and under torchrun."""
+    """`estimator.fit` for rows that stream, as the command does for large files and under torchrun."""
     parameters = estimator.get_params(deep=False)
     with progress_bar(estimator.verbose) as progress:
         model, certificate = fit_streaming(Settings.of(parameters), source, held_out, checkpoint, progress)

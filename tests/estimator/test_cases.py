@@ -40,7 +40,7 @@ def test_bounds_scale_and_shift_with_the_labels(parcels, holds_on, loss):
 
 
 def test_too_few_rows_say_how_many_are_needed(parcels):
-    with pytest.raises(TooFewRowsError, match="9 calibration rows.*18 rows in all"):
+    with pytest.raises(TooFewRowsError, match=r"9 calibration rows.*18 rows in all"):
         linear(0.9).fit(*parcels(6))
     assert linear(0.9).fit(*parcels(18)).certificate_.rows == 9
 
@@ -67,7 +67,7 @@ def test_ties_in_the_labels_are_named():
 
 def test_missing_labels_and_misaligned_indexes_are_refused(parcels):
     X, y = parcels(40)
-    with pytest.raises(CoverfitError, match="2 of 40 rows.*row 5"):
+    with pytest.raises(CoverfitError, match=r"2 of 40 rows.*row 5"):
         linear().fit(X, np.where(np.isin(np.arange(40), [5, 9]), np.nan, y))
     with pytest.raises(CoverfitError, match="indexes"):
         linear().fit(X, pd.Series(y).sample(frac=1, random_state=0))
@@ -84,7 +84,7 @@ def test_columns_are_matched_by_name_in_any_kind_of_frame(fitted):
 
 def test_an_unseen_group_gets_a_finite_bound_and_a_warning(fitted):
     model, X, _ = fitted
-    with pytest.warns(CoverfitWarning, match="4 of 4 rows.*'carrier'"):
+    with pytest.warns(CoverfitWarning, match=r"4 of 4 rows.*'carrier'"):
         assert np.isfinite(model.predict(X[:4].assign(carrier="drone"))).all()
 
 

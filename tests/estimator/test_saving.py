@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from lightgbm import LGBMRegressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 from torch import nn
 
@@ -63,12 +65,29 @@ def test_an_own_module_is_passed_again_and_checked(parcels, tmp_path):
 
 def test_an_own_regressor_is_passed_again_and_checked(parcels, tmp_path):
     X, y = parcels(60)
-    model = BoundRegressor(learner=Ridge()).fit(X, y)
+    model, retrained = (
+        BoundRegressor(learner=Ridge(), holds_on="training").fit(X, each) for each in (y, y + 1)
+    )
     model.save(tmp_path / "model")
     assert np.array_equal(coverfit.load(tmp_path / "model", model.regressor_).predict(X), model.predict(X))
-    for wrong, message in [(None, "own Ridge"), (Ridge(), "not fitted")]:
+    for wrong, message in [
+        (None, "own Ridge"),
+        (Ridge(), "not fitted"),
+        (retrained.regressor_, "differently"),
+    ]:
         with pytest.raises(CoverfitError, match=message):
             coverfit.load(tmp_path / "model", learner=wrong)
+
+
+def test_a_frozen_booster_on_categories_is_told_from_a_retrained_one(parcels, tmp_path):
+    X, y = parcels(60)
+    X = X.drop(columns="sent").astype({"carrier": "category"})
+    booster, retrained = (LGBMRegressor(n_jobs=1, verbose=-1).fit(X, each) for each in (y, y + 1))
+    model = BoundRegressor(learner=FrozenEstimator(booster)).fit(X[:30], y[:30], calibration=(X[30:], y[30:]))
+    model.save(tmp_path / "model")
+    assert np.array_equal(coverfit.load(tmp_path / "model", booster).predict(X), model.predict(X))
+    with pytest.raises(CoverfitError, match="differently"):
+        coverfit.load(tmp_path / "model", retrained)
 
 
 def test_prediction_needs_no_loss_function(parcels, tmp_path):

@@ -105,6 +105,34 @@ def test_a_step_reads_nothing_back_from_the_device():
     assert prediction.grad.is_meta
 
 
+def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu():
+    prediction, label, groups = (
+        torch.randn(64, 2, requires_grad=True),
+        torch.randn(64, 2),
+        torch.arange(64) % 3,
+    )
+    gradients = []
+    for on_host in (True, False):
+        criterion = CoverLoss(nn.MSELoss(), groups=3)
+        criterion(prediction, label, groups)
+        state = criterion.running.state
+        if not on_host:
+            state.on_host = False
+            state.allowed, state.tail, state.memory = map(
+                torch.tensor, (state.allowed, state.tail, state.memory)
+            )
+        gradients += [
+            torch.autograd.grad(criterion(prediction, label, groups), prediction)[0] for _ in range(3)
+        ]
+    assert torch.allclose(torch.stack(gradients[:3]), torch.stack(gradients[3:]), atol=1e-6)
+
+
+def test_an_overflowing_batch_does_not_poison_the_state():
+    criterion, prediction, label = CoverLoss(), torch.randn(64, requires_grad=True), torch.randn(64)
+    (criterion(prediction, label) * torch.inf).backward()
+    assert torch.autograd.grad(criterion(prediction, label), prediction)[0].isfinite().all()
+
+
 def broken(prediction, label):
     return (prediction - label).log().mean()
 

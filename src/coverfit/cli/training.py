@@ -105,9 +105,7 @@ def fit_streaming(
                 layout, source = rows.layout, Source.of(Observed.of(*rows.arguments))
             held_out, unseen = files.read_others(roles, layout)
             if parameters["learner"] == "auto":
-                tell(
-                    "The default learner's trees need all rows in one process's memory, so the streaming network is used."
-                )
+                tell("The default trees need all rows in memory at once, so the streaming network is used.")
             given = None if held_out is None else Source.of(Observed.of(*held_out.arguments))
             model = fit_source(_estimator(parameters, roles), source, given, checkpoint, roles.target)
     if not is_first:

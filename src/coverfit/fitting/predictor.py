@@ -45,14 +45,15 @@ class Predictor:
             "encoder": self.encoder.state(),
             "scale": asdict(self.scale),
             "shape": shape_state(self.shape),
-            "base": None if self.base is None else self.base.state(),
+            "base": None if self.base is None else self.base.state(self.encoder),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], learner: Any) -> Predictor:
+        encoder = Encoder.from_state(state["encoder"])
         return cls(
-            Encoder.from_state(state["encoder"]),
+            encoder,
             LabelScale(**state["scale"]),
             shape_from_state(state["shape"], learner),
-            None if state["base"] is None else Base.from_state(state["base"], learner),
+            None if state["base"] is None else Base.from_state(state["base"], learner, encoder),
         )

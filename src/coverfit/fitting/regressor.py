@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from coverfit.errors import CoverfitError
 from coverfit.fitting.observed import Observed, Table
+from coverfit.fitting.probe import form_of, made_up_rows
 from coverfit.learners.folds import make_folds
 from coverfit.learners.standard import Standard
 from coverfit.learners.task import Sample, Task
+from coverfit.tables.encoding import Encoder
 from coverfit.tables.features import Features
 
 MOST_FLAGS = 50  # a text column with more values goes to a regressor as its codes
@@ -29,6 +32,7 @@ class Base:
     regressor: Any
     columns: tuple[str, ...]
     standard: Standard | None  # set when it gets encoded numbers
+    form: dict[str, Any]  # the kind of table that it was given; see `probe.form_of`
 
     def predict(self, table: Table, features: Features) -> np.ndarray:
         predictions = np.asarray(self.regressor.predict(self._input(table, features)), float)
@@ -48,14 +52,19 @@ class Base:
         weighted = observed.weights is not None and has_fit_parameter(regressor, "sample_weight")
         options = {"sample_weight": observed.weights} if weighted else {}
         regressor.fit(self._input(observed.table, features), observed.labels, **options)
-        return Base(regressor, self.columns, self.standard)
+        return replace(self, regressor=regressor)
 
-    def state(self) -> dict[str, Any]:
-        standard = None if self.standard is None else self.standard.state()
-        return {"name": _name(self.regressor), "columns": list(self.columns), "standard": standard}
+    def state(self, encoder: Encoder) -> dict[str, Any]:
+        return {
+            "name": _name(self.regressor),
+            "columns": list(self.columns),
+            "standard": None if self.standard is None else self.standard.state(),
+            "form": self.form,
+            "probe": self._probe(encoder),
+        }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], regressor: Any) -> Base:
+    def from_state(cls, state: dict[str, Any], regressor: Any, encoder: Encoder) -> Base:
         remedy = (
             f"This model builds on your own {state['name']}, which the file does not hold. Keep the fitted "
             "`model.regressor_`, and pass it again: coverfit.load(path, learner=regressor)."
@@ -67,7 +76,29 @@ class Base:
                 check_is_fitted(regressor)
             except NotFittedError as error:
                 raise CoverfitError(f"The regressor is not fitted. {remedy}") from error
-        return cls(regressor, tuple(state["columns"]), state["standard"] and Standard(**state["standard"]))
+        standard = state["standard"] and Standard(**state["standard"])
+        base, saved = cls(regressor, tuple(state["columns"]), standard, state["form"]), state["probe"]
+        if saved is not None:
+            found = base._probe(encoder)
+            if (
+                found is None
+                or np.abs(found - saved).max() > 1e-6 * np.ptp(saved) + 1e-12 * np.abs(saved).max()
+            ):
+                raise CoverfitError(
+                    f"This regressor predicts differently from the one that was counted. {remedy}"
+                )
+        return base
+
+    def _probe(self, encoder: Encoder) -> np.ndarray | None:
+        """Predictions for made-up rows, which tell this regressor from a retrained one."""
+        try:
+            table = made_up_rows(encoder, self.form)
+            with warnings.catch_warnings(action="ignore"):
+                return self.predict(table, encoder.transform(table.frame))
+        except (
+            Exception
+        ):  # any regressor may refuse made-up rows in its own way; then only its class is checked
+            return None
 
     def _input(self, table: Table, features: Features) -> Any:
         if self.standard is not None:
@@ -89,14 +120,17 @@ def fit_base(
 
     For a forecast from a regressor that is cloned, those predictions are out of fold.
     """
-    base, rows = Base(regressor, tuple(observed.table.frame.columns), None), np.arange(len(sample))
+    base, rows = (
+        Base(regressor, tuple(observed.table.frame.columns), None, form_of(observed.table)),
+        np.arange(len(sample)),
+    )
     if isinstance(regressor, FrozenEstimator):
         return base, rows, base.predict(observed.table, sample.features)
     task.progress("Fitting your regressor", 0)
     try:
         base = base.fitted_on(observed, sample.features, task.seed)
     except (ValueError, TypeError):  # it cannot read text, dates or missing values
-        encoded = Base(regressor, base.columns, Standard.fit(sample.features))
+        encoded = replace(base, standard=Standard.fit(sample.features))
         base = encoded.fitted_on(observed, sample.features, task.seed)
     if task.promise.holds_on == "training":
         return base, rows, base.predict(observed.table, sample.features)

@@ -24,14 +24,14 @@ class AbsentLoss:
 
     def error(self) -> CoverfitError:
         return CoverfitError(
-            f"The model file does not hold your loss {self.__name__}(). Pass it: coverfit.load(path, loss=...)."
+            f"The file does not hold your loss {self.__name__}(). Pass it: coverfit.load(path, loss=...)."
         )
 
 
 def save_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
     loss, learner, seed, cover = (parameters[name] for name in ("loss", "learner", "random_state", "cover"))
     shares = listed_shares(cover)
-    plain = parameters | {
+    plain: dict[str, Any] = parameters | {
         "cover": shares if is_listed(cover) else cover and shares[0],
         "loss": loss if isinstance(loss, str) else {"own": loss_name(loss, "upper").removesuffix("()")},
         "learner": learner if isinstance(learner, str) else {"own": type(learner).__name__},

@@ -133,7 +133,7 @@ class Settings:
         whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
         if not whole and not (isinstance(size, Real) and 0 < float(size) < 1):
             raise CoverfitError(
-                f"calibration_size must be 'auto', a share between 0 and 1, or a number of rows; got {size!r}."
+                f"calibration_size must be 'auto', a share below 1, or a number of rows; got {size!r}."
             )
         if self.promise.holds_on == "training":
             raise CoverfitError("holds_on='training' counts every row, so leave calibration_size out.")

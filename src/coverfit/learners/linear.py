@@ -41,7 +41,7 @@ class LinearShape:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> LinearShape:
-        return cls(**state | {"standard": Standard(**state["standard"])})
+        return cls(Standard(**state["standard"]), state["flagged"], state["slopes"], state["levels"])
 
 
 def fit_linear(sample: Sample, task: Task) -> LinearShape:

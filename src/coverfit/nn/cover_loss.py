@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError
 from coverfit.nn import shapes
-from coverfit.nn.losses import check_finite, loss_name
+from coverfit.nn.losses import loss_name, not_finite
 from coverfit.nn.running import RunningOffset
 from coverfit.promise.terms import DEFAULT_COVER, SIGNS, check_choice, listed_shares
 
@@ -60,8 +61,8 @@ class CoverLoss(torch.nn.Module):
         offsets = self.running(shapes.needs(bounds, labels, self.side), groups)
         loss = shapes.batch_loss(self.loss, self.side, self.shares)
         value = loss(shapes.moved(bounds, offsets, self.side), labels, label.shape)
-        if checked:
-            check_finite(value, self.name)
+        if checked and not math.isfinite(value.item()):
+            raise not_finite(self.name)
         return value
 
     def extra_repr(self) -> str:
@@ -84,7 +85,7 @@ def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checke
         )
     if groups.numel() != rows or groups.is_floating_point():
         raise CoverfitError(
-            f"Give one whole group number for each of the {rows} rows; got {groups.dtype} {tuple(groups.shape)}."
+            f"Give a whole group number for each of {rows} rows; got {groups.dtype} {tuple(groups.shape)}."
         )
     if checked and not 0 <= groups.min() <= groups.max() < count:
         raise CoverfitError(f"With groups={count}, group numbers run from 0 to {count - 1}. Renumber them.")

@@ -126,10 +126,14 @@ def own_loss(loss: Pairwise, labels: Tensor) -> Loss:
 
 def check_finite(value: Tensor, name: str) -> None:
     if not torch.isfinite(value).all():
-        raise CoverfitError(
-            f"The loss {name} or its gradient is NaN or infinite. It must be finite for every prediction, "
-            "on either side of the label: clamp what goes into a logarithm, root or division."
-        )
+        raise not_finite(name)
+
+
+def not_finite(name: str) -> CoverfitError:
+    return CoverfitError(
+        f"The loss {name} or its gradient is NaN or infinite. It must be finite for every prediction, "
+        "on either side of the label: clamp what goes into a logarithm, root or division."
+    )
 
 
 def _probe(loss: Pairwise, name: str, predictions: Tensor, labels: Tensor) -> Tensor:

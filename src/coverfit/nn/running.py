@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 from torch import Tensor
@@ -31,86 +32,29 @@ class RunningOffset(torch.nn.Module):
     def __init__(self, shares: Sequence[float], groups: int = 1) -> None:
         super().__init__()
         self.shares, self.groups = tuple(shares), groups
-        self.statistics: Tensor | None = None  # (statistics, groups, outputs); shaped by the first batch
-        self._prepared: Tensor | None = None
+        self.state: _Running | None = None  # shaped by the first batch
+
+    @property
+    def statistics(self) -> Tensor | None:
+        """`(statistics, groups, outputs)`."""
+        return None if self.state is None else self.state.statistics
 
     def forward(self, needs: Tensor, groups: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        learning = self.training and needs.requires_grad
-        if self.statistics is None:
-            first = self._first_guess(needs.detach(), shared=learning)
-            if not learning:
-                return _offsets(first, groups).expand_as(needs)
-            self.statistics = first
-        self.statistics = self.statistics.to(needs)
-        if not learning:
-            return _offsets(self.statistics, groups).expand_as(needs)
-        return _Implicit.apply(needs, self, groups, weights)
+        learning, running = self.training and needs.requires_grad, self.state
+        if running is None:
+            running = _Running(self._first_guess(needs.detach(), shared=learning), self.shares)
+            self.state = running if learning else None
+        elif (running.statistics.device, running.statistics.dtype) != (needs.device, needs.dtype):
+            self.state = running = _Running(running.statistics.to(needs), self.shares)
+        return (
+            _Implicit.apply(needs, running, groups, weights) if learning else running.offsets(needs, groups)
+        )
 
     def get_extra_state(self) -> Tensor:
         return torch.empty(0) if self.statistics is None else self.statistics.clone()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.statistics = state.clone() if state.numel() else None
-
-    def learn(self, needs: Tensor, slopes: Tensor, groups: Tensor | None, weights: Tensor | None) -> Tensor:
-        """Update the statistics from a batch, and return the loss's slope in each row's need."""
-        statistics = self._prepare()
-        centre, spread, score, density, slope, steepness, seen = (
-            self._views if groups is None else statistics[:, groups].unbind()
-        )
-        deviations = needs - centre
-        distances = (deviations / spread).sub_(score)
-        kernel = torch.sigmoid(distances / BANDWIDTH)
-        kernel = torch.addcmul(kernel, kernel, kernel, value=-1)
-        # A mean loss divides its slopes by the batch size, which may vary; a scaled one may overflow.
-        slopes = (slopes * len(needs)).nan_to_num_(0, 0, 0)
-        plain_slopes = slopes if weights is None else slopes / weights[:, None]
-        terms = [needs, deviations.abs_(), distances.gt_(0), kernel, plain_slopes, plain_slopes.abs()]
-        self._update(torch.stack([*terms, torch.ones_like(needs)]), groups, weights)
-
-        centre, spread, score, density, slope, steepness, seen = (
-            self._views if groups is None else statistics[:, groups].unbind()
-        )
-        pull = torch.addcdiv(score, centre, spread).clamp_(-1, 1).mul_(steepness)
-        implicit = slope / torch.maximum(density, self._least_density)
-        gradient = torch.addcmul(pull.mul_(PULL), kernel, implicit).div_(len(needs))
-        return gradient if weights is None else gradient * weights[:, None]
-
-    def _update(self, terms: Tensor, groups: Tensor | None, weights: Tensor | None) -> None:
-        statistics = self._prepare()
-        if weights is not None:
-            terms *= weights[:, None]
-        if groups is None:
-            sums = terms.sum(1, keepdim=True)
-        else:
-            sums = torch.zeros_like(statistics).index_add_(1, groups, terms)
-        if team.size() > 1:
-            distributed.all_reduce(sums)
-        _, spread, score, density, _, _, seen = self._views
-        rows = sums[-1].clamp_min(_TINY)
-        rates = sums[-1] / torch.minimum(seen, self._memory).add_(rows)
-        means = (sums / rows).nan_to_num_(0, 0, 0)
-        # Half a Newton step on the share of misses; the kernel peaks at a quarter, not at 1 / bandwidth.
-        excess = (means[2] - self._allowed).div_(torch.maximum(density / BANDWIDTH, self._tail))
-        score.add_(excess.mul_(rates[2]).clamp_(-1, 1), alpha=0.5)
-        seen.add_(sums[-1])
-        statistics.lerp_(means, rates.mul_(self._averaged))
-        spread.clamp_min_(_TINY)
-
-    def _prepare(self) -> Tensor:
-        """Make the constants and views once per statistics tensor: a step is bound by its number of calls."""
-        statistics = self.statistics
-        assert statistics is not None
-        if self._prepared is not statistics:
-            self._prepared, self._views = statistics, statistics.unbind()
-            shares = statistics.new_tensor(self.shares)
-            self._allowed, self._tail = 1 - shares, shares * (1 - shares)
-            self._least_density = self._tail * BANDWIDTH / 4
-            self._memory = (_RARE_ROWS / self._tail).repeat(len(_STATISTICS), 1, 1)
-            self._memory[:2] = _QUICK_ROWS
-            averaged = [name not in ("score", "seen") for name in _STATISTICS]
-            self._averaged = statistics.new_tensor(averaged)[:, None, None]
-        return statistics
+        self.state = _Running(state.clone(), self.shares) if state.numel() else None
 
     def _first_guess(self, needs: Tensor, *, shared: bool) -> Tensor:
         """Statistics as if the needs were normal."""
@@ -125,23 +69,91 @@ class RunningOffset(torch.nn.Module):
         return statistics
 
 
+class _Running:
+    """The statistics, and their update.
+
+    A step is bound by its number of calls on tiny arrays. NumPy makes those several times faster, so on the
+    CPU the same lines run on NumPy views of the tensors.
+    """
+
+    def __init__(self, statistics: Tensor, shares: tuple[float, ...]) -> None:
+        self.statistics, self.on_host = statistics, statistics.device.type == "cpu"
+        allowed = 1 - statistics.new_tensor(shares)
+        tail = allowed * (1 - allowed)
+        memory = (_RARE_ROWS / tail).repeat(len(_STATISTICS), 1, 1)
+        memory[:2] = _QUICK_ROWS
+        self.allowed, self.tail, self.memory = map(self._array, (allowed, tail, memory))
+
+    def offsets(self, needs: Tensor, groups: Tensor | None) -> Tensor:
+        statistics = self._array(self.statistics)
+        offsets = torch.as_tensor(statistics[0] + statistics[1] * statistics[2])
+        return offsets.expand_as(needs) if groups is None else offsets[groups]
+
+    @np.errstate(all="ignore")
+    def learn(self, needs: Any, slopes: Any, codes: Tensor | None, weights: Any) -> Tensor:
+        """Update from a batch, given the loss's slope in each offset. Returns its slope in each need."""
+        library: Any = np if self.on_host else torch
+        needs, slopes, groups, weights, statistics = map(
+            self._array, (needs, slopes, codes, weights, self.statistics)
+        )
+        weights = 1.0 if weights is None else weights[:, None]
+        centre, spread, score = statistics[:3] if groups is None else statistics[:3, groups]
+        deviations = needs - centre
+        distances = deviations / spread - score
+        kernel = (1 - library.tanh(distances * (0.5 / BANDWIDTH)) ** 2) * (0.25 / BANDWIDTH)
+        # A mean loss divides its slopes by the batch size, which may vary.
+        slopes = slopes * (len(needs) / weights)
+        terms = needs, abs(deviations), distances > 0, kernel, slopes, abs(slopes), library.ones_like(needs)
+        sums = self._summed(library.stack(terms) * weights, codes)
+
+        _, spread, score, density, _, _, seen = statistics
+        rows = sums[-1] + _TINY
+        means = sums / rows
+        # A scaled loss overflows now and then, and such a batch must teach nothing.
+        means = library.where(library.isfinite(means), means, statistics)
+        rates = sums[-1] / (library.minimum(seen, self.memory) + rows)
+        changes = (means - statistics) * rates
+        # The score takes half a Newton step on the share of misses.
+        newton = (means[2] - self.allowed) / library.maximum(density, self.tail)
+        changes[2], changes[-1] = (newton * rates[2]).clip(-1, 1) / 2, sums[-1]
+        statistics += changes
+        spread += _TINY
+
+        centre, spread, score, density, slope, steepness, _ = (
+            statistics if groups is None else statistics[:, groups]
+        )
+        pull = PULL * steepness * (score + centre / spread).clip(-1, 1)
+        implicit = slope / library.maximum(density, self.tail / 4)
+        return torch.as_tensor((kernel * implicit + pull) * (weights / len(needs)))
+
+    def _summed(self, terms: Any, groups: Tensor | None) -> Any:
+        """Terms `(statistics, rows, outputs)` summed in each group, over all processes."""
+        if groups is None:
+            sums = terms.sum(1)[:, None]
+        else:
+            sums = self._array(
+                torch.zeros_like(self.statistics).index_add_(1, groups, torch.as_tensor(terms))
+            )
+        if team.size() > 1:
+            distributed.all_reduce(torch.as_tensor(sums))
+        return sums
+
+    def _array(self, tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        return tensor.detach().numpy() if self.on_host else tensor.detach()
+
+
 class _Implicit(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, needs: Tensor, running: RunningOffset, groups: Tensor | None, weights: Tensor | None
+        context: Any, needs: Tensor, running: _Running, groups: Tensor | None, weights: Tensor | None
     ) -> Tensor:
-        assert running.statistics is not None
-        context.save_for_backward(needs)
-        context.batch = running, groups, weights
-        return _offsets(running.statistics, groups).expand_as(needs)
+        context.save_for_backward(needs, groups, weights)
+        context.running = running
+        return running.offsets(needs, groups)
 
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None, None]:
-        running, groups, weights = context.batch
-        (needs,) = context.saved_tensors
-        return running.learn(needs.detach(), slopes[0].detach(), groups, weights), None, None, None
-
-
-def _offsets(statistics: Tensor, groups: Tensor | None) -> Tensor:
-    offsets = torch.addcmul(statistics[0], statistics[1], statistics[2])
-    return offsets if groups is None else offsets[groups]
+        needs, groups, weights = context.saved_tensors
+        return context.running.learn(needs, slopes[0], groups, weights), None, None, None

@@ -52,7 +52,7 @@ def moved(bounds: Tensor, offsets: Tensor, side: str) -> Tensor:
 def batch_loss(
     loss: Any, side: str, shares: Sequence[float]
 ) -> Callable[[Tensor, Tensor, torch.Size], Tensor]:
-    """A named loss or a user's own, as one value from aligned bounds and labels, and the labels' own shape."""
+    """Any loss as one value, from aligned bounds and labels, and the labels' own shape."""
     name = loss_name(loss, side)
     if isinstance(loss, str):
         named = named_loss(name, side, shares)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class Tally:
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
-    """`rows`, `required` and `covered` count all rows; with several shares the last two are ascending tuples."""
+    """`rows`, `required` and `covered` count all rows. With several shares, the last two are tuples."""
 
     promise: Promise
     tallies: tuple[Tally, ...]
@@ -100,51 +100,61 @@ def certify(
 
     `names` holds the groups' names for each `by` column.
     """
-    targets, promise = calibration.targets, calibration.targets.promise
+    promise, weighted = calibration.targets.promise, calibration.targets.weighted
     misses = mapped(lambda batch: (batch, ~covers(promise, batch.bounds, batch.labels)), batches)
     columns: list[tuple[int | None, Sequence[str | None]]] = [(None, [None]), *enumerate(names)]
-    tallies = []
-    for share, decisions in enumerate(calibration.decisions):
-        for position, ((column, groups), decision) in enumerate(zip(columns, decisions, strict=True)):
-            counted = Population(_parts(misses, share, column, targets.weighted), len(groups), reduce)
-            weight = counted.count_up_to(np.zeros(len(groups)))
-            rows, covered = counted.totals.weight, weight
-            if not targets.whole:
-                rows, covered = (
-                    counted.totals.rows,
-                    counted.count_up_to(np.zeros(len(groups)), weighted=False),
-                )
-            # With groups, the offset of all rows only serves unseen ones, and decides no count.
-            decides = decision.own & (column is not None or not names)
-            exact = promise.holds_on == "training" and len(names) < 2
-            short = weight < decision.target * WEIGHT_SLACK
-            if (decides & (short | (exact & ~decision.tied & (covered != decision.required)))).any():
-                raise InfeasibleError(
-                    "A recount did not give the calibrated count: the model predicts the same row differently "
-                    "from one call to the next. Make it deterministic, and independent of the rest of the batch."
-                )
-            required = decision.required if column is not None else np.minimum(decision.required, covered)
-            by_limit = decides & np.isfinite(promise.limits).any()
-            for earlier in calibration.decisions[: share + 1]:
-                by_limit &= earlier[position].unbounded
-            tallies += [
-                Tally(
-                    share=promise.shares[share] if promise.shares else None,
-                    column=None if column is None else promise.by[column],
-                    group=name,
-                    rows=int(rows[group]),
-                    required=int(required[group]),
-                    covered=int(covered[group]),
-                    pooled=not decision.own[group],
-                    tied=bool(decides[group] and decision.tied[group]),
-                    by_limit=bool(by_limit[group]),
-                    weight_covered=None
-                    if targets.whole or not rows[group]
-                    else float(weight[group] / counted.totals.weight[group]),
-                )
-                for group, name in enumerate(groups)
-            ]
+    tallies: list[Tally] = []
+    for share in range(promise.shape[1]):
+        for column, groups in columns:
+            counted = Population(_parts(misses, share, column, weighted), len(groups), reduce)
+            tallies += _tallies(calibration, share, column, groups, counted)
     return Certificate(promise, tuple(tallies), time)
+
+
+def _tallies(
+    calibration: Calibration,
+    share: int,
+    column: int | None,
+    groups: Sequence[str | None],
+    counted: Population,
+) -> Iterator[Tally]:
+    """One share's tallies in one column's groups. A row's value in `counted` is 0 if it is covered."""
+    promise, whole = calibration.targets.promise, calibration.targets.whole
+    so_far = [
+        decisions[0 if column is None else column + 1] for decisions in calibration.decisions[: share + 1]
+    ]
+    decision, zeros, totals = so_far[-1], np.zeros(len(groups)), counted.totals
+    weight = counted.count_up_to(zeros)
+    rows, covered = (
+        (totals.weight, weight) if whole else (totals.rows, counted.count_up_to(zeros, weighted=False))
+    )
+    # With groups, the offset of all rows only serves unseen ones, and decides no count.
+    decides = decision.own & (column is not None or not promise.by)
+    exact = promise.holds_on == "training" and len(promise.by) < 2
+    short, inexact = weight < decision.target * WEIGHT_SLACK, ~decision.tied & (covered != decision.required)
+    if (decides & (short | (exact & inexact))).any():
+        raise InfeasibleError(
+            "A recount did not give the calibrated count: the model predicts a row differently from one "
+            "call to the next. Make it deterministic, and independent of the rest of the batch."
+        )
+    # Weighted groups can reach their shares with fewer rows than one offset for all would need.
+    required = decision.required if whole else np.minimum(decision.required, covered)
+    by_limit = (
+        decides & np.isfinite(promise.limits).any() & np.all([each.unbounded for each in so_far], axis=0)
+    )
+    for group, name in enumerate(groups):
+        yield Tally(
+            share=promise.shares[share] if promise.shares else None,
+            column=None if column is None else promise.by[column],
+            group=name,
+            rows=int(rows[group]),
+            required=int(required[group]),
+            covered=int(covered[group]),
+            pooled=not decision.own[group],
+            tied=bool(decides[group] and decision.tied[group]),
+            by_limit=bool(by_limit[group]),
+            weight_covered=None if whole or not rows[group] else float(weight[group] / totals.weight[group]),
+        )
 
 
 def _parts(

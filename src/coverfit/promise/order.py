@@ -109,15 +109,15 @@ class Population:
         prefixes = np.zeros(self.group_count, np.uint64)
         remaining = targets.astype(float)
         for shift in range(64 - bits, -1, -bits):
-            histogram = np.zeros(self.group_count * bins)
+            local = np.zeros(self.group_count * bins)
             for part in self.parts:
                 keys = _ordered_bits(part.values) >> np.uint64(shift)
                 alive = keys >> np.uint64(bits) == of_rows(prefixes, part)
                 cells = (keys[alive] & np.uint64(bins - 1)).astype(np.int64)
                 if part.groups is not None:
                     cells += part.groups[alive].astype(np.int64) * bins
-                np.add.at(histogram, cells, 1.0 if part.weights is None else part.weights[alive])
-            histogram = self.reduce(histogram, "sum").reshape(-1, bins)
+                np.add.at(local, cells, 1.0 if part.weights is None else part.weights[alive])
+            histogram = self.reduce(local, "sum").reshape(-1, bins)
             running = histogram.cumsum(1)
             reached = (running >= np.minimum(remaining, running[:, -1])[:, None]) & (histogram > 0)
             digits = reached.argmax(1)

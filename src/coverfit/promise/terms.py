@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
@@ -95,7 +95,7 @@ class Promise:
     def check_labels(self, lowest: float) -> None:
         if self.logarithmic and lowest <= 0:
             raise CoverfitError(
-                f"loss='relative' divides by the label, so labels must be positive; the lowest is {lowest:g}. "
+                f"loss='relative' divides by the label, so labels must be positive; one is {lowest:g}. "
                 "Drop such rows, or use loss='absolute'."
             )
 
@@ -113,8 +113,8 @@ class Promise:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Promise:
-        tuples = {"shares": tuple(state["shares"]), "by": tuple(state["by"])}
-        return cls(**state | tuples | {"limits": _limits(state["limits"], None)})
+        shares, by, limits = tuple(state["shares"]), tuple(state["by"]), _limits(state["limits"], None)
+        return replace(cls(**state), shares=shares, by=by, limits=limits)
 
 
 def exact(number: float) -> Fraction:

@@ -27,7 +27,7 @@ def sentence(promise: Promise) -> str:
 def describe(promise: Promise, tallies: Sequence[Any], time: str | None) -> str:
     """The promise, then its tallies and whatever qualifies them."""
     lines = [f"Promise: {sentence(promise)}"]
-    kind = "training rows" if promise.holds_on == "training" else "rows kept out of training"
+    kind = "training rows" if promise.holds_on == "training" else "calibration rows, kept out of training,"
     for tally in tallies:
         if tally.column is None:
             share = f" for {percent(tally.share)}" if len(promise.shares) > 1 else ""
