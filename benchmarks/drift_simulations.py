@@ -20,7 +20,7 @@ from coverfit.promise.tracking import Tracker
 from coverfit.studies.backtest import replay
 
 ERRORS = {"normal": stats.norm(), "lognormal": stats.lognorm(1), "Student, 3 df": stats.t(3)}
-BATCHES = {1: 10_000, 10: 3_000, 100: 2_000, 1_000: 500, 100_000: 12}  # rows in each, and how many
+BATCHES = {1: 10_000, 10: 3_000, 100: 2_000, 1_000: 500, 100_000: 8}  # rows in each, and how many
 CALIBRATION_ROWS = 4_000
 SOUND_TRIALS, FALLEN_TRIALS = 1_000, 200
 
@@ -28,10 +28,13 @@ SOUND_TRIALS, FALLEN_TRIALS = 1_000, 200
 def cost_of_updating(errors: stats.rv_continuous, share: float, rows: int, batches: int) -> float:
     """The expected squared loss of the updated offsets over that of the exactly right fixed one, less 1."""
     promise, mean = Promise((share,)), errors.mean()
-    exact = errors.ppf(np.arange(1, CALIBRATION_ROWS + 1) / (CALIBRATION_ROWS + 1))
+    # Shuffled quantiles, since a sample that is low by luck would make updating look cheaper than it is.
+    exact, labels = (
+        errors.ppf((np.random.default_rng(rows).permutation(size) + 1) / (size + 1))
+        for size in (CALIBRATION_ROWS, rows * batches)
+    )
     held_out = Rows(np.zeros((len(exact), 1, 1)), exact)
     tracker = Tracker.start(calibrate(promise, [held_out]), held_out)
-    labels = errors.rvs(rows * batches, random_state=np.random.default_rng(rows))
     starts = np.arange(0, len(labels), rows)
     bounds = replay(promise, tracker, Rows(np.zeros((len(labels), 1, 1)), labels), starts, starts)
     updated, fixed = (np.mean((bound - mean) ** 2) + errors.var() for bound in (bounds, errors.ppf(share)))

@@ -84,14 +84,16 @@ def stepped(cells: Cells, share: float, needs: Part, extremes: np.ndarray, noise
     # One miss may always raise it, or a batch of one row could only ever be covered after the fact.
     lowest = np.minimum(_clear(batch.select(share * rows), noise), cells.level)
     highest = np.maximum(_clear(batch.select(share * (rows + 1)), noise), cells.level + spread / inertia)
-    level = np.clip(cells.level + spread * excess / inertia, lowest, highest)
+    step = spread * excess / inertia
+    level = np.clip(cells.level + step, lowest, highest)
     # Past every need seen, a limit holds the bounds, and further steps would only have to be undone.
     level = np.clip(level, extremes[0], np.maximum(_clear(extremes[1], noise), cells.level))
 
-    # Rows that a tie or a limit keeps covered are no credit to spend on later misses.
-    stuck = (excess < 0) & (cells.level - level < 1e-6 * spread * -excess / inertia)
+    # What a tie or a limit keeps the level from mending is neither owed nor a credit.
+    stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
     debt = cells.debt + REPAYMENT * (share * rows - batch.count_up_to(cells.offset)) / least
-    debt = np.clip(np.where(stuck, np.maximum(debt, np.minimum(cells.debt, 0)), debt), *DEBT_RANGE)
+    no_larger = np.clip(debt, np.minimum(cells.debt, 0), np.maximum(cells.debt, 0))
+    debt = np.clip(np.where(stuck, no_larger, debt), *DEBT_RANGE)
     margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
 
     pace = np.maximum(1 / inertia, REPAYMENT / least)
