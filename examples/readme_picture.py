@@ -29,9 +29,10 @@ def draw_count(ax: Axes) -> None:
 
     prepared(ax, "y")
     ax.fill_between(grid, -150, bound, color=PALE_BLUE, linewidth=0, zorder=0)
-    ax.plot(grid, bound, color=BLUE, linewidth=2)
-    for rows, colour in ((covered, GREY), (~covered, ORANGE)):
-        ax.plot(times[rows], y[rows], "o", color=colour, markersize=4.5, markeredgewidth=0)
+    ax.plot(grid, bound, color=BLUE, linewidth=2, label="bound")
+    for rows, colour, name in ((covered, GREY, "covered"), (~covered, ORANGE, "missed")):
+        ax.plot(times[rows], y[rows], "o", color=colour, markersize=4.5, markeredgewidth=0, label=name)
+    ax.legend(loc="lower right", framealpha=1, edgecolor="none", fontsize=11)
     ax.set(xlim=(grid[0], grid[-1]), ylim=(-150, 90))
     ax.set(xlabel="Milliseconds after a crash", ylabel="Acceleration, g")
     headline(ax, "An exact count of your rows", f"Asked for 120 of {len(y)}. Covered {covered.sum()}.")
@@ -47,22 +48,23 @@ def draw_promise(ax: Axes) -> None:
     evaluation = model.evaluate(new.drop("arr_delay"), new["arr_delay"])
 
     plot_bounds(evaluation, ax=ax)
-    ax.legend(loc="upper left", ncols=3, framealpha=1, edgecolor="none", markerscale=2, handletextpad=0.3)
+    ax.get_legend().remove()
     ax.set(xlabel="Flights, from lowest bound to highest", ylabel="Arrival delay, minutes")
     counted = f"Covered {evaluation.coverage:.1%} of {evaluation.rows:,} new flights."
     headline(ax, "A promise about new rows", f"Asked for 90%. {counted}")
 
 
 def headline(ax: Axes, title: str, result: str) -> None:
-    ax.set_title(title, loc="left", pad=26, color=INK, fontsize=14, fontweight="bold")
-    ax.text(0, 1.03, result, transform=ax.transAxes, color=INK, fontsize=11.5)
+    ax.set_title(title, loc="left", pad=30, color=INK, fontsize=14, fontweight="bold")
+    ax.text(0, 1.05, result, transform=ax.transAxes, color=INK, fontsize=11.5)
 
 
 if __name__ == "__main__":
     path = Path(sys.argv[1]) if sys.argv[1:] else EXAMPLES.parent / "docs/images/promise.png"
-    figure = Figure((10, 3.9), layout="constrained")
+    figure = Figure((10, 4.1), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)
     left, right = figure.subplots(1, 2, gridspec_kw={"wspace": 0.06})
     draw_promise(left)
     draw_count(right)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=140)
+    figure.savefig(path, dpi=130)

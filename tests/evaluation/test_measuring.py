@@ -27,7 +27,7 @@ def test_an_upper_bound_by_hand():
         "Covered: 3 of 6 rows, 50.0%. Allowing for chance, 11.8% to 88.2%.",
         "Cost: Where it covers, the bound is typically 5 above the outcome. The mean squared loss is 87.7.",
         "Misses: 3 rows: typically by 4, at worst by 20.",
-        "Weakest slice: None found that is weaker than chance explains.",
+        "Weakest slice: None found.",
     ]
 
 
@@ -107,7 +107,7 @@ def test_a_shortfall_of_all_rows_is_not_blamed_on_a_slice():
     found = measure(
         Promise.of(0.9), [0.9], Outcomes(bounds[:, None, None], bounds + random.normal(size=3000))
     )
-    assert not found.results[0].weak_slices
+    assert "A search could find that by chance." in str(found)
 
 
 def test_rounding_noise_in_equal_widths_makes_no_slice():

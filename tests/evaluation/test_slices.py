@@ -46,6 +46,6 @@ def test_a_weakness_that_needs_two_conditions_is_found():
 
 def test_searching_pure_noise_seldom_finds_a_weak_slice():
     random = np.random.default_rng(0)
-    searches = [search(0.9, random)[1] for _ in range(60)]
+    searches = [search(0.9, random)[1] for _ in range(40)]
     assert all(found[0].coverage < 0.89 for found in searches)  # a search always finds something
-    assert sum(any(one.high < 0.9 for one in found) for found in searches) <= 3
+    assert sum(any(one.high < 0.9 for one in found) for found in searches) <= 2

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,6 +45,18 @@ def test_a_line_wins_on_linear_data_and_each_loss_is_the_one_counted_by_hand():
     assert {score.shifted_coverage for score in scores.values()} == {0.9}
     assert found.winner == "coverfit"
     assert "coverfit wins: " in str(found)
+
+
+def test_a_threefold_gap_is_not_put_down_to_chance_on_few_skewed_rows():
+    engel = pl.read_csv(Path(__file__).parents[2] / "examples/data/engel.csv")
+    found = compared(engel.select("income"), engel["foodexp"], loss="padding")
+    assert found.contests[0.9].scores["constant"].standing == "worse"
+
+
+def test_rounding_noise_picks_no_winner_where_nearly_all_labels_are_zero():
+    X, y = rows(400, 0)
+    found = compared(X, np.where(np.arange(400) % 40, 0, np.abs(y)), loss="padding")
+    assert (found.winner, found.contests[0.9].ours.loss) == (None, 0)
 
 
 def test_it_says_so_when_a_baseline_wins():
@@ -95,7 +108,10 @@ def test_equally_good_models_are_seldom_told_apart(model):
     """Each model errs by a column of noise of its own, so neither is better."""
 
     def erring_by(column):
-        predictor = SimpleNamespace(raw=lambda table: table.frame[column].to_numpy()[:, None, None])
+        predictor = SimpleNamespace(
+            raw=lambda table: table.frame[column].to_numpy()[:, None, None],
+            scale=model.model_.predictor.scale,
+        )
         return replace(model.model_, predictor=predictor)
 
     models = {"coverfit": erring_by("first"), "other": erring_by("second")}

@@ -25,7 +25,7 @@ def certificate_html(certificate: Certificate) -> str:
     promise, *notes = repr(certificate).split("\n")
     parts = [f"<p><strong>{_text(promise)}</strong></p>", *(f"<div>{_text(note)}</div>" for note in notes)]
     if certificate.groups:
-        rows = "Training rows" if certificate.holds_on == "training" else "Rows kept out of training"
+        rows = "Training rows" if certificate.holds_on == "training" else "Calibration rows"
         header = ["Group", "Share", rows, "Required", "Covered"]
         parts.append(
             _folded("Counts by group", header, map(_tally, certificate.groups), len(certificate.groups))
@@ -78,8 +78,12 @@ def _folded(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], co
 
 
 def _line(tag: str, cells: Sequence[str]) -> str:
-    first = f'<{tag} style="text-align:left">{_text(cells[0])}</{tag}>'
-    return f"<tr>{first}{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells[1:])}</tr>"
+    sides = ["left", *["right"] * (len(cells) - 1)]
+    parts = (
+        f'<{tag} style="text-align:{side};padding:0.2em 0.6em">{_text(cell)}</{tag}>'
+        for side, cell in zip(sides, cells, strict=True)
+    )
+    return f"<tr>{''.join(parts)}</tr>"
 
 
 def _text(text: str) -> str:

@@ -21,11 +21,15 @@ def in_full(value: float) -> str:
     )
 
 
-def share_text(share: float) -> str:
-    """A measured share. It gains decimals near the ends, so that only all rows read as 100%."""
-    nearest_end = min(share, 1 - share)
-    decimals = 1 if nearest_end <= 0 else min(max(1, 1 - math.floor(math.log10(nearest_end * 100))), 6)
-    return f"{share:.{decimals}%}" if 0 < share < 1 else f"{share:.0%}"
+def share_text(share: float, detail: float | None = None) -> str:
+    """A measured share, with enough decimals to show a difference of `detail`.
+
+    By default that is its distance from 0 or 1, so that only all rows read as 100%.
+    """
+    if not 0 < share < 1:
+        return f"{share:.0%}"
+    decimals = 1 - math.floor(math.log10(100 * (detail or min(share, 1 - share))))
+    return f"{share:.{min(max(decimals, 1), 6)}%}"
 
 
 def round_cuts(values: np.ndarray, pieces: int) -> np.ndarray:

@@ -73,7 +73,7 @@ class _Found(NamedTuple):
 
 
 def weakest_slices(hits: Hits, cuts: Sequence[Cut], usual: float) -> list[Coverage]:
-    """The slices most clearly below the `usual` coverage, least covered first.
+    """The slices most clearly below the `usual` coverage. The surely weak ones lead, least covered first.
 
     Their ranges hold for every slice that the search could have chosen at once (Bonferroni), so one that
     ends below `usual` is no accident of looking in many places.
@@ -98,9 +98,8 @@ def weakest_slices(hits: Hits, cuts: Sequence[Cut], usual: float) -> list[Covera
         if len(chosen) < MOST_SLICES and not any(_overlap(rows, earlier) for earlier, _ in chosen):
             risk = RISK / 2 / conditions ** len(found.conditions)
             chosen.append((rows, coverage_of(hits.among(rows), found.name, risk)))
-    return sorted(
-        (result for _, result in chosen), key=lambda result: (result.high >= usual, result.coverage)
-    )
+    # The sort is stable, so those that chance could explain stay in their order of surprise.
+    return sorted((part for _, part in chosen), key=lambda part: part.coverage if part.high < usual else 1)
 
 
 def _best_of_each(

@@ -88,10 +88,11 @@ def spread_text(parts: Sequence[Coverage]) -> str:
 
 
 def slices_text(result: ShareResult) -> str:
-    if not result.weak_slices:
-        return "None found that is weaker than chance explains."
-    weakest = result.weak_slices[0]
-    return f"{share_text(weakest.coverage)} of the {weakest.rows:,} rows where {weakest.name}."
+    if not result.slices:
+        return "None found."
+    weakest = result.slices[0]
+    text = f"{share_text(weakest.coverage)} covered of the {weakest.rows:,} rows where {weakest.name}."
+    return text if result.weak_slices else f"{text} A search could find that by chance."
 
 
 def loss_words(name: str) -> str:
@@ -103,7 +104,7 @@ def rows_text(rows: int) -> str:
 
 
 def range_text(part: Coverage) -> str:
-    return f"{share_text(part.low)} to {share_text(part.high)}"
+    return " to ".join(share_text(end, part.high - part.low) for end in (part.low, part.high))
 
 
 def _with_name(part: Coverage) -> str:

@@ -30,11 +30,12 @@ def plot_methods(comparison: Comparison, *, share: float | None = None, ax: Axes
     ax.axvline(contest.ours.loss, color=BLUE, linestyle=(0, (4, 2)), linewidth=1.2)
     for row, score in enumerate(scores):
         if score.method != OURS:
-            ax.errorbar(
-                score.loss, row, xerr=score.gap_high - score.gap, color=drawing.INK, capsize=3, linewidth=1.2
-            )
+            reach = [[score.gap - score.gap_low], [score.gap_high - score.gap]]
+            ax.errorbar(score.loss, row, xerr=reach, color=drawing.INK, capsize=3, linewidth=1.2)
         place = ("axes fraction", "data")
         ax.annotate(amount(score.loss), (1, row), (8, 0), place, "offset points", va="center")
+    if scores[0].loss > 0:
+        ax.set_xlim(0, min(ax.get_xlim()[1], 1.5 * scores[-1].loss))
     drawing.name_rows(ax, [score.method for score in scores])
     ax.locator_params(axis="x", nbins=max(drawing.letters_across(ax) // 16, 2))
     drawing.number_ticks(ax.xaxis)

@@ -92,7 +92,7 @@ def percent_ticks(axis: Axis, most: int = 5) -> None:
 
 
 def number_ticks(axis: Axis) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}".replace("-", "\N{MINUS SIGN}")))
 
 
 def share_position(shares: Sequence[float], share: float | None) -> int:

@@ -60,7 +60,7 @@ def plot_bounds(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
             if beyond.any():
                 ax.plot(places[beyond], np.full(beyond.sum(), edge), marker=marker, clip_on=False, **style)
     ax.set(xlim=(0, len(shown)), xticks=[])
-    ax.set_xlabel(f"Rows, from lowest {'interval' if side == 'both' else 'bound'} to highest")
+    ax.set_xlabel(f"Rows, sorted by {'interval' if side == 'both' else 'bound'}")
     ax.set_ylabel(drawing.clipped(evaluation.target or "Outcome", 36), **LITERAL)
     drawing.legend(ax)
     return ax
@@ -83,12 +83,13 @@ def plot_misses(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     edges = _steps(np.abs(distances))
     bars = np.searchsorted(edges, np.abs(distances))
     above, below = (np.bincount(bars[rows], minlength=len(edges)) for rows in (distances > 0, distances < 0))
+    thickness = min(0.7, 0.15 * len(edges))
     if evaluation.promise.side == "both":
-        ax.barh(range(len(edges)), above, 0.7, color=ORANGE, label="too high")
-        drawn = ax.barh(range(len(edges)), below, 0.7, above, color="#f2b284", label="too low")
+        ax.barh(range(len(edges)), above, thickness, color=ORANGE, label="too high")
+        drawn = ax.barh(range(len(edges)), below, thickness, above, color="#f2b284", label="too low")
         drawing.legend(ax)
     else:
-        drawn = ax.barh(range(len(edges)), above + below, 0.7, color=ORANGE)
+        drawn = ax.barh(range(len(edges)), above + below, thickness, color=ORANGE)
     ax.bar_label(drawn, [f"{count:,}" for count in above + below], padding=4)
     names = [f"{amount(start)} to {amount(stop)}" for start, stop in pairwise(edges)]
     drawing.name_rows(ax, [f"up to {amount(edges[0])}", *names])

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import jinja2
@@ -15,7 +16,6 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from coverfit import __version__
 from coverfit.files import replacing
 from coverfit.report.drawing import HEIGHT, INK, WIDTH
 
@@ -50,7 +50,7 @@ def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> No
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template(template).render(version=__version__, **values)
+    page = environment.get_template(template).render(version=version("coverfit"), **values)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
 

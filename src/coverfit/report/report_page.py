@@ -18,11 +18,10 @@ from coverfit.fitting.checking import verdict_on
 from coverfit.fitting.observed import Observed
 from coverfit.promise.terms import percent
 from coverfit.promise.wording import sentence
-from coverfit.report.parts import Banner, detailed, title_of
+from coverfit.report.parts import MOST_DETAILED, Banner, detailed, title_of
 from coverfit.report.rendering import write_page
 from coverfit.report.sections import sections_of, shares_section
 
-MOST_COUNT_LINES = 9
 _HEADLINES = {
     "holds": ("good", "The promise holds"),
     "broken": ("bad", "The promise is broken"),
@@ -73,8 +72,12 @@ def _banner(verdict: Verdict | None, evaluation: Evaluation) -> Banner:
         )
         return Banner("open", "A count, not a forecast", [text])
     tone, headline = _HEADLINES[verdict.status]
+    text = str(verdict)
+    if len(verdict.overall) > MOST_DETAILED:
+        text = text.replace("; ".join(map(str, verdict.overall)), "the counts are under “Every share”")
     # The headline says the first words, and each count reads better on a line of its own.
-    lines = str(verdict).removeprefix(f"{headline}: ").replace("); ", ").\n", MOST_COUNT_LINES).split("\n")
+    text = text.removeprefix(headline).lstrip(":, ").replace("); ", ").\n")
+    lines = [line[:1].upper() + line[1:] for line in text.split("\n")]
     if verdict.status == "holds" and evaluation.promise.confidence is None and _looks_short(evaluation):
         lines.append(
             "Some ranges below end under the promise. The verdict also allows for the luck of the rows that "

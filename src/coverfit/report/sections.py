@@ -84,7 +84,7 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
     if _forecasts(evaluation) and any(group.high < result.share for group in groups):
         caption.append(
             "A group is marked short when the chance in its own rows does not explain the gap. "
-            "Only the verdict at the top allows for every kind of chance."
+            "The verdict at the top also allows for the number of groups, and for the luck of calibration."
         )
     if any((column, group.name) not in evaluation.promised_groups for group in groups):
         caption.append("A hollow dot is a group that had too few rows in fitting for a promise of its own.")
@@ -109,7 +109,7 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
     height = drawing.rows_height(len(result.slices), coverage_plots.SLICE_HEIGHT)
     return Section(
         title,
-        f"Covered least: {finding}" if result.weak_slices else finding,
+        finding,
         picture("The least covered slices of rows", draw, height),
         f"These slices come from a search over the features and the {_noun(evaluation)} itself. A search "
         "always finds something, so a slice is marked weak only if it stands out even so. The promise says "

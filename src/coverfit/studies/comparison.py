@@ -75,11 +75,11 @@ class Comparison:
 
     def notes(self, contest: Contest) -> list[str]:
         tied = [
-            f"{PHRASES[score.method]} covers {share_text(score.shifted_coverage)}"
+            f"{PHRASES[score.method]} {share_text(score.shifted_coverage)}"
             for score in contest.scores.values()
             if score.shifted_coverage > contest.share + UNEQUAL + 1 / self.test_rows
         ]
-        return [f"Some rows can only be covered together, so after the move {join(tied)}."] if tied else []
+        return [f"Some rows can only be covered together, so these cover more: {join(tied)}."] if tied else []
 
     def methods_table(self, contest: Contest) -> Cells:
         rows = [
@@ -103,7 +103,7 @@ class Comparison:
         return [["Share", room, "Loss", "Best baseline", "Winner"], *rows]
 
     def costs_notes(self) -> list[str]:
-        room = "Room is how far coverfit's bound lies from the outcomes that it covers."
+        room = "Room is how far coverfit's bound typically lies from the outcomes that it covers."
         return self.left_out if self.promise.side == "both" else [room, *self.left_out]
 
     def to_dict(self) -> dict[str, Any]:

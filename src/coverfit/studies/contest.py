@@ -74,16 +74,27 @@ def contests(models: Mapping[str, Model], loss: Loss, test: Observed, blocks: np
         name: np.array([trial.among(np.flatnonzero(blocks != block)).losses() for block in range(count)])
         for name, trial in trials.items()
     }
-    reach = special.stdtrit(count - 1, 1 - RISK / 2) * np.sqrt(count - 1)
     ours = trials[OURS].losses()
     scores = {
-        name: trial.scores(name, ours, reach * (without[name] - without[OURS]).std(0))
+        name: trial.scores(name, _gaps(trial.losses(), ours, without[name], without[OURS]))
         for name, trial in trials.items()
     }
     return [
         Contest(share, {name: found[position] for name, found in scores.items()})
         for position, share in enumerate(models[OURS].shares)
     ]
+
+
+def _gaps(theirs: np.ndarray, ours: np.ndarray, their_parts: np.ndarray, our_parts: np.ndarray) -> np.ndarray:
+    """The gap and its range `(3, shares)`. The parts are the losses without each block."""
+    freedom = len(our_parts) - 1
+    reach = special.stdtrit(freedom, 1 - RISK / 2) * np.sqrt(freedom) * np.array([[0], [-1], [1]])
+    # Two methods with the same bounds still differ by the margin that an offset leaves for rounding.
+    noise = 1e-6 * np.sign(reach)
+    if min(their_parts.min(), our_parts.min()) <= 0:
+        return theirs - ours + reach * (their_parts - our_parts).std(0) + noise * np.abs(ours)
+    # A large loss also varies a lot, which would hide even a threefold gap. Ratios are free of that.
+    return theirs * np.exp(reach * np.log(their_parts / our_parts).std(0) + noise) - ours
 
 
 @dataclass(frozen=True)
@@ -103,18 +114,20 @@ class _Trial:
         return replace(self, test=self.test[rows], raw=self.raw[rows])
 
     def shifted(self) -> np.ndarray:
-        return at_equal_coverage(self.model.promise, self.model.shares, self.raw, self.test)
+        bounds = at_equal_coverage(self.model.promise, self.model.shares, self.raw, self.test)
+        # Where bounds sit on the labels, as on mostly zero ones, rounding noise must not pick the winner.
+        labels, scale = self.test.labels[:, None, None], self.model.predictor.scale
+        noise = 1e-9 * (labels if scale.logarithmic else scale.spread)
+        return np.where(np.abs(bounds - labels) <= noise, labels, bounds)
 
     def losses(self) -> np.ndarray:
         return self._mean(self.loss.on_arrays(self.shifted(), self.test.labels))
 
-    def scores(self, method: str, ours: np.ndarray, margins: np.ndarray) -> list[Score]:
+    def scores(self, method: str, gaps: np.ndarray) -> list[Score]:
         promise, labels, shifted = self.model.promise, self.test.labels, self.shifted()
         coverage = self._mean(covers(promise, self.model.bounds(self.test.table), labels))
         covered, losses = covers(promise, shifted, labels), self.losses()
         weights = np.ones(len(labels)) if self.test.weights is None else self.test.weights
-        # Two methods with the same bounds differ by the margin that an offset leaves for rounding.
-        margins = margins + 1e-6 * np.abs(ours)
         return [
             Score(
                 method=method,
@@ -122,11 +135,11 @@ class _Trial:
                 room=room_of(promise, shifted[:, :, share], labels, covered[:, share], weights) or 0.0,
                 coverage=float(coverage[share]),
                 shifted_coverage=float(self._mean(covered[:, share])),
-                gap=float(gap),
-                gap_low=float(gap - margins[share]),
-                gap_high=float(gap + margins[share]),
+                gap=gap,
+                gap_low=low,
+                gap_high=high,
             )
-            for share, gap in enumerate(losses - ours)
+            for share, (gap, low, high) in enumerate(gaps.T.tolist())
         ]
 
     def _mean(self, values: np.ndarray) -> np.ndarray:
