@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import resource
 import sys
@@ -44,6 +45,7 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 def warm_up() -> None:
     """Load what the libraries import on first use, so that no method is charged for it."""
+    logging.disable(logging.INFO)  # MAPIE reports every crossing of its quantiles
     rows = np.random.default_rng(0).normal(size=(60, 2))
     coverfit.BoundRegressor(verbose=False).fit(rows[:, :1], rows[:, 1])
 
@@ -174,6 +176,7 @@ ON_EVERY_SET: dict[str, Callable[[Split], Record]] = {
         for learner in ("auto", "trees", "network")
         for loss in LOSSES
     },
+    "network-pinball": partial(ours, learner="network", loss="pinball"),
     "implicit": partial(ours, learner="network", solver="implicit"),
     "alternating": partial(ours, learner="network", solver="alternating"),
     "cooper": partial(shifted, network, fit=fit_cooper),

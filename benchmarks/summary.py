@@ -67,6 +67,17 @@ class Summary:
                 number(mean(self.runs(name, "seconds")), 1),
             ]
 
+    def ablation(self) -> Iterator[list[str]]:
+        yield ["Learner", "Squared", "Padding"]
+        for method, title in (
+            ("auto-{loss}", "The default"),
+            ("trees-{loss}", "Without networks, so boosting under the count"),
+            ("network-{loss}", "Without trees"),
+            ("network-pinball", "Without trees, and a plain quantile in place of the cheapest bound"),
+            ("implicit", "Without trees, folds or a distribution: one network under the count"),
+        ):
+            yield [title, *(number(geometric(self.to_best(method, loss))) for loss in LOSSES)]
+
     def sets(self) -> Iterator[list[str]]:
         yield ["Set", "Squared", "Padding", "Interval width", "Coverage", "Fit time, s", "Baselines' time, s"]
         widths = ratios(self.runs("auto-interval", "width"), self.runs("mapie-quantiles", "width"))
@@ -220,6 +231,7 @@ def main() -> None:
         summary.coverages,
         summary.groups,
         summary.growth,
+        summary.ablation,
     ):
         header, *rows = table()
         for cells in [header, ["---"] * len(header), *rows]:

@@ -14,15 +14,14 @@ from coverfit.tables.features import Features
 
 SETTINGS = {
     "objective": "l2",
-    "learning_rate": 0.15,
-    "num_leaves": 40,
     "min_data_in_leaf": 5,
     "lambda_l2": 3.0,
     "feature_fraction": 0.85,
     "feature_fraction_bynode": 0.5,
-    "max_bin": 255,
+    "max_bin": 511,
 }
-SOFTNESS = 2.0
+SOFTNESS = 2.0  # the scale of asinh, in mean absolute deviations
+LEAVES = 40
 
 
 @dataclass(frozen=True)
@@ -44,16 +43,19 @@ class Centres:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Centres:
-        return cls(**state | {"forest": Forest.from_state(state["forest"])})
+        return cls(Forest.from_state(state["forest"]), state["median"], state["scale"])
 
 
 def fit_centres(
-    sample: Sample, folds: list[Fold], task: Task, rounds: int = 500
+    sample: Sample, folds: list[Fold], task: Task, rounds: int, rate: float
 ) -> tuple[Centres, np.ndarray]:
     """Also returns the out-of-fold predictions, `(held rows,)`."""
     median = float(np.median(sample.labels))
     scale = SOFTNESS * float(np.abs(sample.labels - median).mean()) or 1.0
     softened = replace(sample, labels=np.arcsinh((sample.labels - median) / scale))
-    forest, scores = cross_fit(softened, folds, task, SETTINGS | {"num_iterations": rounds}, "Growing trees")
+    # A round costs a pass over the rows, so large data spend the same leaves on fewer and deeper trees.
+    depth = float(np.clip(np.sqrt(len(sample) / 25_000), 1, 3))
+    size = {"num_iterations": int(rounds / depth), "num_leaves": int(LEAVES * depth), "learning_rate": rate}
+    forest, scores = cross_fit(softened, folds, task, SETTINGS | size, "Growing trees")
     centres = Centres(forest, median, scale)
     return centres, centres.as_labels(scores)

@@ -135,7 +135,7 @@ def _train(body: Body, rows: _Rows, folds: list[Fold], task: Task, recipe: Recip
     """
     count = len(rows.labels)
     stride = math.ceil(min(recipe.effort * math.sqrt(count), MOST_STEPS) / CHECKS)
-    size = int(np.clip(256 * (count / 16_000) ** 0.4, 32, 1024))
+    size = int(np.clip(min(256 * (count / 16_000) ** 0.25, 2.5 * math.sqrt(count)), 32, 1024))
     random = np.random.default_rng(task.seed)
     streams = [batches(fold.fitted, size, random) for fold in folds]
     judges = [member for member, fold in enumerate(folds) if len(fold.held)]

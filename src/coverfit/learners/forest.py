@@ -88,10 +88,12 @@ def cross_fit(
 
 
 def fitted_to_size(settings: dict[str, Any], rows: int) -> dict[str, Any]:
-    """Complete `settings`, with leaves small enough that a few rows can still be split."""
-    return (
-        COMMON_SETTINGS | settings | {"min_data_in_leaf": min(settings["min_data_in_leaf"], rows // 12 + 1)}
-    )
+    """Complete `settings`. Few rows need small leaves to be split at all, and fill only a few bins."""
+    sizes = {
+        "min_data_in_leaf": min(settings["min_data_in_leaf"], rows // 12 + 1),
+        "max_bin": min(settings["max_bin"], max(rows // 10, 63)),
+    }
+    return COMMON_SETTINGS | settings | sizes
 
 
 def as_dataset(sample: Sample, settings: dict[str, Any]) -> lightgbm.Dataset:

@@ -47,7 +47,10 @@ class Policy:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Policy:
-        parts = {"inputs": Inputs.from_state(state["inputs"]), "body": Body.from_state(state["body"])}
+        parts: dict[str, Any] = {
+            "inputs": Inputs.from_state(state["inputs"]),
+            "body": Body.from_state(state["body"]),
+        }
         return cls(**state | parts)
 
 

@@ -66,7 +66,7 @@ class StackShape:
 def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> StackShape:
     """`base`, `(rows,)`, holds a user's regressor's predictions of the scaled labels."""
     folds = make_folds(sample, task.seed)
-    trees, centres = fit_centres(sample, folds, task)
+    trees, centres = fit_centres(sample, folds, task, rounds=500, rate=0.15)
     network, quantiles = fit_distribution(sample, folds, task, NETWORK)
 
     held = held_rows(folds)

@@ -71,8 +71,11 @@ class TreesShape:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> TreesShape:
-        forests = {name: state[name] and Forest.from_state(state[name]) for name in ("log_spreads", "scores")}
-        return cls(**state | forests | {"centres": Centres.from_state(state["centres"])})
+        parts: dict[str, Any] = {
+            name: state[name] and Forest.from_state(state[name]) for name in ("log_spreads", "scores")
+        }
+        parts["centres"] = Centres.from_state(state["centres"])
+        return cls(**state | parts)
 
 
 def fit_trees(sample: Sample, task: Task) -> TreesShape:
@@ -84,7 +87,7 @@ def fit_trees(sample: Sample, task: Task) -> TreesShape:
 def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
     """Each stage learns from the out-of-fold predictions of the one before, which err as on new rows."""
     folds = make_folds(sample, task.seed)
-    trees, centres = fit_centres(sample, folds, task)
+    trees, centres = fit_centres(sample, folds, task, rounds=250, rate=0.2)
     sample = _extended(sample[held_rows(folds)], centres)
 
     errors = np.abs(sample.labels - centres)
@@ -115,7 +118,7 @@ def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
 def _fit_for_training(sample: Sample, task: Task) -> TreesShape:
     """Start from a plain fit of all rows, and narrow the kernel until it sees the count itself."""
     rows = np.arange(len(sample))
-    trees, centres = fit_centres(sample, [Fold(rows, rows, kept=True)], task, rounds=TRAINING_ROUNDS // 2)
+    trees, centres = fit_centres(sample, [Fold(rows, rows, kept=True)], task, rounds=100, rate=0.15)
     unit = max(float(np.abs(sample.labels - centres).mean()), 1e-9)
     spreads = np.full(len(sample), unit)
     floors = np.full((len(task.promise.signs), len(task.shares)), NO_FLOOR)
