@@ -2,13 +2,14 @@
 
 Usage: python -m benchmarks.scale --rows 5000000 50000000 [--processes 1 2]
 
-Each process has one thread. Several are started with torchrun, on this machine's loopback interface.
+Each process has one thread and may allocate 2 GB. Several are started with torchrun, on loopback.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import polars as pl
 
 ROWS_PER_FILE = 1_000_000
 COVER = 0.9
+MEMORY_CAP = 2 * 10**9
 
 
 def generate(folder: Path, rows: int) -> None:
@@ -46,7 +48,11 @@ def run(processes: int, *arguments: object) -> tuple[float, float, float, str]:
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
     start = time.perf_counter()
     process = subprocess.Popen(
-        command, env=os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.PIPE, text=True
+        command,
+        env=os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP)),
     )
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)

@@ -22,7 +22,7 @@ times, labels = np.loadtxt(Path(__file__).parent / "data/mcycle.csv", delimiter=
 grid = np.linspace(times.min(), times.max(), 300)
 queries = np.r_[times, grid][:, None]
 x = torch.tensor((queries - times.mean()) / times.std()).float()
-batch = x[: len(times)], torch.tensor((labels - labels.mean()) / labels.std()).float()
+batch = x[: len(times)], torch.tensor((labels - labels.mean()) / labels.std())
 
 
 def network(seed):
@@ -36,7 +36,7 @@ def unconstrained(seed):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(batch[0]).ravel(), batch[1]).backward()
+        nn.functional.mse_loss(model(batch[0]).ravel(), batch[1].float()).backward()
         optimizer.step()
         schedule.step()
     return model

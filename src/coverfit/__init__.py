@@ -33,6 +33,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("nn", "report"):
+        return import_module(f"coverfit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'coverfit' has no attribute {name!r}")
     return getattr(import_module(f"coverfit.{_HOMES[name]}"), name)

@@ -153,9 +153,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         observed = self._observed(X, y, sample_weight)
         return evaluation_of(self.model_, self.certificate_, self._settings.loss, observed, self.target_name_)
 
-    def check(self, X: Any, y: Any) -> Verdict:
+    def check(self, X: Any, y: Any, sample_weight: Any = None) -> Verdict:
         """Whether fresh outcomes show the promise to be broken, allowing for chance."""
-        observed = self._observed(X, y)
+        observed = self._observed(X, y, sample_weight)
         return verdict_on(self.model_, self.certificate_, [observed])
 
     def update(self, X: Any, y: Any) -> Self:

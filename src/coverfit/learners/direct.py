@@ -20,7 +20,8 @@ STAGE = "Training under the count"
 STOPPING_SHARE = 0.15
 FEWEST_STOPPING_ROWS = 10
 MOST_STOPPING_ROWS = 20_000
-ROWS_AT_ONCE = 8192
+CPU_ROWS_AT_ONCE = 512  # so that a layer's output stays in the cache
+GPU_ROWS_AT_ONCE = 32_768
 ROUNDS = 20
 
 
@@ -64,9 +65,8 @@ def train(
 
 @torch.no_grad()
 def predict(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat(
-        [module(*parts) for parts in zip(*(part.split(ROWS_AT_ONCE) for part in inputs), strict=True)]
-    )
+    size = CPU_ROWS_AT_ONCE if inputs[0].is_cpu else GPU_ROWS_AT_ONCE
+    return torch.cat([module(*parts) for parts in zip(*(part.split(size) for part in inputs), strict=True)])
 
 
 def _split(rows: Batch, sample: Sample, task: Task) -> tuple[Batch, Batch]:

@@ -16,7 +16,12 @@ def sentence(promise: Promise) -> str:
     where = _WHERE[promise.side]
     if promise.count is not None:
         return f"{promise.count:,} of the training rows lie {where}. This is a count, not a forecast."
-    shares = join([percent(share) for share in promise.shares])
+    percents = [percent(share) for share in promise.shares]
+    shares = (
+        join(percents)
+        if len(percents) <= _MOST_NAMES
+        else f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
+    )
     within = f", for each {join(promise.by, 'and each')}" if promise.by else ""
     if promise.holds_on == "training":
         return f"{shares} of the training rows lie {where}{within}. This is a count, not a forecast."
