@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint
 
 demo: .venv/.core
 	mkdir -p out
