@@ -6,6 +6,7 @@ python -m benchmarks.drift --data FOLDER [--parts real mapie calm check]
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +83,7 @@ class Trial:
         from mapie.conformity_scores import AbsoluteConformityScore
         from mapie.regression import TimeSeriesRegressor
 
+        warnings.filterwarnings("ignore", r"\s*This function behavior has been changed")
         lift = 1 - self.needs[np.isfinite(self.needs)].min()
         scores, X = np.maximum(self.needs + lift, 1), np.zeros((len(self.needs), 1))
         zero = DummyRegressor(strategy="constant", constant=0.0).fit(X, scores)
@@ -91,13 +93,14 @@ class Trial:
         gamma, offsets = gain / min(np.median(self.sizes), MAPIE_ROWS), []
         random = np.random.default_rng(0)
         for begin, size in zip(self.starts + self.first, self.sizes, strict=True):
-            upper = adaptive.predict(X[:1], allow_infinite_bounds=True, **level)[1][0, 1, 0]
-            # An infinite bound would have an infinite loss, so the largest score so far stands for it.
-            offsets.append(min(upper, scores[:begin].max()) - lift)
+            offsets.append(adaptive.predict(X[:1], allow_infinite_bounds=True, **level)[1][0, 1, 0] - lift)
             day = scores[begin : begin + size]
             # Its level follows the last rows most closely, so they must stand for the whole day.
-            sample = random.permutation(day)[:MAPIE_ROWS]
-            adaptive.adapt_conformal_inference(X[: len(sample)], sample, gamma, **level)
+            for score in random.permutation(day)[:MAPIE_ROWS, None]:
+                adaptive.adapt_conformal_inference(X[:1], score, gamma, **level)
+                # Below this level it raises. The method would give an infinite bound, and an infinite loss.
+                for asked, alpha in adaptive.current_alpha.items():
+                    adaptive.current_alpha[asked] = np.maximum(alpha, 1 / self.first)
             adaptive.update(X[:size], day)
         return self._by_day(offsets)
 

@@ -167,6 +167,8 @@ def test_misses_cluster_along_dates_that_are_not_features(orders, kind):
     rows = rows.sample(fraction=1, shuffle=True, seed=0)
     assert model.check(rows.drop("placed"), rows["minutes"]).status == "broken"
     assert model.check(rows, rows["minutes"]).status != "broken"
+    storm = rows.filter(pl.col("placed").cast(pl.String).str.starts_with("2024-02-01"))
+    assert "only a few days" in str(model.check(storm, storm["minutes"]))
 
 
 def test_a_training_count_has_no_verdict(orders):

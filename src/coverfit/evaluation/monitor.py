@@ -78,13 +78,14 @@ class Monitor:
         if support is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
         draw = self._for_mix(calibrated if support is None else support)[tested]
-        draw = draw * (evenness if weighted else 1) / draw_clustering
+        draw = draw * (evenness if weighted else 1)
 
         certain = np.full_like(draw, np.inf)
-        chance = tail(missed / weight, size, allowed, draw if self.promise.confidence is None else certain)
+        broken_draw = draw / draw_clustering if self.promise.confidence is None else certain
+        chance = tail(missed / weight, size, allowed, broken_draw)
+        # A bound that was calibrated in a bad spell is loose all the same, so that spell is no excuse here.
         slack = tail(1 - tight / weight, size, 1 - LOOSE_MISSES * built_for, draw)
-        doubled = 1 - self.shares + np.minimum(1 - self.shares, self.shares / 2)
-        enough = tail(doubled, size, 1 - self.shares, certain) <= LEVEL
+        enough = _enough_rows(self.shares, missed / weight, rows * evenness, size)
         broken, loose = holm(chance), holm(slack)
         return tuple(
             Finding(
@@ -144,6 +145,18 @@ class Monitor:
         for column in self.promise.by:
             mixed[0] = 1 / np.maximum(1 / mixed[0], variances[self.columns == column].sum(0))
         return mixed
+
+
+def _enough_rows(shares: np.ndarray, rate: np.ndarray, rows: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Whether misses at twice the promised rate would have shown, or have been ruled out.
+
+    `size` is the number of independent rows that the `rows` are worth.
+    """
+    doubled, certain = 1 - shares + np.minimum(1 - shares, shares / 2), np.array(np.inf)
+    if_independent, as_clustered = (
+        tail(doubled, count, 1 - shares, certain) <= LEVEL for count in (rows, size)
+    )
+    return as_clustered | (if_independent & (tail(1 - rate, size, 1 - doubled, certain) <= LEVEL))
 
 
 def tail(rate: np.ndarray, rows: np.ndarray, expected: np.ndarray, draw: np.ndarray) -> np.ndarray:

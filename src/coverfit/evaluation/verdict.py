@@ -25,7 +25,7 @@ class Finding:
     p_value: float  # a sound model's chance of so many misses, before the correction for many tests
     broken: bool
     loose: bool
-    enough_rows: bool  # to show misses at twice the promised rate
+    enough_rows: bool  # to show or rule out misses at twice the promised rate
 
     def __str__(self) -> str:
         place = "" if self.column is None else f" with {self.column} {self.group}"
@@ -43,6 +43,7 @@ class Verdict:
     findings: tuple[Finding, ...]
     can_update: bool = False  # whether the model can follow outcomes, which decides the advice
     seen_rows: int = 0  # those no later than rows that the model has learned from
+    brief: bool = False  # the rows span a few days, and the model has no record of how days differ
 
     @property
     def overall(self) -> tuple[Finding, ...]:
@@ -109,6 +110,11 @@ class Verdict:
         ]
         if thin and self.status == "holds":
             lines.append(f"Too few rows to tell for {join(list(dict.fromkeys(thin)))}.")
+        if self.brief and (self.status == "broken" or self.loose):
+            lines.append(
+                "The rows span only a few days, and an unusual day can look like this. Check a longer "
+                "stretch, or fit with a time column, which records how much days differ."
+            )
         if self.seen_rows:
             lines.append(
                 f"{self.seen_rows:,} of the rows are no later than rows that the model has learned from, "

@@ -17,6 +17,7 @@ from coverfit.promise.certificate import Certificate
 from coverfit.promise.rows import Rows
 
 MOST_DATE_COLUMNS = 3
+FEW_DAYS = 7 * 86_400e6  # microseconds
 ISO_DAY = r"^(\d{4}-\d\d-\d\d)"
 
 
@@ -38,7 +39,8 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Observe
             seen += int((times <= history.ledger.latest).sum())
             monitor.add(rows, {certificate.time: times})
     if history is None:
-        return Verdict(monitor.findings())
+        spans = [line.high - line.low for name, line in monitor.timelines.items() if name is not None]
+        return Verdict(monitor.findings(), brief=min(spans, default=np.inf) < FEW_DAYS)
     support = history.tracker.support if model.outcomes else None
     return Verdict(monitor.findings(history.clustering, support), model.promise.confidence is None, seen)
 

@@ -23,11 +23,11 @@ from coverfit.promise.placement import Noise
 
 GAIN = 0.4  # the part of a Newton step that a small batch may take
 # These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
-CALM_INERTIA = 150.0
+CALM_INERTIA = (150.0, 600.0)  # between these, the offset stays as steady as calibration left it
 LEAST_INERTIA = 3.0
 RUN_MEMORY = 8.0
 SURPRISE_MEMORY = 60.0
-CHANCE_SURPRISE = 1.2  # chance alone averages 1
+SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
 DISTANCE_ROWS = 400  # about how many of the latest rows set the spread
 OUTLIER = 5.0  # usual distances; a wild label counts as one miss, and must not set the step
 REPAYMENT = 0.07  # the margin's step beside the level's largest
@@ -77,7 +77,9 @@ def stepped(cells: Cells, share: float, needs: Part, extremes: np.ndarray, noise
     excess, variance = share * rows - batch.count_up_to(cells.level), unit * rows
     cells = _with_surprise(cells, excess, variance)
     least = np.maximum(variance / cells.most_gain(rows), LEAST_INERTIA)
-    inertia = np.maximum(least, CALM_INERTIA / np.maximum(cells.surprise / CHANCE_SURPRISE, 1) ** 4)
+    calm = np.clip(unit * cells.calibrated / 2, *CALM_INERTIA)
+    alarm = np.log(np.clip(cells.surprise, *SURPRISES) / SURPRISES[0]) / np.log(SURPRISES[1] / SURPRISES[0])
+    inertia = np.maximum(least, calm * (LEAST_INERTIA / calm) ** alarm)
     spread = cells.distance / -np.log(unit)  # exact for logistic needs
 
     # No step passes the offset that suits the batch itself, which matters where needs tie or crowd.
@@ -91,13 +93,14 @@ def stepped(cells: Cells, share: float, needs: Part, extremes: np.ndarray, noise
 
     # What a tie or a limit keeps the level from mending is neither owed nor a credit.
     stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
-    debt = cells.debt + REPAYMENT * (share * rows - batch.count_up_to(cells.offset)) / least
+    owed = share * rows - batch.count_up_to(cells.offset)
+    debt = cells.debt + owed / np.maximum(least / REPAYMENT, inertia)
     no_larger = np.clip(debt, np.minimum(cells.debt, 0), np.maximum(cells.debt, 0))
     debt = np.clip(np.where(stuck, no_larger, debt), *DEBT_RANGE)
     margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
 
-    pace = np.maximum(1 / inertia, REPAYMENT / least)
-    support = 1 / ((1 - variance * pace) ** 2 / cells.support + variance * unit * pace**2)
+    gain = variance / inertia
+    support = 1 / ((1 - gain) ** 2 / cells.support + gain * unit / inertia)
     return cells._replace(offset=level + margin, level=level, debt=debt, support=support)
 
 
