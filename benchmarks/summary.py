@@ -71,10 +71,10 @@ class Summary:
         yield ["Learner", "Squared", "Padding"]
         for method, title in (
             ("auto-{loss}", "The default"),
-            ("trees-{loss}", "Without networks, so boosting under the count"),
-            ("network-{loss}", "Without trees"),
-            ("network-pinball", "Without trees, and a plain quantile in place of the cheapest bound"),
-            ("implicit", "Without trees, folds or a distribution: one network under the count"),
+            ("trees-{loss}", "Trees alone, boosted under the count"),
+            ("network-{loss}", "Networks alone"),
+            ("network-pinball", "Networks alone, with a plain quantile in place of the cheapest bound"),
+            ("implicit", "One network under the count: no folds and no distribution"),
         ):
             yield [title, *(number(geometric(self.to_best(method, loss))) for loss in LOSSES)]
 

@@ -1,15 +1,19 @@
 """The parts that the cross-fitted learners are built from."""
 
+from dataclasses import replace
+
 import lightgbm
 import numpy as np
 import pytest
 import torch
 
+from coverfit.learners.blend import best_blend
 from coverfit.learners.body import Body
 from coverfit.learners.descent import batches, orthogonalise
 from coverfit.learners.folds import held_rows, in_row_order, make_folds
 from coverfit.learners.forest import COMMON_SETTINGS, Forest, compact_text
 from coverfit.learners.inputs import Inputs
+from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample
 from coverfit.tables.features import Features
 
@@ -82,3 +86,18 @@ def test_a_compact_booster_predicts_like_the_original():
     forest = Forest.from_state(Forest([compact_text(booster)]).state())
     expected = booster.predict(matrix, num_threads=1)
     np.testing.assert_allclose(forest.predict(Features(numbers, codes, (40,))), expected, atol=2e-4)
+
+
+def test_independent_errors_are_blended_by_their_precision():
+    errors = np.random.default_rng(0).normal(size=(20_000, 2)) * [1, 2]
+    # The third model only magnifies the first one's errors, and would need a negative share.
+    anchors = np.column_stack([errors, 3 * errors[:, 0]])
+    np.testing.assert_allclose(best_blend(anchors, blank_sample(20_000)), [0.8, 0.2, 0], atol=0.035)
+
+
+def test_the_ridge_finds_a_line_and_ignores_a_constant_column():
+    numbers = np.column_stack([np.linspace(0, 50, 90), np.full(90, 0.1)])
+    sample = replace(blank_sample(90), features=numbers_only(numbers), labels=1 - numbers[:, 0] / 25)
+    ridge, held = fit_ridge(sample, make_folds(sample, seed=0))
+    np.testing.assert_allclose(held, sample.labels, atol=1e-3)
+    np.testing.assert_allclose(ridge.predict(numbers_only(np.array([[75.0, 7.0]]))), -2, atol=1e-3)

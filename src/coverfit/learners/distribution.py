@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,14 @@ class Recipe:
     frequencies: int
     effort: float  # steps, per square root of the rows
     pace: float = 1.0  # multiplies the learning rates
+
+
+class Start(NamedTuple):
+    """What other models say of the rows."""
+
+    anchors: np.ndarray  # (rows, models) their out-of-fold predictions
+    blend: np.ndarray  # (models,) the mix of them that the median starts at
+    derived: int  # how many leading number columns they supplied
 
 
 @dataclass(frozen=True)
@@ -70,16 +78,16 @@ class Distribution:
 
 
 def fit_distribution(
-    sample: Sample, folds: list[Fold], task: Task, recipe: Recipe, anchors: np.ndarray | None = None
+    sample: Sample,
+    folds: list[Fold],
+    task: Task,
+    recipe: Recipe,
+    start: Start | None = None,
 ) -> tuple[Distribution, np.ndarray]:
-    """Returns the ensemble, and the out-of-fold quantiles `(held rows, levels)`.
-
-    `anchors`, `(rows, any number)`, are other models' out-of-fold predictions to start from.
-    """
-    anchors = np.empty((len(sample), 0)) if anchors is None else anchors
-    inputs = Inputs.fit(sample.features)
-    centres = anchors.mean(1) if anchors.shape[1] else 0
-    unit = max(1.25 * float(np.abs(sample.labels - centres).mean()), 1e-6)
+    """Returns the ensemble, and the out-of-fold quantiles `(held rows, levels)`."""
+    anchors, blend, derived = start or Start(np.empty((len(sample), 0)), np.empty(0), 0)
+    inputs = Inputs.fit(sample.features, derived)
+    unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
     # Wide tables get fewer waves for each column, which bounds the cost of a step.
     frequencies = min(recipe.frequencies, max(400 // max(inputs.width, 1), 2))
     body = Body(
@@ -94,6 +102,7 @@ def fit_distribution(
         # Fine detail takes rows to learn; with few, fast waves only fit the noise.
         fastest=float(np.clip(math.sqrt(len(sample)) / 2, 4, 60)),
     )
+    body.biases[-1].data[:, SHAPE_OUTPUTS:, 0] = torch.tensor(blend).log()
     rows = _Rows(sample, anchors, inputs, unit, task.device)
     with torch.enable_grad():
         body = _train(body.to(task.device), rows, folds, task, recipe)

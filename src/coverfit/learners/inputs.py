@@ -12,6 +12,7 @@ from torch import Tensor
 from coverfit.tables.features import Features
 
 CLIP = 3.0
+LEAST_DERIVED_SPREAD = 0.01
 MOST_ROWS = 100_000  # enough for a median and quartiles
 
 
@@ -28,7 +29,8 @@ class Inputs:
     flagged: np.ndarray  # indexes of the columns with missing values
 
     @classmethod
-    def fit(cls, features: Features) -> Inputs:
+    def fit(cls, features: Features, derived: int = 0) -> Inputs:
+        """The first `derived` columns are other models' outputs, whose rounding noise must stay small."""
         numbers = features.numbers[:: len(features) // MOST_ROWS + 1]
         known = np.isfinite(numbers)
         centres, spreads = np.zeros((2, numbers.shape[1]))
@@ -36,6 +38,7 @@ class Inputs:
             values = numbers[known[:, column], column]
             least, low, centres[column], high, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
             spreads[column] = (high - low) or (most - least) / 2
+        spreads[:derived] = spreads[:derived].clip(min=LEAST_DERIVED_SPREAD)
         return cls(centres, spreads, np.flatnonzero(known.any(0) & ~known.all(0)))
 
     @property

@@ -66,7 +66,7 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task) -> Policy:
 
     usual = np.median(scores, 0)
     described = _describe(quantiles, sample.features, grouped)
-    inputs = Inputs.fit(described)
+    inputs = Inputs.fit(described, derived=len(OUTLINE))
     numbers, categories = inputs.tensors(described, device=task.device)
     targets = torch.tensor((scores - usual).reshape(len(rows), -1), dtype=torch.float32, device=task.device)
     body = Body(

@@ -1,4 +1,4 @@
-"""The default learner: trees and networks, joined by a small network on their out-of-fold predictions."""
+"""The default learner: networks, trees and a line, joined on their out-of-fold predictions."""
 
 from __future__ import annotations
 
@@ -7,27 +7,38 @@ from typing import Any
 
 import numpy as np
 
+from coverfit.learners.blend import best_blend
 from coverfit.learners.centres import Centres, fit_centres
 from coverfit.learners.chunks import in_chunks, with_columns
-from coverfit.learners.distribution import Distribution, Recipe, fit_distribution
+from coverfit.learners.distribution import Distribution, Recipe, Start, fit_distribution
 from coverfit.learners.folds import held_rows, make_folds
 from coverfit.learners.network import NETWORK
 from coverfit.learners.policy import Policy, fit_policy
 from coverfit.learners.quantiles import MASSES, log_gaps
+from coverfit.learners.ridge import Ridge, fit_ridge
 from coverfit.learners.task import Sample, Task
 from coverfit.tables.features import Features
 
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
 LEAK = 0.08  # a weaker correlation also arises from an honest model that was shrunk
 OUTLINE = (-1.6, 0.0, 1.0, 2.0)
+_PARTS: dict[str, Any] = {
+    "network": Distribution,
+    "trees": Centres,
+    "ridge": Ridge,
+    "join": Distribution,
+    "policy": Policy,
+}
 
 
 @dataclass(frozen=True)
 class StackShape:
-    trees: Centres
     network: Distribution
+    trees: Centres
+    ridge: Ridge
     join: Distribution
     policy: Policy
+    blend: np.ndarray  # (models,) the shares of the network, the trees, the ridge and perhaps a base
     uses_base: bool
     ordered: bool
 
@@ -36,49 +47,45 @@ class StackShape:
 
         def of_chunk(rows: slice) -> np.ndarray:
             chunk = features[rows]
-            others = [self.trees.predict(chunk)]
+            quantiles = self.network.quantiles(chunk)
+            anchors = np.column_stack(
+                [quantiles @ MASSES, self.trees.predict(chunk), self.ridge.predict(chunk)]
+            )
             if self.uses_base:
                 assert base is not None
-                others.append(base[rows])
-            quantiles = self.join.quantiles(
-                *_opinions(chunk, self.network.quantiles(chunk), others, self.ordered)
-            )
-            return self.policy.bounds(quantiles, chunk)
+                anchors = np.column_stack([anchors, base[rows]])
+            opinions = _opinions(chunk, quantiles, anchors, self.blend, self.ordered)
+            return self.policy.bounds(self.join.quantiles(opinions, anchors), chunk)
 
         return in_chunks(of_chunk, len(features), self.policy.usual.shape)
 
     def state(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name).state() for name in ("trees", "network", "join", "policy")}
-        return parts | {"uses_base": self.uses_base, "ordered": self.ordered}
+        return vars(self) | {name: getattr(self, name).state() for name in _PARTS}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> StackShape:
-        return cls(
-            Centres.from_state(state["trees"]),
-            Distribution.from_state(state["network"]),
-            Distribution.from_state(state["join"]),
-            Policy.from_state(state["policy"]),
-            state["uses_base"],
-            state["ordered"],
-        )
+        return cls(**state | {name: kind.from_state(state[name]) for name, kind in _PARTS.items()})
 
 
 def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> StackShape:
     """`base`, `(rows,)`, holds a user's regressor's predictions of the scaled labels."""
     folds = make_folds(sample, task.seed)
     trees, centres = fit_centres(sample, folds, task, rounds=500, rate=0.15)
+    ridge, line = fit_ridge(sample, folds)
     network, quantiles = fit_distribution(sample, folds, task, NETWORK)
 
     held = held_rows(folds)
-    sample, others = sample[held], [centres]
-    if base is not None and not _remembers(base[held], (quantiles @ MASSES + centres) / 2, sample.labels):
-        others.append(base[held])
-    ordered = sample.times is not None
-    features, anchors = _opinions(sample.features, quantiles, others, ordered)
+    sample, anchors = sample[held], np.column_stack([quantiles @ MASSES, centres, line])
+    uses_base = False
+    if base is not None and not _remembers(base[held], anchors @ best_blend(anchors, sample), sample.labels):
+        anchors, uses_base = np.column_stack([anchors, base[held]]), True
+    blend, ordered = best_blend(anchors, sample), sample.times is not None
+    opinions = replace(sample, features=_opinions(sample.features, quantiles, anchors, blend, ordered))
     folds = make_folds(sample, task.seed)
-    join, quantiles = fit_distribution(replace(sample, features=features), folds, task, JOIN, anchors)
+    start = Start(anchors, blend, derived=len(blend) + len(OUTLINE))
+    join, quantiles = fit_distribution(opinions, folds, task, JOIN, start)
     policy = fit_policy(quantiles, sample[held_rows(folds)], task)
-    return StackShape(trees, network, join, policy, uses_base=len(others) > 1, ordered=ordered)
+    return StackShape(network, trees, ridge, join, policy, blend, uses_base, ordered)
 
 
 def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool:
@@ -96,15 +103,14 @@ def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool
 
 
 def _opinions(
-    features: Features, quantiles: np.ndarray, others: list[np.ndarray], ordered: bool
-) -> tuple[Features, np.ndarray]:
-    """What the joining network reads, and its anchors. Where the models disagree, a row is uncertain."""
-    anchors = np.column_stack([quantiles @ MASSES, *others])
-    consensus = anchors.mean(1, keepdims=True)
-    discord = np.log(anchors.std(1) + 1e-3)
-    columns = consensus, anchors[:, 1:] - consensus, discord, log_gaps(quantiles, OUTLINE)
+    features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, ordered: bool
+) -> Features:
+    """What the joining network reads. Where the models disagree, a row is uncertain."""
     if ordered:
         # From the features it would learn to repair what the chain's early models had not yet seen. The
         # final models have seen it, so the repair would be made twice.
         features = Features(features.numbers[:, :0], features.categories[:, :0], ())
-    return with_columns(features, *columns), anchors
+    consensus = anchors @ blend
+    dissent = anchors - consensus[:, None]
+    discord = np.log(np.sqrt(dissent**2 @ blend) + 1e-3)
+    return with_columns(features, consensus, dissent[:, 1:], discord, log_gaps(quantiles, OUTLINE))
