@@ -6,6 +6,7 @@ import os
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -111,8 +112,8 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         `calibration=(X, y)`, or `(X, y, sample_weight)`, supplies the calibration rows.
         """
         parameters = self.get_params(deep=False)
-        settings = Settings.of(parameters)
         given = Observed.of(X, y, sample_weight)
+        settings = Settings.of(parameters, given.table.frame.columns)
         if calibration is not None and not (
             isinstance(calibration, tuple | list) and len(calibration) in (2, 3)
         ):
@@ -121,7 +122,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         if calibration is not None:
             held_X, held_y, held_weights = (*calibration, None)[:3]
             held_out = Observed.of(held_X, held_y, held_weights, given.table.frame.columns)
-        with progress_bar(self.verbose) as progress:
+        with progress_bar(self.verbose) as progress, torch.inference_mode(False), torch.enable_grad():
             model, calibrated, counted = fit_in_memory(settings, given, held_out, progress)
             codes = model.groups.codes(counted.table.frame)
             recount = Rows(model.bounds(counted.table), counted.labels, codes, counted.weights)
@@ -158,9 +159,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         observed = self._observed(X, y, sample_weight)
         return verdict_on(self.model_, self.certificate_, [observed])
 
-    def update(self, X: Any, y: Any) -> Self:
+    def update(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Move the offsets after new outcomes, without refitting. Needs `time`."""
-        observed = self._observed(X, y)
+        observed = self._observed(X, y, sample_weight)
         self.model_ = updated(self.model_, self.certificate_, observed)
         return self
 
@@ -217,9 +218,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     ) -> Self:
         """Take on a finished fit. Later calls to `set_params` do not change what it promises."""
         self.model_, self.certificate_, self.target_name_ = model, certificate, target
-        self._parameters, self._settings = (
-            parameters,
-            Settings.of(parameters | {"device": "auto", "random_state": 0}),
+        self._parameters = parameters
+        self._settings = Settings.of(
+            parameters | {"device": "auto", "random_state": 0}, self.encoder_.columns
         )
         self.layout_: dict[str, Any] | None = None  # how the command line read the training file
         self.n_features_in_ = len(self.encoder_.columns)

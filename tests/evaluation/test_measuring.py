@@ -23,7 +23,7 @@ def test_an_upper_bound_by_hand():
     assert (misses.above, misses.below, misses.median, misses.largest) == (3, 0, 4, 20)
     assert misses.mean == pytest.approx(26 / 3)
     assert str(found).splitlines() == [
-        "Promise: At least 90% of new rows like the given ones will lie at or below the bound.",
+        "Promise: At least 90% of new rows like the given ones can be expected to lie at or below the bound.",
         "Covered: 3 of 6 rows, 50.0%. Allowing for chance, 11.8% to 88.2%.",
         "Cost: Where it covers, the bound is typically 5 above the outcome. The mean squared loss is 87.7.",
         "Misses: 3 rows: typically by 4, at worst by 20.",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset, WeightedRandomSampler
 
 from coverfit import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.nn import alternate, calibrate
@@ -117,3 +117,30 @@ def test_alternation_raises_when_no_point_is_feasible():
     tied = [(torch.ones(10, 1), torch.ones(10))]
     with pytest.raises(InfeasibleError, match="No round covered 5"):
         alternate(nn.Linear(1, 1), "squared", tied, count=5, steps=2, rounds=2, max_iterations=10)
+
+
+def test_casts_and_autocast_do_not_move_the_count(rows):
+    x, y = rows
+    labels = (y.double() + 1.7e9).tolist()
+    with torch.autocast("cpu"), torch.inference_mode():
+        bound = calibrate(network(), [(x, labels)], count=99, holds_on="training", loss=nn.MSELoss())
+    assert (nn.Sequential(bound).half()(x).numpy() >= labels).sum() == 99
+
+
+def test_a_module_that_keeps_an_activation_can_be_copied(rows):
+    x, y = rows
+    model = nn.Linear(3, 1)
+    model.last = model(x)
+    assert calibrate(model, [(x, y)]).certificate.covered == 184
+
+
+def test_a_sampler_of_batches_loses_no_rows(rows):
+    sampler = BatchSampler(range(203), 32, drop_last=True)
+    loader = DataLoader(TensorDataset(*rows), batch_size=None, sampler=sampler)
+    assert calibrate(network(), loader).certificate.rows == 203
+
+
+def test_a_module_that_depends_on_its_batch_is_refused(rows):
+    model = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 1))
+    with pytest.raises(CoverfitError, match="rest of the batch"):
+        calibrate(model, [rows])

@@ -80,13 +80,27 @@ def test_a_column_of_predictions_is_not_broadcast(label_shape):
     assert CoverLoss(nn.MSELoss())(prediction[:, None], label.reshape(label_shape)) == flat
 
 
-def test_evaluation_leaves_the_state_alone_and_a_checkpoint_restores_it():
-    criterion, prediction, label = CoverLoss(), torch.randn(64, requires_grad=True), torch.randn(64)
+def test_validation_leaves_the_state_alone_and_a_checkpoint_restores_it():
+    criterion, prediction, label = CoverLoss("padding"), torch.randn(64, requires_grad=True), torch.randn(64)
     criterion(prediction, label).backward()
-    restored = CoverLoss()
+    restored = CoverLoss("padding")
     restored.load_state_dict(criterion.state_dict())
-    criterion.eval()(prediction, label + 100).backward()
-    assert criterion(prediction, label) == restored(prediction, label) != CoverLoss()(prediction, label)
+    with torch.no_grad():
+        errors = prediction - label
+        at_the_share = (errors - errors.sort().values[6]).relu().mean()
+        assert torch.isclose(criterion(prediction - 5, label), at_the_share)
+    assert (
+        criterion(prediction, label) == restored(prediction, label) != CoverLoss("padding")(prediction, label)
+    )
+
+
+def test_evaluation_mode_does_not_change_the_gradient():
+    prediction, label = torch.randn(64, requires_grad=True), torch.randn(64)
+    slopes = [
+        torch.autograd.grad(CoverLoss().train(mode)(prediction, label), prediction)[0]
+        for mode in (True, False)
+    ]
+    assert torch.equal(*slopes)
 
 
 def test_half_precision_predictions_train():

@@ -223,3 +223,15 @@ def test_a_recount_that_disagrees_raises():
     for bound in (0.5, 2.5):
         with pytest.raises(InfeasibleError, match="recount"):
             certify(calibration, [Rows(np.full((4, 1, 1), bound), labels)])
+
+
+def test_one_wild_bound_leaves_the_other_rows_alone():
+    raw = np.r_[np.zeros(98), 1e36][:, None, None]
+    bounds, certificate, _ = run(Promise.of(), range(99), raw)
+    assert bounds[0, 0, 0] == pytest.approx(88) and not certificate.tied
+
+
+def test_needs_closer_than_the_noise_do_not_chain_into_one_tie():
+    labels, promise = 1000 + np.linspace(0, 0.5, 2000), Promise.of(count=1000, holds_on="training")
+    offsets = calibrate(promise, [Rows(np.full((2000, 1, 1), 1000.0), labels)], epsilon=2**-23).offsets
+    assert 1000 <= (1000 + offsets.of_rows(None)[0] >= labels).sum() <= 1002

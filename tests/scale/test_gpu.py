@@ -16,9 +16,12 @@ def test_a_model_fitted_on_a_gpu_has_the_same_count_on_a_cpu(tmp_path, learner, 
     X = random.normal(size=(2000, 3))
     y = X.sum(1) + random.normal(size=2000)
     model = coverfit.BoundRegressor(learner=learner, holds_on=holds_on, device="cuda")
-    model.fit(X, y, calibration=(X, y) if holds_on == "new" else None).save(tmp_path / "model")
+    model.fit(X[:1000], y[:1000], calibration=(X[1000:], y[1000:]) if holds_on == "new" else None).save(
+        tmp_path / "model"
+    )
     loaded = coverfit.load(tmp_path / "model", None if isinstance(learner, str) else learner)
-    assert (loaded.predict(X) >= y).sum() == model.certificate_.required
+    counted = slice(1000, None) if holds_on == "new" else slice(1000)
+    assert (loaded.predict(X) >= y)[counted].sum() == model.certificate_.required
 
 
 def test_a_step_never_waits_for_the_host_and_the_count_moves_to_the_cpu():

@@ -123,3 +123,9 @@ def test_two_processes_survive_a_death_and_give_the_exact_global_count(parts, tm
 def test_what_cannot_stream_is_refused(parts, tmp_path):
     result = fit(parts[0], tmp_path / "model", "--stream", "--learner", "trees")
     assert result.exit_code == 2 and "--learner network" in result.stderr
+
+
+def test_impossible_limits_are_refused_before_training(parts, tmp_path, monkeypatch):
+    monkeypatch.setattr(Descent, "step", None)
+    result = fit(parts[0], tmp_path / "model", "--stream", "--limits=-5,1")
+    assert result.exit_code == 2 and "Widen the limits" in result.stderr

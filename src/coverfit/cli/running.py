@@ -9,6 +9,7 @@ import io
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ import typer
 from coverfit.errors import CoverfitError
 
 BAD_INPUT = 2
+CRASHED = 70  # Python's own status would be 1, which `check` uses for a broken promise
 CLOSED_PIPE = 141  # what a shell reports for a program that the pipe's signal ended
 # The library's messages name its parameters, which a user of the command knows as options.
 PARAMETER = re.compile(
@@ -103,6 +105,11 @@ def _reporting() -> Iterator[None]:
     except OSError as error:
         tell(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
         raise typer.Exit(BAD_INPUT) from None
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception:
+        traceback.print_exc()
+        raise typer.Exit(CRASHED) from None
 
 
 def _with_options(message: str) -> str:

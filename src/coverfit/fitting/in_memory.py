@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from coverfit.errors import CoverfitError
 from coverfit.fitting.history import History
@@ -39,7 +40,9 @@ def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None
             "Weighted rows need weighted calibration rows: calibration=(X, y, sample_weight)."
         )
     parts = [given] if held_out is None else [given, held_out]
-    promise = settings.promise_for(min(float(part.labels.min()) for part in parts))
+    promise = settings.promise_for(
+        min(float(part.labels.min()) for part in parts), weighted=_uneven(parts[-1].weights)
+    )
     groups = _groups(parts, promise.by)
     fitted, counted = _split(settings, given, held_out, groups)
     sizes = [len(names) for names in groups.names]
@@ -67,11 +70,13 @@ def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None
         progress=progress,
         solver=settings.solver,
     )
-    predictor = _learn(settings, fitted, groups, scale, task)
+    predictor = _learn(settings, fitted, counted, groups, scale, task)
 
     progress("Counting", 0)
     rows = rows._replace(bounds=predictor.raw(counted.table))
-    calibration = calibrate(promise, [rows], sizes, loss=loss.on_arrays)
+    calibration = calibrate(
+        promise, [rows], sizes, loss=loss.on_arrays, epsilon=predictor.precision(counted.table)
+    )
     history = None
     if settings.time is not None and promise.holds_on == "new":
         times = times_of(predictor.encoder, counted.table.frame, settings.time)
@@ -103,6 +108,7 @@ def _split(
         chosen = calibration_rows(settings, groups.codes(given.table.frame), given.weights, times)
         return given[np.flatnonzero(~chosen)], given[np.flatnonzero(chosen)]
     require_columns(held_out.table.frame.columns, given.table.frame.columns, "The calibration data")
+    _check_apart(given, held_out)
     if times is not None and time_values(held_out.table.frame, str(settings.time)).min() < times[-1]:
         raise CoverfitError(
             f"Some calibration rows are earlier by {settings.time!r} than fitted rows, so the model would "
@@ -111,7 +117,26 @@ def _split(
     return given, held_out
 
 
-def _learn(settings: Settings, fitted: Observed, groups: Groups, scale: LabelScale, task: Task) -> Predictor:
+def _check_apart(given: Observed, held_out: Observed) -> None:
+    """Refuse calibration rows that repeat fitted ones far more often than those repeat each other."""
+    columns = given.table.frame.columns
+    fitted, held = (
+        pl.DataFrame(
+            [part.table.frame.select(columns).hash_rows(), pl.Series("label", part.labels)]
+        ).hash_rows()
+        for part in (given, held_out)
+    )
+    repeated = held.is_in(fitted.implode()).to_numpy()
+    if repeated.sum() > 3 and repeated.mean() > 2 * fitted.is_duplicated().to_numpy().mean() + 0.1:
+        raise CoverfitError(
+            f"{repeated.sum():,} of the {len(held):,} calibration rows are among the rows to fit, so their "
+            "count would say nothing about new rows. Split the rows into two parts."
+        )
+
+
+def _learn(
+    settings: Settings, fitted: Observed, counted: Observed, groups: Groups, scale: LabelScale, task: Task
+) -> Predictor:
     frame = fitted.table.frame
     encoder = Encoder.fit(frame, settings.time)
     weights = fitted.weights
@@ -126,9 +151,11 @@ def _learn(settings: Settings, fitted: Observed, groups: Groups, scale: LabelSca
     )
     if not settings.builds_on_regressor:
         return Predictor(encoder, scale, fit_shape(settings.learner, sample, task))
-    base, rows, guesses = fit_base(settings.learner, replace(fitted, weights=sample.weights), sample, task)
+    base, rows, guesses = fit_base(
+        settings.learner, replace(fitted, weights=sample.weights), sample, task, counted.table
+    )
     return Predictor(encoder, scale, fit_shape("auto", sample[rows], task, scale.guess(guesses)), base)
 
 
 def _uneven(weights: np.ndarray | None) -> bool:
-    return weights is not None and weights.min() < weights.max()
+    return weights is not None and bool(weights.min() < weights.max())

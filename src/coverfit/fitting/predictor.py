@@ -32,6 +32,16 @@ class Predictor:
             [self._raw(table[start : start + size]) for start in range(0, len(table), size)]
         )
 
+    def precision(self, table: Table) -> float:
+        """The relative rounding error of raw bounds. A user's regressor may compute in float32."""
+        first = table[:1]
+        guess = (
+            np.zeros(1)
+            if self.base is None
+            else self.base.predict(first, self.encoder.transform(first.frame))
+        )
+        return float(np.finfo(guess.dtype).eps)
+
     def _raw(self, table: Table) -> np.ndarray:
         features = self.encoder.transform(table.frame)
         if self.base is None:

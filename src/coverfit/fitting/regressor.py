@@ -35,12 +35,18 @@ class Base:
     form: dict[str, Any]  # the kind of table that it was given; see `probe.form_of`
 
     def predict(self, table: Table, features: Features) -> np.ndarray:
-        predictions = np.asarray(self.regressor.predict(self._input(table, features)), float)
+        try:
+            predictions = np.asarray(self.regressor.predict(self._input(table, features)))
+        except (ValueError, TypeError) as error:
+            raise CoverfitError(
+                f"Your {_name(self.regressor)} cannot predict these rows. Give them as it was fitted, or put "
+                f"it in a Pipeline that imputes and encodes them. It says: {error}"
+            ) from error
         if predictions.size != len(table) or not np.isfinite(predictions).all():
             raise CoverfitError(
                 "The regressor must predict one finite number for each row. Check its output."
             )
-        return predictions.ravel()
+        return predictions.ravel() if predictions.dtype.kind == "f" else predictions.ravel().astype(float)
 
     def fitted_on(self, observed: Observed, features: Features, seed: int) -> Base:
         regressor = clone(self.regressor, safe=False)
@@ -82,7 +88,8 @@ class Base:
             found = base._probe(encoder)
             if (
                 found is None
-                or np.abs(found - saved).max() > 1e-6 * np.ptp(saved) + 1e-12 * np.abs(saved).max()
+                or np.abs(found - saved).max()
+                > 1e-6 * np.ptp(saved) + 8 * np.finfo(saved.dtype).eps * np.abs(saved).max()
             ):
                 raise CoverfitError(
                     f"This regressor predicts differently from the one that was counted. {remedy}"
@@ -95,9 +102,7 @@ class Base:
             table = made_up_rows(encoder, self.form)
             with warnings.catch_warnings(action="ignore"):
                 return self.predict(table, encoder.transform(table.frame))
-        except (
-            Exception
-        ):  # any regressor may refuse made-up rows in its own way; then only its class is checked
+        except Exception:  # a regressor may refuse made-up rows in any way; then only its class is checked
             return None
 
     def _input(self, table: Table, features: Features) -> Any:
@@ -114,21 +119,30 @@ class Base:
 
 
 def fit_base(
-    regressor: Any, observed: Observed, sample: Sample, task: Task
+    regressor: Any, observed: Observed, sample: Sample, task: Task, counted: Table
 ) -> tuple[Base, np.ndarray, np.ndarray]:
     """The fitted regressor, the rows to learn the bound from, and its predictions for them.
 
-    For a forecast from a regressor that is cloned, those predictions are out of fold.
+    For a forecast from a regressor that is cloned, those predictions are out of fold. It must be able to read
+    the `counted` rows too, which may hold the only missing value.
     """
-    base, rows = (
-        Base(regressor, tuple(observed.table.frame.columns), None, form_of(observed.table)),
-        np.arange(len(sample)),
+    columns, rows = observed.table.frame.columns, np.arange(len(sample))
+    # A frozen regressor need not know the columns that only `by` or `time` use.
+    known = (
+        list(getattr(regressor, "feature_names_in_", ())) if isinstance(regressor, FrozenEstimator) else []
+    )
+    base = Base(
+        regressor,
+        tuple(known if set() < set(known) <= set(columns) else columns),
+        None,
+        form_of(observed.table),
     )
     if isinstance(regressor, FrozenEstimator):
         return base, rows, base.predict(observed.table, sample.features)
     task.progress("Fitting your regressor", 0)
     try:
         base = base.fitted_on(observed, sample.features, task.seed)
+        base.predict(counted, sample.features[:0])
     except (ValueError, TypeError):  # it cannot read text, dates or missing values
         encoded = replace(base, standard=Standard.fit(sample.features))
         base = encoded.fitted_on(observed, sample.features, task.seed)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import check_random_state
 
@@ -17,6 +19,7 @@ from coverfit.learners.choose import NAMES, SOLVERS
 from coverfit.nn.losses import loss_name
 from coverfit.promise.terms import Promise, check_choice, is_listed, listed_shares
 
+_SALT = int.from_bytes(b"coverfit")
 GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
 
 
@@ -34,19 +37,20 @@ class Settings:
     seed: int
 
     @classmethod
-    def of(cls, parameters: dict[str, Any]) -> Settings:
+    def of(cls, parameters: dict[str, Any], columns: Sequence[str] = ()) -> Settings:
+        """`columns` are those of the table, for `by` and `time` given as numbers."""
         automatic_limits = _is(parameters["limits"], "auto")
         promise = Promise.of(
             **{
                 name: parameters[name]
                 for name in ("cover", "count", "side", "holds_on", "confidence", "round_to")
             },
-            by=_column_names("by", parameters["by"]),
+            by=_column_names("by", parameters["by"], columns),
             limits=None if automatic_limits else parameters["limits"],
             logarithmic=_is(parameters["loss"], "relative"),
         )
         loss_name(parameters["loss"], promise.side)
-        times = _column_names("time", parameters["time"])
+        times = _column_names("time", parameters["time"], columns)
         if len(times) > 1:
             raise CoverfitError(f"time must be one column; got {parameters['time']!r}.")
         if not isinstance(parameters["verbose"], Integral | np.bool_) and not _is(
@@ -84,7 +88,12 @@ class Settings:
             )
         if calibration and not _is(self.calibration_size, "auto"):
             raise CoverfitError("calibration= gives the calibration rows, so leave calibration_size out.")
-        if forecasts and not calibration and isinstance(self.learner, FrozenEstimator):
+        parts = self.learner.get_params().values() if isinstance(self.learner, BaseEstimator) else ()
+        if (
+            forecasts
+            and not calibration
+            and any(isinstance(each, FrozenEstimator) for each in (self.learner, *parts))
+        ):
             raise CoverfitError(
                 "A frozen regressor needs fit(X, y, calibration=(X_unseen, y_unseen)), with rows that it was "
                 "not trained on: only you know which those are."
@@ -94,12 +103,13 @@ class Settings:
                 "solver='alternating' counts rows and takes no weights. Use solver='implicit'."
             )
 
-    def promise_for(self, lowest_label: float) -> Promise:
-        """The promise with its automatic limits."""
+    def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
+        """The promise with what the rows add to it: the automatic limits, and whether it is about weight."""
         self.promise.check_labels(lowest_label)
-        if self.automatic_limits and self.promise.holds_on == "new" and lowest_label >= 0:
-            return replace(self.promise, limits=(0.0, math.inf))
-        return self.promise
+        from_zero = self.automatic_limits and self.promise.holds_on == "new" and lowest_label >= 0
+        return replace(
+            self.promise, limits=(0.0, math.inf) if from_zero else self.promise.limits, weighted=weighted
+        )
 
     def device_for(self, rows: int) -> torch.device:
         if self.device is not None:
@@ -143,7 +153,7 @@ def _is(value: Any, word: str) -> bool:
     return isinstance(value, str) and value == word
 
 
-def _column_names(parameter: str, value: Any) -> tuple[str, ...]:
+def _column_names(parameter: str, value: Any, columns: Sequence[str]) -> tuple[str, ...]:
     """Columns by name, or by position when the table has no names."""
     names = [] if value is None else list(value) if is_listed(value) else [value]
     if (
@@ -153,7 +163,7 @@ def _column_names(parameter: str, value: Any) -> tuple[str, ...]:
         raise CoverfitError(f"{parameter} must name columns of X; got {value!r:.200}.")
     if len(set(names)) < len(names):
         raise CoverfitError(f"{parameter} must name columns of X, each once; got {value!r:.200}.")
-    return tuple(str(name) if isinstance(name, str) else f"x{name}" for name in names)
+    return tuple(str(name) if isinstance(name, str) or str(name) in columns else f"x{name}" for name in names)
 
 
 def _device(device: Any) -> torch.device | None:
@@ -168,7 +178,8 @@ def _device(device: Any) -> torch.device | None:
 
 def _seed(random_state: Any) -> int:
     if isinstance(random_state, Integral) and int(random_state) >= 0:
-        return int(random_state) % 2**30
+        # Users make and shuffle their rows with small seeds too. The same stream here would undo the shuffle.
+        return int(np.random.SeedSequence([int(random_state), _SALT]).generate_state(1)[0]) % 2**30
     if random_state is not None and not isinstance(random_state, np.random.RandomState):
         raise CoverfitError(f"random_state must be a whole number from 0, or None; got {random_state!r}.")
     return int(check_random_state(random_state).randint(2**30))

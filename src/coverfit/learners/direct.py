@@ -53,7 +53,7 @@ def train(
     """Fit `module(*inputs) -> (rows, ends, shares)` in place, and leave it frozen on the CPU."""
     rows = as_batch(sample, inputs, task.device)
     module.to(task.device).train()
-    with torch.random.fork_rng([task.device] if task.device.type == "cuda" else []), torch.enable_grad():
+    with torch.random.fork_rng([task.device] if task.device.type == "cuda" else []):
         torch.manual_seed(task.seed)
         if task.solver == "alternating":
             _alternate(module, rows, task, budget)

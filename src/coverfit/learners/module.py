@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from coverfit.errors import CoverfitError
 from coverfit.learners.direct import Budget, predict, train
 from coverfit.learners.standard import Standard
 from coverfit.learners.task import Sample, Task
+from coverfit.nn.frozen import check_repeatable, copied, precision
 from coverfit.tables.features import Features
 
 STEPS = 3000
@@ -28,7 +28,7 @@ class _Adapter(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, cardinalities: list[int], shape: list[int]) -> None:
         super().__init__()
-        self.module, self.cardinalities, self.shape = copy.deepcopy(module).cpu(), cardinalities, shape
+        self.module, self.cardinalities, self.shape = copied(module).cpu(), cardinalities, shape
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         flags = [
@@ -46,10 +46,10 @@ class _Adapter(torch.nn.Module):
         return output.reshape(len(numbers), min(ends, per_row), -1).expand(-1, ends, shares)
 
     @torch.no_grad()
-    def probe(self, columns: int, dtype: torch.dtype = torch.float64) -> np.ndarray:
+    def probe(self, columns: int, dtype: torch.dtype = torch.float64, rows: int = 8) -> np.ndarray:
         """Outputs for fixed, made-up rows. They tell this module from another with the same weights."""
-        numbers = torch.arange(8 * columns, dtype=dtype).sin().view(8, columns)
-        categories = torch.arange(8)[:, None] % torch.tensor(self.cardinalities, dtype=torch.int64)
+        numbers = torch.arange(rows * columns, dtype=dtype).sin().view(rows, columns)
+        categories = torch.arange(rows)[:, None] % torch.tensor(self.cardinalities, dtype=torch.int64)
         try:
             return self.eval()(numbers, categories).numpy().copy()
         except (RuntimeError, TypeError, AttributeError) as error:
@@ -111,7 +111,9 @@ def fit_module(sample: Sample, task: Task, module: torch.nn.Module) -> ModuleSha
     with torch.random.fork_rng([]):
         torch.manual_seed(task.seed)  # lazy layers draw their weights now
         adapter.probe(len(standard.means), torch.float32)
-        copy.deepcopy(adapter).double().probe(len(standard.means))
+        exact = cast(_Adapter, copied(adapter).double())
+        first, again = (exact.probe(len(standard.means), rows=rows)[:4] for rows in (8, 4))
+        check_repeatable(torch.tensor(first), torch.tensor(again), precision(exact))
     if any(parameter.requires_grad for parameter in adapter.parameters()):
         batch_size = WHOLE_BATCH_ROWS if len(sample) <= WHOLE_BATCH_ROWS else BATCH_SIZE
         steps = int(np.clip(EPOCHS * len(sample) / batch_size, STEPS, MOST_STEPS))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coverfit.nn.losses import NAMES, Loss, check_finite, named_loss
+from coverfit.nn.losses import NAMES, Loss, check_finite, check_gradient, named_loss
 from coverfit.promise.terms import Promise
 
 _LARGEST_EXPONENT = 30.0  # far beyond any useful relative error, and still finite in float32
@@ -35,6 +35,7 @@ class LabelScale:
 
     def guess(self, predictions: np.ndarray) -> np.ndarray:
         """A regressor's predictions on this scale. They are not rounded, and may be 0 or less."""
+        predictions = predictions.astype(np.float64)
         if not self.logarithmic:
             return (predictions - self.centre) / self.spread
         return (np.log(predictions.clip(np.exp(self.centre - 6 * self.spread))) - self.centre) / self.spread
@@ -47,6 +48,7 @@ class LabelScale:
         """`loss` for scaled bounds and labels, with slopes of order 1. `labels` are in their own units."""
         if loss.name in NAMES and not self.logarithmic:
             return named_loss(loss.name, promise.side, shares)
+        check_gradient(loss, torch.tensor(labels), promise.shape)
         lowest, highest = float(labels.min()), float(labels.max())
         # Bounds end up inside the limits, and a loss may be undefined on or beyond them.
         inset = 0 if self.logarithmic else 1e-6 * self.spread
@@ -63,8 +65,7 @@ class LabelScale:
 
         some = torch.from_numpy(self.scaled(labels[:: len(labels) // 256 + 1]))
         trial = ((some + some.median()) / 2)[:, None, None].repeat(1, *promise.shape).requires_grad_()
-        with torch.enable_grad():
-            (slopes,) = torch.autograd.grad(in_own_units(trial, some).sum(), trial)
+        (slopes,) = torch.autograd.grad(in_own_units(trial, some).sum(), trial)
         size = float(slopes.abs().mean()) or 1.0
         return Loss(loss.name, lambda *pair: (in_own_units(*pair) / size).to(pair[0].dtype), loss.rowwise)
 

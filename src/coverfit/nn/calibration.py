@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,7 +13,8 @@ from torch import Tensor
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import shapes, team
 from coverfit.nn.cover_loss import check_group_count, group_numbers
-from coverfit.nn.loaders import each_row_once, like_model, unpacked
+from coverfit.nn.frozen import check_repeatable, frozen_copy, output_of, precision
+from coverfit.nn.loaders import each_row_once, unpacked
 from coverfit.nn.losses import loss_name, named_loss, own_loss
 from coverfit.promise import calibration as counting
 from coverfit.promise.bounds import Offsets, finish
@@ -54,9 +54,12 @@ class Bound(torch.nn.Module):
         """Stay in evaluation mode, where the count was made."""
         return super().train(False)
 
-    @torch.no_grad()
+    def _apply(self, function: Any, recurse: bool = True) -> Self:
+        """Follow a move to another device, but not a cast, which would change the count."""
+        return super()._apply(lambda tensor: tensor.to(function(tensor).device), recurse)
+
     def forward(self, inputs: Any, groups: Tensor | None = None) -> Tensor:
-        output = self.model(like_model(inputs, self.model))
+        output = output_of(self.model, inputs)
         promise = self.certificates[0].promise
         ends, outputs = promise.shape[0], len(self._order)
         raw = output.double().reshape(-1, ends, outputs).cpu().numpy()[:, :, self._order]
@@ -104,9 +107,11 @@ def calibrate(
     In a process group, every process calls this with its shard, unless `distributed` is false.
     """
     shares = listed_shares(cover, repeats=True)
-    by = ("group",) * bool(check_group_count(groups))
+    groups = check_group_count(groups)
+    by = ("group",) * bool(groups)
     first = None if cover is None else shares[0]
     promise = Promise.of(first, count, side, holds_on, confidence, by, round_to, limits)
+    loss_name(loss or "auto", side)
     reduce = team.reducer() if distributed else alone
     frozen, raw, labels, codes, label_shape = _predict_all(
         model, loader, promise, len(shares), groups, reduce
@@ -126,9 +131,7 @@ def calibrate(
         label_shape = (outputs,) if outputs > 1 else label_shape
 
     sizes, names = ([groups], [list(map(str, range(groups)))]) if groups else ([], [])
-    epsilon = max(
-        (torch.finfo(p.dtype).eps for p in frozen.parameters() if p.is_floating_point()), default=2**-52
-    )
+    epsilon = precision(frozen)
     table, certificates = np.empty(((groups or 0) + 1, outputs)), []
     for label, (promise, columns) in enumerate(
         zip(promises, np.split(np.array(order), len(promises)), strict=True)
@@ -143,7 +146,6 @@ def calibrate(
     return Bound(frozen, offset, certificates, order)
 
 
-@torch.no_grad()
 def _predict_all(
     model: torch.nn.Module,
     loader: Iterable[Any],
@@ -159,9 +161,13 @@ def _predict_all(
     layout = np.zeros(9)  # the number of a label's axes, plus 1, then their sizes
     for batch in each_row_once(loader):
         inputs, label, numbers = unpacked(batch, grouped=groups is not None)
-        if frozen is None:
-            frozen = _frozen_copy(model, inputs)
-        raw, labels = shapes.aligned(frozen(like_model(inputs, frozen)), label, promise.shape[0], shares)
+        frozen = frozen_copy(model, inputs) if frozen is None else frozen
+        raw, labels = shapes.aligned(output_of(frozen, inputs), label, promise.shape[0], shares)
+        if not raws:
+            halves = isinstance(inputs, Tensor) and len(inputs) == len(raw) > 3
+            part = raw[: len(raw) // 2] if halves else raw
+            again = output_of(frozen, inputs[: len(part)] if halves else inputs)
+            check_repeatable(part.flatten(), again.flatten(), precision(frozen))
         raws.append(raw.double().cpu().numpy())
         all_labels.append(labels.double().cpu().numpy())
         if (numbers := group_numbers(numbers, groups, len(labels), checked=True)) is not None:
@@ -174,25 +180,12 @@ def _predict_all(
     label_shape = tuple(layout[1 : layout[0]].tolist())
     per_row = int(np.prod(label_shape))
     return (
-        _frozen_copy(model, None) if frozen is None else frozen,
+        frozen_copy(model, None) if frozen is None else frozen,
         np.concatenate([np.empty((0, promise.shape[0], max(per_row, shares))), *raws]),
         np.concatenate([np.empty((0, per_row)), *all_labels]),
         np.concatenate([np.empty((0, 1), np.int64), *all_codes]) if groups else None,
         label_shape,
     )
-
-
-def _frozen_copy(model: torch.nn.Module, inputs: Any) -> torch.nn.Module:
-    """In float32, an output moves with the batch size by enough to change a count."""
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
-    try:
-        frozen.double()
-        if inputs is not None:
-            frozen(like_model(inputs, frozen))
-    except (RuntimeError, TypeError):
-        # Its forward casts to float32, or its device has no float64. The offset then keeps a wider margin.
-        return copy.deepcopy(model).eval().requires_grad_(False)
-    return frozen
 
 
 def _same_in_every_process(labels: np.ndarray, raw: np.ndarray, reduce: Reduce) -> bool:
@@ -208,5 +201,5 @@ def _row_loss(loss: Any, promise: Promise, labels: np.ndarray) -> counting.RowLo
         return None
     if isinstance(loss, str):
         shares = promise.shares or (min(promise.count or 0, len(labels)) / max(len(labels), 1),)
-        return named_loss(loss_name(loss, promise.side), promise.side, shares).on_arrays
+        return named_loss(loss, promise.side, shares).on_arrays
     return own_loss(loss, torch.from_numpy(labels if len(labels) else np.ones(1))).on_arrays

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class CoverLoss(torch.nn.Module):
 
     The gradient passes through `s`, so training lowers the loss that is left once the count is kept. It
     also draws `s` to zero, so the raw output ends near the promise; `calibrate` makes it exact.
+    Without gradients, as in validation, `s` covers the share of the batch itself.
 
     Args:
         loss: A torch loss, a function `f(prediction, label)`, or a name such as "padding" or "width".
@@ -49,7 +51,7 @@ class CoverLoss(torch.nn.Module):
             check_group_count(groups),
         )
         self.loss, self.name = loss, loss_name(loss, side)
-        self.running = RunningOffset(self.shares, groups or 1)
+        self.running = RunningOffset(self.shares, self.groups or 1)
 
     def forward(self, prediction: Tensor, label: Tensor, groups: Tensor | None = None) -> Tensor:
         bounds, labels = shapes.aligned(prediction, label, len(SIGNS[self.side]), len(self.shares))
@@ -58,10 +60,17 @@ class CoverLoss(torch.nn.Module):
         # Reading a value back would stall a GPU, so there only the first batch is checked.
         checked = bounds.device.type == "cpu" or self.running.statistics is None
         groups = group_numbers(groups, self.groups, len(labels), checked=checked)
+        if checked and self.name == "relative" and labels.min() <= 0:
+            raise CoverfitError("loss='relative' divides by the label, so labels must be positive.")
         offsets = self.running(shapes.needs(bounds, labels, self.side), groups)
         loss = shapes.batch_loss(self.loss, self.side, self.shares)
         value = loss(shapes.moved(bounds, offsets, self.side), labels, label.shape)
         if checked and not math.isfinite(value.item()):
+            for what, values in (("labels", labels), ("predictions", bounds)):
+                if not values.isfinite().all():
+                    raise CoverfitError(
+                        f"Some {what} are NaN or infinite. Check the batch and the learning rate."
+                    )
             raise not_finite(self.name)
         return value
 
@@ -70,9 +79,11 @@ class CoverLoss(torch.nn.Module):
 
 
 def check_group_count(groups: Any) -> int | None:
-    if groups is not None and (not isinstance(groups, int) or isinstance(groups, bool) or groups < 1):
+    if groups is not None and (
+        not isinstance(groups, Integral) or isinstance(groups, bool) or int(groups) < 1
+    ):
         raise CoverfitError(f"groups must be the number of groups, such as 4; got {groups!r}.")
-    return groups
+    return None if groups is None else int(groups)
 
 
 def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checked: bool) -> Tensor | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from coverfit.nn import shapes
+from coverfit.nn.frozen import copied
 from coverfit.nn.losses import Loss
 from coverfit.nn.running import BANDWIDTH, RunningOffset
 from coverfit.promise.order import quantile
@@ -113,7 +113,7 @@ class Descent:
         self.optimizer = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), eps=1e-12, fused=True)
         counts = [] if group_counts is None else group_counts or [1]
         self.running = torch.nn.ModuleList(RunningOffset(objective.shares, count) for count in counts)
-        self.best, self.least_loss = copy.deepcopy(module), math.inf
+        self.best, self.least_loss = copied(module), math.inf
         promise = objective.promise
         self.forecasts = promise.holds_on == "new"
         # A loss that is free on the missed side would abandon noisy rows, so a forecast stays on the
@@ -122,7 +122,7 @@ class Descent:
             self.forecasts and promise.side != "both" and share**2 >= 0.5 for share in objective.shares
         ]
         self.floored = torch.tensor(floored).to(parameters[0])
-        self.median = copy.deepcopy(module).eval().requires_grad_(False) if any(floored) else None
+        self.median = copied(module).eval().requires_grad_(False) if any(floored) else None
 
     def step(self, batch: Batch) -> None:
         if self.done == self.warm_steps:

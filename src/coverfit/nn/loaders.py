@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 
 from coverfit.errors import CoverfitError
 
@@ -18,18 +24,23 @@ def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
     """The loader without what would falsify a count: a dropped last batch, or rows repeated as padding."""
     if not isinstance(loader, DataLoader):
         return loader
-    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    # Batches come from the loader's batch sampler or, with batch_size=None, may come from its sampler.
+    batcher: Any = loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
+    sampler: Any = getattr(batcher, "sampler", loader.sampler if batcher is None else None)
     if isinstance(sampler, WeightedRandomSampler):
         raise CoverfitError("A WeightedRandomSampler repeats and skips rows. Count with a plain loader.")
     if isinstance(sampler, DistributedSampler):
         sampler = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # type: ignore[arg-type]
     elif isinstance(sampler, RandomSampler):
         sampler = range(len(sampler.data_source))
-    elif not getattr(loader.batch_sampler, "drop_last", False):
+    elif sampler is None or not getattr(batcher, "drop_last", False):
         return loader
+    size = None if batcher is None else getattr(batcher, "batch_size", None) or len(next(iter(batcher), [0]))
+    if size is not None and batcher is loader.sampler:
+        sampler, size = BatchSampler(sampler, size, drop_last=False), None
     return DataLoader(
         loader.dataset,
-        batch_size=getattr(loader.batch_sampler, "batch_size", None),
+        batch_size=size,
         sampler=None if isinstance(loader.dataset, torch.utils.data.IterableDataset) else sampler,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
@@ -44,7 +55,7 @@ def unpacked(batch: Any, *, grouped: bool = False) -> tuple[Any, Tensor, Tensor 
             "The loader must give batches (inputs, labels), or (inputs, labels, group numbers) with "
             "groups=<their number>. For two tensors in memory, pass [(inputs, labels)]."
         )
-    labels = torch.as_tensor(batch[1])
+    labels = batch[1] if isinstance(batch[1], Tensor) else torch.tensor(batch[1], dtype=torch.float64)
     if not torch.isfinite(labels).all():
         raise CoverfitError(
             "Some labels are missing or infinite, so they cannot be counted. Drop those rows."
@@ -62,8 +73,8 @@ def like_model(inputs: Any, model: torch.nn.Module) -> Any:
         return inputs.to(example.device, example.dtype if inputs.is_floating_point() else None)
     if isinstance(inputs, Mapping):
         return {name: like_model(value, model) for name, value in inputs.items()}
-    if type(inputs) in (tuple, list):
-        return type(inputs)(like_model(value, model) for value in inputs)
+    if isinstance(inputs, tuple | list):
+        return getattr(inputs, "_make", type(inputs))(like_model(value, model) for value in inputs)
     return inputs
 
 

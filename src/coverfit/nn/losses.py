@@ -23,6 +23,8 @@ _BY_MARGIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 NAMES = ("auto", *_BY_MARGIN, "huber", "pinball", "width")
 
+_ADVICE = "Write it with torch operations on two tensors, f(prediction, label)."
+
 Pairwise = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -106,13 +108,14 @@ def own_loss(loss: Pairwise, labels: Tensor) -> Loss:
         loss = copy.deepcopy(loss).double().requires_grad_(False)
         if hasattr(loss, "reduction"):
             loss.reduction = "none"  # type: ignore[assignment]
-    labels = labels[:: max(len(labels) // 64, 1)].double()
-    # Predictions on both sides of the labels, and inside their range, where the loss must be defined.
-    predictions = (labels + labels.flip(0) + labels.mean()) / 3
-    if torch.equal(predictions, labels):
-        labels = labels.repeat(2)
-        predictions = labels + torch.linspace(-0.01, 0.01, len(labels)) * (labels.abs() + 1)
-    value = _probe(loss, name, predictions, labels)
+    predictions, labels = _trial_rows(labels)
+    try:
+        value = loss(predictions, labels)
+    except Exception as error:
+        raise CoverfitError(f"The loss {name} failed on tensors: {error}. {_ADVICE}") from error
+    if not isinstance(value, Tensor) or value.numel() not in (1, len(labels)):
+        raise CoverfitError(f"The loss {name} must return a tensor: one value, or one per row. {_ADVICE}")
+    check_finite(value, name)
     per_row = loss if value.numel() == len(labels) else _split_into_rows(loss, value, predictions, labels)
 
     def function(bounds: Tensor, labels: Tensor) -> Tensor:
@@ -136,24 +139,31 @@ def not_finite(name: str) -> CoverfitError:
     )
 
 
-def _probe(loss: Pairwise, name: str, predictions: Tensor, labels: Tensor) -> Tensor:
-    predictions = predictions.clone().requires_grad_()
-    advice = "Write it with torch operations on two tensors, f(prediction, label)."
-    with torch.enable_grad():
-        try:
-            value = loss(predictions, labels)
-        except Exception as error:
-            raise CoverfitError(f"The loss {name} failed on tensors: {error}. {advice}") from error
-        if not isinstance(value, Tensor) or value.numel() not in (1, len(labels)):
-            raise CoverfitError(f"The loss {name} must return a tensor: one value, or one per row. {advice}")
-        check_finite(value, name)
-        slope = None
-        if value.requires_grad:
-            (slope,) = torch.autograd.grad(value.sum(), predictions, allow_unused=True)
-    if slope is None or not slope.any():
-        raise CoverfitError(f"The loss {name} has no gradient with respect to the prediction. {advice}")
-    check_finite(slope, name)
-    return value.detach()
+def no_gradient(name: str) -> CoverfitError:
+    return CoverfitError(f"The loss {name} has no gradient with respect to the prediction. {_ADVICE}")
+
+
+def check_gradient(loss: Loss, labels: Tensor, shape: tuple[int, int]) -> None:
+    """Refuse a loss that cannot be trained on. `shape` is the `(ends, shares)` of a row's bounds."""
+    predictions, labels = _trial_rows(labels)
+    bounds = predictions[:, None, None].repeat(1, *shape).requires_grad_()
+    try:
+        (slopes,) = torch.autograd.grad(loss(bounds, labels).sum(), bounds)
+    except RuntimeError as error:
+        raise no_gradient(loss.name) from error
+    if not slopes.any():
+        raise no_gradient(loss.name)
+    check_finite(slopes, loss.name)
+
+
+def _trial_rows(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Predictions on both sides of a few labels, and inside their range, where a loss must be defined."""
+    labels = labels[:: max(len(labels) // 64, 1)].double()
+    predictions = (labels + labels.flip(0) + labels.mean()) / 3
+    if labels.min() == labels.max():
+        labels = labels.repeat(2)
+        predictions = labels + torch.linspace(-0.01, 0.01, len(labels)) * (labels.abs() + 1)
+    return predictions, labels
 
 
 def _split_into_rows(loss: Pairwise, value: Tensor, predictions: Tensor, labels: Tensor) -> Pairwise | None:

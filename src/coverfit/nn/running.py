@@ -11,6 +11,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from coverfit.nn import team
+from coverfit.promise.ranks import rank
 
 BANDWIDTH = 0.25  # of the logistic kernel, in mean absolute deviations of the needs
 PULL = 0.5  # toward a zero offset, in mean absolute slopes of the loss
@@ -40,15 +41,24 @@ class RunningOffset(torch.nn.Module):
         return None if self.state is None else self.state.statistics
 
     def forward(self, needs: Tensor, groups: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        learning, running = self.training and needs.requires_grad, self.state
-        if running is None:
-            running = _Running(self._first_guess(needs.detach(), shared=learning), self.shares)
-            self.state = running if learning else None
-        elif (running.statistics.device, running.statistics.dtype) != (needs.device, needs.dtype):
-            self.state = running = _Running(running.statistics.to(needs), self.shares)
-        return (
-            _Implicit.apply(needs, running, groups, weights) if learning else running.offsets(needs, groups)
+        if self.state is not None and (self.state.statistics.device, self.state.statistics.dtype) != (
+            needs.device,
+            needs.dtype,
+        ):
+            self.state = _Running(self.state.statistics.to(needs), self.shares)
+        if not needs.requires_grad:
+            return self._for_validation(needs, groups)
+        if self.state is None:
+            self.state = _Running(self._first_guess(needs.detach()), self.shares)
+        return _Implicit.apply(needs, self.state, groups, weights)
+
+    def _for_validation(self, needs: Tensor, groups: Tensor | None) -> Tensor:
+        """Offsets that cover the share of this very batch, so that covering less never looks better."""
+        offsets = torch.zeros_like(needs) if self.state is None else self.state.offsets(needs, groups)
+        ranks = needs.new_tensor(
+            [rank(len(needs), share, "training") - 1 for share in self.shares], dtype=torch.int64
         )
+        return offsets + (needs - offsets).sort(0).values.gather(0, ranks.expand(1, needs.shape[1]))
 
     def get_extra_state(self) -> Tensor:
         return torch.empty(0) if self.statistics is None else self.statistics.clone()
@@ -56,10 +66,10 @@ class RunningOffset(torch.nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.state = _Running(state.clone(), self.shares) if state.numel() else None
 
-    def _first_guess(self, needs: Tensor, *, shared: bool) -> Tensor:
+    def _first_guess(self, needs: Tensor) -> Tensor:
         """Statistics as if the needs were normal."""
         moments = torch.stack([needs.mean(0), (needs - needs.mean(0)).abs().mean(0)])
-        if shared and team.size() > 1:
+        if team.size() > 1:
             distributed.all_reduce(moments)
             moments /= team.size()
         statistics = needs.new_zeros(len(_STATISTICS), self.groups, needs.shape[1])

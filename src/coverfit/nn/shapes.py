@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError
-from coverfit.nn.losses import loss_name, named_loss
+from coverfit.nn.losses import loss_name, named_loss, no_gradient
 
 
 def aligned(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[Tensor, Tensor]:
@@ -19,6 +19,8 @@ def aligned(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[
     """
     if not isinstance(prediction, Tensor):
         raise CoverfitError(f"The model must return one tensor; got {type(prediction).__name__}.")
+    if not label.numel():
+        raise CoverfitError("A batch has no rows. Skip empty batches.")
     rows = len(label) if label.ndim else 1
     per_row = label.numel() // rows
     outputs = max(per_row, shares)
@@ -66,10 +68,7 @@ def batch_loss(
         ends = [bounds] if bounds.shape[1] == 1 else bounds.unbind(1)
         values = [loss(end.reshape(labels.shape), labels) for end in ends]
         if not isinstance(values[0], Tensor) or (bounds.requires_grad and not values[0].requires_grad):
-            raise CoverfitError(
-                f"The loss {name} has no gradient with respect to the prediction. "
-                "Write it with torch operations on two tensors, f(prediction, label)."
-            )
+            raise no_gradient(name)
         total = sum(values[1:], values[0])
         return total.mean() if total.ndim else total
 

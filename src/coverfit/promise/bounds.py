@@ -69,7 +69,7 @@ def needs(
     """
     per_end = []
     for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
-        target = _to_raw(promise, _snap(promise, labels, sign))
+        target = to_raw(promise, _snap(promise, labels, sign))
         need = target - raw[:, end] if sign > 0 else raw[:, end] - target
         if np.isfinite(anchor).any():
             need[_reaches(sign, anchor, labels)] = -np.inf
@@ -83,7 +83,7 @@ def resting_offset(promise: Promise, raw: np.ndarray, previous: np.ndarray | Non
     """The offset below which no bound of these rows can shrink further; `inf` if nothing stops them."""
     lowest = np.inf
     for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
-        slack = sign * (_to_raw(promise, anchor) - raw[:, end])
+        slack = sign * (to_raw(promise, anchor) - raw[:, end])
         lowest = slack.min(initial=lowest, where=np.isfinite(slack))
     return float(lowest)
 
@@ -128,7 +128,7 @@ def _from_raw(promise: Promise, raw: np.ndarray) -> np.ndarray:
     return np.exp(np.minimum(raw, _LARGEST_EXPONENT)) if promise.logarithmic else raw
 
 
-def _to_raw(promise: Promise, values: Any) -> np.ndarray:
+def to_raw(promise: Promise, values: Any) -> np.ndarray:
     if not promise.logarithmic:
         return values
     with np.errstate(divide="ignore"):

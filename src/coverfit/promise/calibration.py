@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.promise.bounds import Offsets, finish, finish_share, needs, resting_offset
+from coverfit.promise.bounds import Offsets, finish, finish_share, needs, resting_offset, to_raw
 from coverfit.promise.order import Part, Population, Reduce, alone
 from coverfit.promise.placement import Noise, least_loss, safe_gap
 from coverfit.promise.rows import Rows, mapped
@@ -180,12 +180,12 @@ class _Share:
 
 
 def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Reduce) -> Noise:
-    extremes = np.full(2, -np.inf)
+    extremes = np.full((2, 2), -np.inf)  # for the bounds and the labels: the highest, and minus the lowest
     for batch in batches:
-        if batch.bounds.size:
-            found = np.array([batch.bounds.max(), -batch.bounds.min()])
+        if batch.labels.size:
+            found = np.array([[values.max(), -values.min()] for values in (batch.bounds, batch.labels)])
             extremes = np.maximum(extremes, np.where(np.isfinite(found), found, np.inf))
-    highest, minus_lowest = reduce(extremes, "max")
+    (highest, minus_lowest), (highest_label, minus_lowest_label) = reduce(extremes, "max")
     if np.isneginf(highest):
         raise TooFewRowsError("There are no rows to count. Give at least one.")
     if np.isposinf(highest + minus_lowest):
@@ -193,6 +193,8 @@ def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Re
             "The model predicts NaN or infinity for some rows, so they cannot be counted. "
             "Check its inputs, and train it with a lower learning rate."
         )
+    labels = to_raw(promise, np.array([-minus_lowest_label, highest_label + (promise.round_to or 0)]))
+    # A row near the boundary has a bound near its label, so a wild bound elsewhere must not widen the margin.
+    magnitude = min(max(highest, minus_lowest), np.abs(labels).max())
     # The exponential adds a rounding of its own, as large as that of a logarithm of 1.
-    magnitude = max(highest, minus_lowest) + promise.logarithmic
-    return Noise(magnitude, highest + minus_lowest, epsilon)
+    return Noise(magnitude + promise.logarithmic, min(highest + minus_lowest, labels[1] - labels[0]), epsilon)

@@ -9,6 +9,7 @@ import numpy as np
 
 from coverfit.promise.order import Population
 
+_MOST_LINKS = 4
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -16,13 +17,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 class Noise:
     """How far rounding can move a need between two predictions of the same row."""
 
-    magnitude: float  # the largest raw bound, in absolute value
-    span: float  # the raw bounds' range, which sets the size of a model's inner rounding
+    magnitude: float  # about the largest raw bound of a row near the boundary, in absolute value
+    span: float  # the range of such bounds, which sets the size of a model's inner rounding
     epsilon: float
 
     def around(self, needs: np.ndarray) -> np.ndarray:
         size = np.abs(needs)
-        return 16 * self.epsilon * (self.magnitude + size) + 1e-13 * (self.span + size)
+        return 2 * self.epsilon * (self.magnitude + size) + max(8 * self.epsilon, 1e-13) * (self.span + size)
 
 
 def safe_gap(population: Population, deciding: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
@@ -30,16 +31,19 @@ def safe_gap(population: Population, deciding: np.ndarray, noise: Noise) -> tupl
 
     Needs that only rounding tells apart from the `deciding` one are ties, and are covered with it.
     """
-    top = deciding
-    while True:
-        margin = noise.around(top)
+    top, margin = deciding, noise.around(deciding)
+    for _ in range(_MOST_LINKS):
         following = population.smallest_above(top)
-        if not (following <= top + 2 * margin).any():
+        crowded = following <= top + 2 * margin
+        if not crowded.any():
             break
         top = np.maximum(top, population.largest_up_to(top + 2 * margin))
     # Where there is room, stay much further from both ends than the noise demands.
-    margin = np.minimum(100 * margin, (following - top) / 2)
-    return top + margin, following - margin
+    room = np.minimum(100 * margin, (following - top) / 2)
+    # Where needs lie closer than the noise throughout, no gap is safe, and the count is only "at least".
+    return np.where(crowded, deciding + margin, top + room), np.where(
+        crowded, deciding + margin, following - room
+    )
 
 
 def least_loss(

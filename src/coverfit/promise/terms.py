@@ -34,6 +34,7 @@ class Promise:
     round_to: float | None = None
     limits: tuple[float, float] = NO_LIMITS
     logarithmic: bool = False  # raw bounds and offsets are logarithms
+    weighted: bool = False  # the shares are of the rows' weight
 
     @classmethod
     def of(
@@ -67,7 +68,7 @@ class Promise:
             holds_on=holds_on,
             confidence=None if confidence is None else _share("confidence", confidence),
             by=by,
-            round_to=None if round_to is None else float(round_to),
+            round_to=None if round_to is None else float(exact(round_to)),
             limits=_limits(limits, round_to),
             logarithmic=logarithmic,
         )

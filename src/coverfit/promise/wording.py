@@ -23,10 +23,13 @@ def sentence(promise: Promise) -> str:
         else f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
     )
     within = f", for each {join(promise.by, 'and each')}" if promise.by else ""
+    weight = "the weight of " * promise.weighted
     if promise.holds_on == "training":
-        return f"{shares} of the training rows lie {where}{within}. This is a count, not a forecast."
-    sure = "" if promise.confidence is None else f", with {percent(promise.confidence)} confidence"
-    return f"At least {shares} of new rows like the given ones will lie {where}{within}{sure}."
+        return f"{shares} of {weight}the training rows lie {where}{within}. This is a count, not a forecast."
+    rows = f"At least {shares} of {weight}new rows like the given ones"
+    if promise.confidence is None:
+        return f"{rows} can be expected to lie {where}{within}."
+    return f"{rows} will lie {where}{within}, with {percent(promise.confidence)} confidence."
 
 
 def describe(promise: Promise, tallies: Sequence[Any], time: str | None) -> str:
@@ -50,7 +53,7 @@ def describe(promise: Promise, tallies: Sequence[Any], time: str | None) -> str:
         lines.append(f"A limit alone keeps the promise{_place(limited)}: enough labels lie at or beyond it.")
     if tied := [tally for tally in tallies if tally.tied]:
         lines.append(
-            f"Ties decide the count{_place(tied)}: some rows can only be covered together, "
+            f"Ties decide the count{_place(tied)}: some rows are equal, or too close to tell apart, "
             "so it is the smallest one above the required count."
         )
     if time is not None and promise.holds_on == "new":

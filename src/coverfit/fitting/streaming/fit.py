@@ -53,7 +53,9 @@ def fit_streaming(
     settings.check_rows_given(weights=survey.sample.weights is not None, calibration=held_out is not None)
     if survey.sample.weights is not None:
         settings.promise.check_weights(equal=survey.even_weights)
-    promise = settings.promise_for(min(each.lowest_label for each in surveys))
+    promise = settings.promise_for(
+        min(each.lowest_label for each in surveys), weighted=not surveys[-1].even_weights
+    )
     shares, groups = promise.shares_among(survey.rows), groups_of(surveys, by)
     sizes = [len(names) for names in groups.names]
     forecasts = promise.holds_on == "new"
@@ -81,13 +83,6 @@ def fit_streaming(
             done += len(batch)
             progress(stage, min(done * team.size() / (share * survey.rows), 1))
 
-    shape = PlainNetworkShape.untrained(encoder.transform(sample.table.frame), task)
-    judged = encoded(sample[np.flatnonzero(draws >= high) if forecasts else _spread_out(len(sample))])
-    identity = (promise, settings.loss, seed, low, team.size(), survey.rows, survey.label_sum, encoder, scale)
-    fingerprint = hashlib.sha256(repr(identity).encode() + judged.features.numbers.tobytes()).hexdigest()
-    samples = map(encoded, reported("Shuffling", source.between(low, high, seed), high - low))
-    train_streaming(shape, samples, judged, sizes, task, checkpoint, fingerprint)
-
     @contextmanager
     def counted_rows(stage: str, bounds_of: Callable[[Table], np.ndarray]) -> Iterator[RowSpill]:
         with RowSpill(checkpoint.path.parent) as spill:
@@ -97,6 +92,29 @@ def fit_streaming(
                     bounds=bounds_of(batch.table), labels=batch.labels, groups=codes, weights=batch.weights
                 )
             yield spill
+
+    if forecasts or not settings.automatic_limits:
+        # Too few rows and impossible limits show without a model, and so before any training.
+        with counted_rows("Checking", lambda table: np.zeros((len(table), *promise.shape))) as rows:
+            calibrate(promise, rows, sizes, reduce=team.reducer())
+
+    shape = PlainNetworkShape.untrained(encoder.transform(sample.table.frame), task)
+    judged = encoded(sample[np.flatnonzero(draws >= high) if forecasts else _spread_out(len(sample))])
+    identity = (
+        promise,
+        settings.loss,
+        seed,
+        low,
+        team.size(),
+        survey.rows,
+        survey.label_sum,
+        unit,
+        encoder,
+        scale,
+    )
+    fingerprint = hashlib.sha256(repr(identity).encode() + judged.features.numbers.tobytes()).hexdigest()
+    samples = map(encoded, reported("Shuffling", source.between(low, high, seed), high - low))
+    train_streaming(shape, samples, judged, sizes, task, checkpoint, fingerprint)
 
     predictor = Predictor(encoder, scale, shape)
     with counted_rows("Counting", predictor.raw) as rows:
