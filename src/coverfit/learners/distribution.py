@@ -143,7 +143,9 @@ def _train(body: Body, rows: _Rows, folds: list[Fold], task: Task, recipe: Recip
     predictions, and it also serves a member that holds no rows out.
     """
     count = len(rows.labels)
-    stride = math.ceil(min(recipe.effort * math.sqrt(count), MOST_STEPS) / CHECKS)
+    # Large data seldom stop early and take larger batches, so their steps grow more slowly.
+    steps = recipe.effort * math.sqrt(count) * min(25_000 / count, 1) ** 0.15
+    stride = math.ceil(min(steps, MOST_STEPS) / CHECKS)
     size = int(np.clip(min(256 * (count / 16_000) ** 0.25, 2.5 * math.sqrt(count)), 32, 1024))
     random = np.random.default_rng(task.seed)
     streams = [batches(fold.fitted, size, random) for fold in folds]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.learners.blend import best_blend
+from coverfit.learners.blend import best_blend, remembers
 from coverfit.learners.centres import Centres, fit_centres
 from coverfit.learners.chunks import in_chunks, with_columns
 from coverfit.learners.distribution import Distribution, Recipe, Start, fit_distribution
@@ -20,7 +20,6 @@ from coverfit.learners.task import Sample, Task
 from coverfit.tables.features import Features
 
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
-LEAK = 0.08  # a weaker correlation also arises from an honest model that was shrunk
 OUTLINE = (-1.6, 0.0, 1.0, 2.0)
 _PARTS: dict[str, Any] = {
     "network": Distribution,
@@ -76,8 +75,9 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> Sta
 
     held = held_rows(folds)
     sample, anchors = sample[held], np.column_stack([quantiles @ MASSES, centres, line])
-    uses_base = False
-    if base is not None and not _remembers(base[held], anchors @ best_blend(anchors, sample), sample.labels):
+    # Trees are the keenest witness against other trees, and the blend against the rest.
+    uses_base, witnesses = False, [centres, anchors @ best_blend(anchors, sample)]
+    if base is not None and not remembers(base[held], witnesses, sample.labels):
         anchors, uses_base = np.column_stack([anchors, base[held]]), True
     blend, ordered = best_blend(anchors, sample), sample.times is not None
     opinions = replace(sample, features=_opinions(sample.features, quantiles, anchors, blend, ordered))
@@ -86,20 +86,6 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None) -> Sta
     join, quantiles = fit_distribution(opinions, folds, task, JOIN, start)
     policy = fit_policy(quantiles, sample[held_rows(folds)], task)
     return StackShape(network, trees, ridge, join, policy, blend, uses_base, ordered)
-
-
-def _remembers(base: np.ndarray, honest: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether `base` was fitted to these very labels, so that its errors here say nothing about new rows.
-
-    Such a model has moved part of the way from an honest prediction to each label. The label then lies
-    beyond it, on the side away from `honest`: given `base`, the two correlate negatively. A model that
-    never saw the rows shows no such sign, however good it is.
-    """
-    design, both = np.column_stack([np.ones(len(base)), base]), np.column_stack([labels, honest])
-    left = both - design @ np.linalg.lstsq(design, both)[0]
-    products = left.prod(1)
-    chance = 2 * np.sqrt(np.square(products).sum())
-    return bool(-products.sum() > max(chance, LEAK * np.sqrt(np.square(left).sum(0).prod())))
 
 
 def _opinions(
