@@ -68,3 +68,9 @@ def test_bad_input_gives_one_message_and_no_output(run, folder, parcels, model_f
     result = run("predict " + arguments.replace("MODEL", f"'{model_file}'"), status=2)
     assert message in result.stderr
     assert (len(result.stderr.splitlines()), result.stdout, len(list(folder.iterdir()))) == (1, "", 3)
+
+
+def test_parquet_output_keeps_every_digit(run, model_file, parcels):
+    parcels[:1].with_columns(key=pl.lit("1234567.123456789012"), price=pl.lit("1.10")).write_csv("new.csv")
+    run(f"predict '{model_file}' new.csv --dates day-first -o out.parquet")
+    assert pl.read_parquet("out.parquet").select("key", "price").row(0) == ("1234567.123456789012", 1.1)

@@ -42,6 +42,28 @@ def test_messages_are_plain_lines_that_name_options(capsys):
     ]
 
 
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("There is no file round_to.csv.", "There is no file round_to.csv."),
+        ("every must be a length.", "--every must be a length."),
+        ("device 'cuda' cannot be used.", "--device 'cuda' cannot be used."),
+        ("It needs 99 rows, but n_samples=50.", "It needs 99 rows, but there are 50."),
+    ],
+)
+def test_python_wording_is_translated_and_file_names_are_not(capsys, message, shown):
+    def fail() -> None:
+        raise coverfit.CoverfitError(message)
+
+    with pytest.raises(typer.Exit):
+        command(fail)()
+    assert capsys.readouterr().err == f"Error: {shown}\n"
+
+
+def test_compare_refuses_to_test_on_its_own_rows(run):
+    assert "must be different files" in run("compare parcels.csv -t days --test parcels.csv", 2).stderr
+
+
 def test_a_closed_pipe_is_quiet():
     script = """
 import typer

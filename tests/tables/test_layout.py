@@ -4,6 +4,7 @@ import math
 
 import polars as pl
 import pytest
+import xlsxwriter
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -45,6 +46,7 @@ def read(table_from):
         (["NA", "US", ""], ["NA", "US", None]),
         ([" red ", "NULL", "None"], ["red", None, "None"]),
         (["6:30 PM", "00:15:30"], [dt.time(18, 30), dt.time(0, 15, 30)]),
+        (["6:30", "36:00:30"], [dt.timedelta(hours=6.5), dt.timedelta(hours=36, seconds=30)]),
         (["31/01/24", "01/02/24"], [DAY, dt.datetime(2024, 2, 1)]),
         (["1/31/2024 6:30 pm", "2/1/2024 12:00 AM"], [EVENING, dt.datetime(2024, 2, 1)]),
         (["31 Jan 2024", "Wednesday, January 31st, 2024", "31-JAN-24", "2024/1/31"], [DAY] * 4),
@@ -68,6 +70,7 @@ def test_cells_become_their_values(read, cells, expected):
             dt.datetime(2024, 1, 2),
         ),
         (["24/01/31", "24/02/01"], "--dates day-first or --dates year-first", {"dates": "year-first"}, DAY),
+        (["19/01/01", "20/02/01"], "--dates", {"dates": "year-first"}, dt.datetime(2019, 1, 1)),
         (["1,234"], "row 2, column 'a'.*--decimal", {"decimal": ","}, 1.234),
         (["1.234"], "--decimal", {"decimal": ","}, 1234),
         (["1", "2", "3+"], "row 4, column 'a'.*--text a", {"text": ["A"]}, "1"),
@@ -147,3 +150,72 @@ def test_parquet_keeps_its_types_unless_told_otherwise(tmp_path):
 def test_grouped_numbers_come_back(read, cents, marks):
     cells = [f"{value / 100:,.2f}".translate(str.maketrans(",.", marks)) for value in cents]
     assert read(cells, total_row="keep")[0] == [value / 100 for value in cents]
+
+
+def test_true_numbers_of_a_workbook_are_never_parsed_again(tmp_path):
+    path = tmp_path / "rows.xlsx"
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("B2", ["size", 1.234, "2,5", "5.000"])
+        sheet.write_column("C2", ["rate", 0.3, "30%", 0.5])
+        sheet.write_column("D2", ["spent", 0.25, 1.5, 100], book.add_format({"num_format": "[h]:mm"}))
+    for decimal in (None, ","):
+        table = read_table([path], ReadOptions(decimal=decimal))
+        frame, _ = typed(table, table.cells.columns, {"columns": {"rate": {"kind": "number", "unit": "%"}}})
+        assert frame["size"].to_list() == [1.234, 2.5, 5000]
+        assert frame["rate"].to_list() == [0.3, 0.3, 0.5]
+        assert frame["spent"].dt.total_hours().to_list() == [6, 36, 2400]
+
+
+@pytest.mark.parametrize(
+    ("content", "fitted"),
+    [
+        ('a,b\n1.234,1\n"2,5",1.5\n', {}),
+        ("a;b\n5.000;1\n2.5;1\n", {}),
+        ("a\tb\n1.234\t1\n2,5\t1\n", {"separator": "\t", "decimal": "."}),
+        ("a\tb\n5.000\t1\n", {"separator": ";", "decimal": ","}),
+    ],
+)
+def test_an_unexpected_decimal_mark_needs_more_proof_than_a_stray_cell(table_from, content, fitted):
+    with pytest.raises(CoverfitError, match=r"row 2, column 'a'.*--decimal"):
+        typed(table_from(content), ["a", "b"], fitted)
+
+
+def test_many_cells_prove_an_unexpected_decimal_mark(read):
+    assert read(["1.001", "0.998", "0.5"])[0] == [1.001, 0.998, 0.5]
+
+
+def test_units_are_those_of_fitting(read):
+    percent, plain = read(["30%"])[1], read(["30"])[1]
+    for cells, layout in ((["30"], percent), (["30%", "0,3"], percent), (["30%"] * 9 + ["0,3"], None)):
+        with pytest.raises(CoverfitError, match=r"has no %.*--number a"):
+            read(cells, layout)
+    assert read(["30%", "0"], percent)[0] == [0.3, 0]
+    assert read(["30%", "0,3"], percent, number=["a"])[0] == [0.3, 0.3]
+    for cell in ("5k", "5O", "5%"):
+        with pytest.raises(CoverfitError, match="fitted on numbers without a unit"):
+            read([cell], plain)
+
+
+def test_a_missing_number_matches_by_value(read):
+    assert read(["-999.0", "1.5"], missing=["-999"])[0] == [None, 1.5]
+    assert read(["-999,00", "1,5"], missing=["-999"])[0] == [None, 1.5]
+    assert read(["1.000", "1,5", "2,5"], missing=["1"])[0] == [1000, 1.5, 2.5]
+
+
+def test_packed_days_are_dates_in_the_time_column(read, tmp_path):
+    timed = {"columns": {"a": {"orders_rows": True}}}
+    assert read(["20240131"], timed)[0] == [DAY]
+    assert read(["20240131", "20240132"], timed)[0] == [20240131, 20240132]
+    pl.DataFrame({"a": [20240131]}).write_parquet(tmp_path / "rows.parquet")
+    assert typed(read_table([tmp_path / "rows.parquet"], ReadOptions()), ["a"], timed)[0].item() == DAY
+
+
+def test_cells_find_the_categories_of_a_frame(table_from):
+    frame = pl.DataFrame({"kind": ["A ", "B", " B"] * 3, "open": ["true", "false", "true"] * 3})
+    table = table_from("kind,open\nA ,True\nB,FALSE\n B,true\n")
+    assert typed(table, frame.columns, fitted_layout(Encoder.fit(frame), None))[0].equals(frame[:3])
+
+
+def test_text_takes_a_comma_list(table_from):
+    assert typed(table_from("a,b\n1,2\n", text=["a,b"]), ["a", "b"], {})[0].rows() == [("1", "2")]

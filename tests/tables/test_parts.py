@@ -23,17 +23,12 @@ def test_files_read_as_one_table(folder):
     for source in (folder, str(folder / "*.parquet"), [*sorted(folder.iterdir()), folder / "a.parquet"]):
         parts = Parts(source)
         assert (parts.rows, parts.schema) == (10, ROWS.schema)
-        batches = list(parts.batches(rows=4))
-        assert max(map(len, batches)) == 4
-        assert pl.concat(batches).equals(ROWS)
+        assert pl.concat(parts.batches()).equals(ROWS)
     assert 10 * 24 <= parts.bytes_in_memory < 1000
 
 
-def test_chosen_pieces_and_columns_come_in_the_order_given(folder):
-    parts = Parts(folder)
-    assert [piece.rows for piece in parts.pieces] == [3, 3, 4]
-    frame = pl.concat(parts.batches(["kind", "id"], parts.pieces[::-1]))
-    assert frame.equals(ROWS[[6, 7, 8, 9, 3, 4, 5, 0, 1, 2]].select("kind", "id"))
+def test_each_row_knows_its_file(folder):
+    assert Parts(folder).file_of_each_row().tolist() == [0] * 6 + [2] * 4
 
 
 def test_one_huge_row_group_is_not_loaded_whole(tmp_path):

@@ -184,3 +184,18 @@ def test_sheets_of_like_size_need_a_choice(tmp_path):
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(CoverfitError, match="as a workbook"):
         read_table([path], ReadOptions())
+
+
+@pytest.mark.parametrize("label", ["{} Total", "Total for {}", "Subtotal", "Total"])
+def test_subtotals_are_noticed_anywhere(table_from, label):
+    rows = "shop,sold,paid\n" + "".join(f"{shop},1,2\n" * 5 + f"{label.format(shop)},5,10\n" for shop in "AB")
+    rows += "Total Wine,1,2\n" + "C,1,2\n" * 3
+    with pytest.raises(CoverfitError, match=r"row 7 looks like a total.*2 such rows.*--total-row"):
+        table_from(rows)
+    assert table_from(rows, total_row="drop").cells.height == 14
+
+
+def test_a_skipped_row_may_name_its_file_and_must_exist(table_from, tmp_path):
+    assert table_from(CLEAN, skip_row=[f"{tmp_path}/rows.csv:2"]).rows.to_list() == [3, 4]
+    with pytest.raises(CoverfitError, match="ends at row 4, and has no row 9999"):
+        table_from(CLEAN, skip_row=["9999"])

@@ -2,6 +2,7 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 from typer.testing import CliRunner
@@ -59,6 +60,13 @@ def test_a_weighted_model_is_checked_with_its_weights(orders):
     overall = json.loads(run("check weighted weighted.csv --json").stdout)["overall"][0]
     assert overall["coverage"] != pytest.approx(overall["covered"] / overall["rows"])
     assert "--time" in run("update weighted weighted.csv -o next", 2).stderr
+    assert "of the weight" in run("check weighted weighted.csv").stdout
+    model = coverfit.load("weighted")
+    with pytest.warns(coverfit.CoverfitWarning, match="sample_weight"):
+        model.check(orders, orders["minutes"])
+    model.layout_ = None  # as from Python
+    model.save("weighted")
+    assert "--weight" in run("check weighted weighted.csv").stderr
 
 
 def test_backtest_prints_json_and_needs_time():
@@ -67,3 +75,60 @@ def test_backtest_prints_json_and_needs_time():
     assert (result["update"], result["delay"], result["fitted_rows"]) == ("1 week", "1 day", 726)
     assert [period["name"] for period in result["periods"]] == ["2024-04", "2024-05"]
     assert "--time" in run(line, 2).stderr
+
+
+def test_rows_that_files_share_count_once(orders):
+    pl.concat([orders[1000:1100], orders[1000]]).write_parquet("a.parquet")
+    orders[1050:1150].write_parquet("b.parquet")
+    told = run("update model a.parquet b.parquet -o next").stderr
+    assert "Counted 151 new outcomes, and skipped 50" in told
+    assert "upper bound for 90% moved by" in told
+
+
+def test_a_file_without_outcomes_is_too_few_rows_and_no_update(orders):
+    orders[:0].write_csv("header.csv")
+    orders[1000:1005].with_columns(minutes=None).write_csv("pending.csv")
+    for data in ("header.csv", "pending.csv --drop-missing-target"):
+        assert json.loads(run(f"check model {data} --json", 3).stdout)["rows"] == 0
+        run(f"update model {data} -o next")
+        assert Path("next").read_bytes() == Path("model").read_bytes()
+
+
+def test_unseen_groups_are_told_and_prove_no_promise(orders):
+    orders[1000:1500].with_columns(pl.col("shop").str.to_uppercase()).write_csv("upper.csv")
+    verdict = json.loads(run("check model upper.csv --json", 3).stdout)
+    assert verdict["unseen_group_rows"] == 500
+    assert "not seen in fitting hold 500" in verdict["message"]
+
+
+def test_one_mistyped_year_does_not_spoil_later_checks(model, orders):
+    typo = orders[1000].with_columns(pl.col("placed").dt.offset_by("90y"))
+    model.update(typo, typo["minutes"])
+    assert model.check(orders[1001:1500], orders[1001:1500]["minutes"]).seen_rows == 0
+
+
+def test_the_spelling_of_other_dates_does_not_change_the_verdict(orders):
+    run("fit calm.csv -t minutes --drop placed --learner linear -o untimed")
+    rows = orders[1000:2000].with_columns(pl.col("placed").dt.date()).sample(fraction=1, shuffle=True, seed=0)
+    verdicts = []
+    for spelling in ("%Y-%m-%d", "%d/%m/%Y"):
+        rows.write_csv("dated.csv", date_format=spelling)
+        verdicts.append(json.loads(run("check untimed dated.csv --json", 1).stdout))
+    assert verdicts[0] == verdicts[1]
+    assert verdicts[0]["overall"][0]["clustering"] > 2
+
+
+def test_a_model_fitted_on_offsets_takes_zoned_dates(orders):
+    local = pl.col("placed").dt.replace_time_zone("UTC").dt.convert_time_zone("Australia/Adelaide")
+    rows = orders[2000:].with_columns(
+        placed=local, due=local.dt.offset_by("5h")
+    )  # the clocks change in April
+    rows[:600].write_csv("past.csv")
+    rows[600:].write_csv("new.csv")
+    rows[600:].write_parquet("new.parquet")
+    run("fit past.csv -t minutes --time placed --learner linear -o zoned")
+    run("predict zoned new.csv -o bounds.csv")
+    for frame in (rows[600:], rows[600:].to_pandas(), pl.read_csv("new.csv")):
+        np.testing.assert_allclose(coverfit.load("zoned").predict(frame), pl.read_csv("bounds.csv")["bound"])
+    run("update zoned new.csv -o zoned")
+    assert "Counted 0 new" in run("update zoned new.parquet -o zoned").stderr

@@ -43,21 +43,15 @@ def backtest(
     parameters = settings.parameters()
     before = int(start) if start.isdecimal() else share("--start", start)
 
-    from coverfit.cli.data import Roles, labelled_rows, tell_columns
+    from coverfit.cli.inputs import Files
     from coverfit.tables.parts import expand
-    from coverfit.tables.reading.files import read_table
 
-    table = read_table(expand(data), reading.for_file())
-    roles = Roles.choose(table, columns)
-    rows = labelled_rows(table, roles, roles.layout(), columns.drop_missing_target)
-    tell_columns(table, roles, rows.layout)
-    del table  # the text of the cells is larger than the typed rows
+    roles, rows = Files(expand(data), columns, reading).read_whole()
 
-    from coverfit.estimator import BoundRegressor
     from coverfit.studies.backtest import backtest
 
     result = backtest(
-        BoundRegressor(**parameters, by=list(roles.by) or None, time=roles.time),
+        roles.estimator(parameters),
         rows.X,
         rows.y,
         every=every,

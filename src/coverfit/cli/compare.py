@@ -35,31 +35,20 @@ def compare(
     Example:
       coverfit compare flights.csv --target arr_delay --cover 90% --loss padding -o comparison.html
     """
-    from coverfit.cli.data import Roles, check_output, labelled_rows, tell_columns
+    from coverfit.cli.inputs import Files
     from coverfit.tables.parts import expand
-    from coverfit.tables.reading.files import read_table
 
     parameters = settings.parameters()
     priced = [] if shares.lower() == "none" else [share("--shares", part) for part in shares.split(",")]
-    paths, test_paths = expand(data), [] if test is None else expand(test)
-    if output is not None:
-        check_output(output, [*paths, *test_paths])
+    files = Files(expand(data), columns, reading, test=test)
+    files.check(output)
+    roles, rows = files.read_whole()
+    _, unseen = files.read_others(roles, rows.layout)
 
-    table = read_table(paths, reading.for_file())
-    roles = Roles.choose(table, columns)
-    rows = labelled_rows(table, roles, roles.layout(), columns.drop_missing_target)
-    tell_columns(table, roles, rows.layout)
-    unseen = None
-    if test is not None:
-        table = read_table(test_paths, reading.for_file(test))
-        unseen = labelled_rows(table, roles, rows.layout, columns.drop_missing_target).arguments
-    del table  # the text of the cells is larger than the typed rows
-
-    from coverfit.estimator import BoundRegressor
     from coverfit.studies.compare import compare as compare_models
 
-    model = BoundRegressor(**parameters, by=list(roles.by) or None, time=roles.time)
-    comparison = compare_models(model, rows.X, rows.y, rows.weights, test=unseen, shares=priced)
+    model, test_rows = roles.estimator(parameters), unseen and unseen.arguments
+    comparison = compare_models(model, rows.X, rows.y, rows.weights, test=test_rows, shares=priced)
     if output is not None:
         from coverfit.report import write_comparison
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -16,7 +16,7 @@ from coverfit.errors import CoverfitError
 from coverfit.files import check_writable
 from coverfit.tables.columns import KIND_WORDS, as_kind, listed
 from coverfit.tables.reading.layout import Layout, fitted_layout, typed
-from coverfit.tables.reading.table import Table
+from coverfit.tables.reading.table import NoRowsError, Table
 
 if TYPE_CHECKING:
     from coverfit.estimator import BoundRegressor
@@ -34,9 +34,9 @@ class Roles:
 
     @classmethod
     def choose(cls, table: Table, options: ColumnOptions) -> Roles:
-        target, by = table.find(options.target), _find_all(table, options.by)
+        target, by = table.find(options.target), table.find_all(options.by)
         time, weight = (None if name is None else table.find(name) for name in (options.time, options.weight))
-        chosen, dropped = _find_all(table, options.features), _find_all(table, options.drop)
+        chosen, dropped = table.find_all(options.features), table.find_all(options.drop)
         needed = [*chosen, *by, *filter(None, [time])]
         for names, role in (([target], "--target"), ([weight], "--weight"), (dropped, "--drop")):
             if clashes := [name for name in [*needed, *[target] * (role != "--target")] if name in names]:
@@ -55,7 +55,18 @@ class Roles:
     def layout(self) -> Layout:
         """What the roles settle about reading, before any cell is seen."""
         columns: Layout = {name: {"kind": "number"} for name in (self.target, self.weight) if name}
-        return {"columns": columns | ({self.time: {"orders_rows": True}} if self.time else {})}
+        columns |= {self.time: {"orders_rows": True}} if self.time else {}
+        return {"columns": columns, "weight": self.weight}
+
+    def estimator(self, parameters: dict[str, Any]) -> BoundRegressor:
+        from coverfit.estimator import BoundRegressor
+
+        return BoundRegressor(**parameters, by=list(self.by) or None, time=self.time)
+
+    def no_outcomes(self, table: Table) -> NoRowsError:
+        return NoRowsError(
+            f"The target {self.target!r} has no values in {table.name}. Give rows with known outcomes."
+        )
 
 
 @dataclass(frozen=True)
@@ -77,9 +88,7 @@ def labelled_rows(table: Table, roles: Roles, layout: Layout, drop_missing_targe
     rows = known_rows(table, roles, layout, drop_missing_target)
     tell_read(table)
     if not rows.kept.any():
-        raise CoverfitError(
-            f"The target {roles.target!r} has no values in {table.name}. Give rows with known outcomes."
-        )
+        raise roles.no_outcomes(table)
     if not rows.kept.all():
         tell(f"Left out {_rows_where(table, ~rows.kept)}, where the target is missing or infinite.")
     return rows
@@ -112,7 +121,15 @@ def known_rows(table: Table, roles: Roles, layout: Layout, drop_missing_target: 
 
 def model_layout(model: BoundRegressor) -> Layout:
     """How to read a file for a fitted model."""
-    return fitted_layout(model.encoder_, model.layout_)
+    groups = model.model_.groups
+    return fitted_layout(model.encoder_, model.layout_, dict(zip(groups.by, groups.names, strict=True)))
+
+
+def keep_layout(model: BoundRegressor, layout: Layout) -> None:
+    """Let a fitted model remember how its file was read."""
+    offsets = {name: column.get("offset") for name, column in layout["columns"].items()}
+    predictor = replace(model.model_.predictor, encoder=model.encoder_.with_offsets(offsets))
+    model.model_, model.layout_ = replace(model.model_, predictor=predictor), layout
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
@@ -138,14 +155,6 @@ def tell_columns(table: Table, roles: Roles, layout: Layout) -> None:
     used = {roles.target, roles.weight, *roles.features}
     if unused := [name for name in table.cells.columns if name not in used]:
         tell(f"  Left out: {listed(unused)}")
-
-
-def _find_all(table: Table, texts: Sequence[str] | None) -> list[str]:
-    """Columns from repeated options and comma lists. A comma may also be part of a header."""
-    names = (
-        name for text in texts or () for name in ([text] if text in table.cells.columns else text.split(","))
-    )
-    return list(dict.fromkeys(table.find(name) for name in names if name.strip()))
 
 
 def _rows_where(table: Table, marked: pl.Series) -> str:

@@ -9,7 +9,6 @@ import typer
 
 from coverfit.cli.options import ColumnOptions, DataFiles, FileOptions, ModelOptions, option
 from coverfit.cli.running import show, tell
-from coverfit.errors import CoverfitError
 
 
 def fit(
@@ -42,19 +41,13 @@ def fit(
     Example: a delay that 90% of each carrier's flights beat, with the least padding
       coverfit fit flights.csv --target arr_delay --cover 90% --loss padding --by carrier -o delay.coverfit
     """
-    from coverfit.cli.data import check_output
+    from coverfit.cli.inputs import Files
+    from coverfit.cli.training import fit_streaming, fit_whole, streams
     from coverfit.tables.parts import expand
 
     parameters = settings.parameters()
-    paths = expand(data)
-    inputs = [*paths, *expand(calibration or ()), *expand(test or ())]
-    check_output(output, inputs)
-    if len(expand(inputs)) < len(inputs):
-        raise CoverfitError("DATA, --calibration and --test must be different files, with different rows.")
-
-    from coverfit.cli.training import Files, fit_streaming, fit_whole, streams
-
-    files = Files(paths, calibration, test, columns, reading)
+    files = Files(expand(data), columns, reading, calibration, test)
+    files.check(output)
     if streams(files, parameters, stream):
         fitted = fit_streaming(files, parameters, output, checkpoint_every)
     else:

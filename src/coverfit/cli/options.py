@@ -127,18 +127,14 @@ class FileOptions:
         int | None, option("ROW", "The row of column names, from 1. Default: detected.")
     ] = None
     skip_row: Annotated[Names, option("ROWS", "Rows to leave out, as a spreadsheet numbers them.")] = None
-    total_row: Annotated[str | None, option("ACTION", "drop or keep a last row that looks like a total.")] = (
-        None
-    )
+    total_row: Annotated[str | None, option("ACTION", "drop or keep rows that look like totals.")] = None
     decimal: Annotated[str | None, option("MARK", "point or comma, where 1,234 could be either.")] = None
     dates: Annotated[str | None, option("ORDER", "day-first, month-first or year-first, for 01/02/24.")] = (
         None
     )
     missing: Annotated[Names, option("TEXT", "One more spelling of a missing value; may be repeated.")] = None
-    text: Annotated[Names, option("COLUMN", "Read this column as categories; may be repeated.", "--text")] = (
-        None
-    )
-    number: Annotated[Names, option("COLUMN", "Read this column as numbers; may be repeated.")] = None
+    text: Annotated[Names, option("COLUMNS", "Read these columns as categories.", "--text")] = None
+    number: Annotated[Names, option("COLUMNS", "Read these columns as numbers.")] = None
 
     def for_file(self, second_file: str | None = None) -> ReadOptions:
         """The options for a command's main file, or for another one, whose rows are skipped as NAME:ROW."""
@@ -161,6 +157,9 @@ class FileOptions:
             raise CoverfitError(
                 f"--skip-row takes row numbers, such as 2 or 2,150; got {','.join(places)!r}."
             )
+        for name in filter(None, (place.rpartition(":")[0] for place in places)):
+            if not Path(name).is_file():
+                raise CoverfitError(f"--skip-row names {name}, and there is no such file. Give its path.")
         return ReadOptions(
             encoding=self.encoding,
             separator=separator,
@@ -173,7 +172,7 @@ class FileOptions:
             missing=self.missing or (),
             text=self.text or (),
             number=self.number or (),
-            row_prefix="" if second_file is None else f"{Path(second_file).name}:",
+            row_prefix="" if second_file is None else f"{second_file}:",
         )
 
 
@@ -196,4 +195,6 @@ def _limits(text: str) -> Any:
         raise CoverfitError(
             f"--limits must be LOW,HIGH (leave an open end empty, as in '0,'), auto or none; got {text!r}."
         ) from None
+    if low is not None and high is not None and not low < high:
+        raise CoverfitError(f"--limits must have LOW below HIGH; got {text!r}.")
     return low, high

@@ -39,10 +39,8 @@ def report(
     from coverfit.report import write_report
 
     model = load(model_file)
-    ((_, rows),) = outcomes.read(model, [table])
-    # As in `check`: misses may cluster along dates that are not features.
-    others = table.cells.drop(rows.X.columns, strict=False).filter(rows.kept)
-    verdict = write_report(model, rows.X.hstack(others.get_columns()), rows.y, rows.weights, path=output)
+    (rows,) = outcomes.read(model, [table])
+    verdict = write_report(model, rows.X, rows.y, rows.weights, path=output)
     tell(f"Wrote the report to {output}.")
     if verdict is not None:
         show(verdict)

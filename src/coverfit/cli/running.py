@@ -23,10 +23,12 @@ BAD_INPUT = 2
 CRASHED = 70  # Python's own status would be 1, which `check` uses for a broken promise
 CLOSED_PIPE = 141  # what a shell reports for a program that the pipe's signal ended
 # The library's messages name its parameters, which a user of the command knows as options.
+WORDS = "cover|count|side|loss|learner|solver|device|limits|confidence|every|update|delay|refit|start"
 PARAMETER = re.compile(
-    r"(?<![\w'/.-])(?:(holds_on|round_to|calibration_size|sample_weight|random_state)\b"
-    r"|(cover|count|side|loss|learner|solver|device|limits|confidence)(?==))(=(?:'([\w:]+)')?)?"
+    r"(?<![\w'/.-])((?:holds_on|round_to|calibration_size|sample_weight|random_state)\b(?![./\\-]\w)"
+    rf"|(?:{WORDS})(?==)|^(?:{WORDS})(?= must | is | '))(=(?:'([\w:]+)')?)?"
 )
+PYTHON_WORDS = {"but n_samples=": "but there are ", ", or None;": ";"}
 RENAMED = {"sample_weight": "weight", "random_state": "seed"}
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -114,9 +116,11 @@ def _reporting() -> Iterator[None]:
 
 def _with_options(message: str) -> str:
     def option(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        return f"--{RENAMED.get(name, name).replace('_', '-')}" + (f" {match[4] or ''}" if match[3] else "")
+        name = RENAMED.get(match[1], match[1]).replace("_", "-")
+        return f"--{name}" + (f" {match[3] or ''}" if match[2] else "")
 
+    for words, plain in PYTHON_WORDS.items():
+        message = message.replace(words, plain)
     return PARAMETER.sub(option, message)
 
 

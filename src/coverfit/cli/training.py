@@ -7,17 +7,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stderr
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from coverfit.cli.data import Labelled, Roles, known_rows, labelled_rows, tell_columns
-from coverfit.cli.options import ColumnOptions, FileOptions
+from coverfit.cli.data import Labelled, Roles, keep_layout, known_rows, tell_columns
+from coverfit.cli.inputs import Files
 from coverfit.cli.running import counted, tell
 from coverfit.errors import CoverfitError
 from coverfit.tables.memory import most_bytes
-from coverfit.tables.parts import Parts, expand
-from coverfit.tables.reading.files import are_parquet, parquet_table, read_batches, read_table
+from coverfit.tables.parts import Parts
+from coverfit.tables.reading.files import are_parquet, parquet_table, read_batches
 from coverfit.tables.reading.layout import Layout, typed
 
 # PyTorch takes seconds to import, so that waits until the files are known to be sound.
@@ -28,31 +27,6 @@ if TYPE_CHECKING:
 
 MOST_ROWS_WHOLE = 1_000_000
 MOST_BYTES_WHOLE = 2**28
-
-
-@dataclass(frozen=True)
-class Files:
-    paths: list[Path]
-    calibration: str | None
-    test: str | None
-    columns: ColumnOptions
-    reading: FileOptions
-
-    def read_whole(self) -> tuple[Roles, Labelled]:
-        table = read_table(self.paths, self.reading.for_file())
-        roles = Roles.choose(table, self.columns)
-        rows = labelled_rows(table, roles, roles.layout(), self.columns.drop_missing_target)
-        tell_columns(table, roles, rows.layout)
-        return roles, rows
-
-    def read_others(self, roles: Roles, layout: Layout) -> list[Labelled | None]:
-        """The calibration and test rows. They are read first, so that a fault does not cost a whole fit."""
-
-        def read(name: str) -> Labelled:
-            table = read_table(expand(name), self.reading.for_file(name))
-            return labelled_rows(table, roles, layout, self.columns.drop_missing_target)
-
-        return [None if name is None else read(name) for name in (self.calibration, self.test)]
 
 
 def streams(files: Files, parameters: dict[str, Any], wanted: bool | None) -> bool:
@@ -75,9 +49,9 @@ def fit_whole(
     """The saved model, and the test rows."""
     roles, rows = files.read_whole()
     held_out, unseen = files.read_others(roles, rows.layout)
-    model = _estimator(parameters, roles)
+    model = roles.estimator(parameters)
     model.fit(rows.X, rows.y, rows.weights, calibration=held_out and held_out.arguments)
-    model.layout_ = rows.layout
+    keep_layout(model, rows.layout)
     model.save(output)
     return model, unseen
 
@@ -107,10 +81,10 @@ def fit_streaming(
             if parameters["learner"] == "auto":
                 tell("The default trees need all rows in memory at once, so the streaming network is used.")
             given = None if held_out is None else Source.of(Observed.of(*held_out.arguments))
-            model = fit_source(_estimator(parameters, roles), source, given, checkpoint, roles.target)
+            model = fit_source(roles.estimator(parameters), source, given, checkpoint, roles.target)
     if not is_first:
         return None
-    model.layout_ = layout
+    keep_layout(model, layout)
     model.save(output)
     checkpoint.path.unlink(missing_ok=True)
     return model, unseen
@@ -137,10 +111,5 @@ def _parquet_source(files: Files) -> tuple[Roles, Layout, Source]:
                 yield Observed.of(*rows.arguments)
 
     # One batch may lack a column's values, so later files are read by the kinds that the encoder found.
-    return roles, layout | roles.layout(), Source(parts.rows, read)
-
-
-def _estimator(parameters: dict[str, Any], roles: Roles) -> BoundRegressor:
-    from coverfit.estimator import BoundRegressor
-
-    return BoundRegressor(**parameters, by=list(roles.by) or None, time=roles.time)
+    settled = {name: layout["columns"][name] for name in roles.layout()["columns"]}
+    return roles, layout | {"columns": settled}, Source(parts.rows, read)

@@ -33,6 +33,7 @@ class Monitor:
         # Rows, weight and squared weight; then for each share the misses, their weight, and the tight weight.
         self.sums = np.zeros((len(self.cells) + 1, 3 + 3 * len(self.shares)))
         self.timelines: dict[str | None, Timeline] = {}
+        self.has_weights = False
 
     def add(self, rows: Rows, times: Mapping[str, np.ndarray]) -> None:
         """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
@@ -41,6 +42,7 @@ class Monitor:
         limits = np.array([self.promise.limits[sign < 0] for sign in self.promise.signs])[:, None]
         tight = missed | (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
         weights = np.ones((len(missed), 1)) if rows.weights is None else rows.weights[:, None]
+        self.has_weights |= rows.weights is not None
         values = np.hstack(
             [np.ones_like(weights), weights, weights**2, missed * weights, tight * weights, missed]
         )
@@ -100,6 +102,7 @@ class Monitor:
                 broken=bool(broken[row, index]),
                 loose=bool(loose[row, index]),
                 enough_rows=bool(enough[row, index]),
+                weighted=self.has_weights,
             )
             for index, share in enumerate(self.promise.shares)
             for row, cell in enumerate(tested)

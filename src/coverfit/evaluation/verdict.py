@@ -26,13 +26,15 @@ class Finding:
     broken: bool
     loose: bool
     enough_rows: bool  # to show or rule out misses at twice the promised rate
+    weighted: bool
 
     def __str__(self) -> str:
         place = "" if self.column is None else f" with {self.column} {self.group}"
         digits = max(len(percent(self.share).partition(".")[2]), 1)
+        rows = f"row{place} is" if self.rows == 1 else f"rows{place} are"
         return (
-            f"{self.covered:,} of {self.rows:,} rows{place} are covered "
-            f"({self.coverage:.{digits}%}, for a promise of {percent(self.share)})"
+            f"{self.covered:,} of {self.rows:,} {rows} covered ({self.coverage:.{digits}%}"
+            f"{' of the weight' * self.weighted}, for a promise of {percent(self.share)})"
         )
 
 
@@ -42,8 +44,10 @@ class Verdict:
 
     findings: tuple[Finding, ...]
     can_update: bool = False  # whether the model can follow outcomes, which decides the advice
-    seen_rows: int = 0  # those no later than rows that the model has learned from
+    seen_rows: int = 0  # those from times that the model has learned from
     brief: bool = False  # the rows span a few days, and the model has no record of how days differ
+    unseen_group_rows: int = 0  # those in a group not seen in fitting
+    untested: tuple[str, ...] = ()  # the `by` columns none of whose promised groups has a row
 
     @property
     def overall(self) -> tuple[Finding, ...]:
@@ -53,7 +57,8 @@ class Verdict:
     def status(self) -> str:
         if any(finding.broken for finding in self.findings):
             return "broken"
-        return "holds" if all(finding.enough_rows for finding in self.overall) else "too few rows"
+        enough = self.rows and not self.untested and all(finding.enough_rows for finding in self.overall)
+        return "holds" if enough else "too few rows"
 
     @property
     def loose(self) -> bool:
@@ -62,7 +67,7 @@ class Verdict:
 
     @property
     def rows(self) -> int:
-        return self.findings[0].rows
+        return self.findings[0].rows if self.findings else 0
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -71,6 +76,7 @@ class Verdict:
             "loose": self.loose,
             "rows": self.rows,
             "seen_rows": self.seen_rows,
+            "unseen_group_rows": self.unseen_group_rows,
             "message": str(self),
             "overall": [asdict(finding) for finding in self.overall],
             "groups": [asdict(finding) for finding in self.findings if finding.column is not None],
@@ -78,7 +84,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         remedy = "Update the model with these outcomes" if self.can_update else "Fit again on recent rows"
-        counts = "; ".join(map(str, self.overall))
+        counts = "; ".join(map(str, self.overall)) or "there are no outcomes yet"
         if self.status == "broken":
             broken = [finding for finding in self.findings if finding.broken]
             lines = [f"The promise is broken: {_listed(broken)}. Chance does not explain that. {remedy}."]
@@ -98,7 +104,7 @@ class Verdict:
 
     def _qualifications(self) -> list[str]:
         lines = []
-        if (clustering := max(finding.clustering for finding in self.overall)) >= 4:
+        if (clustering := max((finding.clustering for finding in self.overall), default=1)) >= 4:
             lines.append(
                 "Misses come in clusters, so these rows count as about "
                 f"{max(round(self.rows / clustering), 1):,} independent ones."
@@ -110,6 +116,15 @@ class Verdict:
         ]
         if thin and self.status == "holds":
             lines.append(f"Too few rows to tell for {join(list(dict.fromkeys(thin)))}.")
+        if self.untested:
+            lines.append(
+                f"No row is in a group of {join(self.untested, 'or')} that has a promise of its own."
+            )
+        if self.unseen_group_rows:
+            lines.append(
+                f"Groups not seen in fitting hold {self.unseen_group_rows:,} of the rows, and have no "
+                "promise of their own. Check how their names are spelled."
+            )
         if self.brief and (self.status == "broken" or self.loose):
             lines.append(
                 "The rows span only a few days, and an unusual day can look like this. Check a longer "

@@ -19,7 +19,6 @@ from coverfit.fitting.saving import AbsentLoss
 from coverfit.fitting.scoring import loss_of
 from coverfit.nn.losses import Loss
 from coverfit.promise.certificate import Certificate
-from coverfit.tables.columns import as_kind
 from coverfit.tables.encoding import Encoder, time_values
 from coverfit.tables.groups import Groups
 
@@ -71,14 +70,15 @@ def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:
 
 def _times(frame: pl.DataFrame, encoder: Encoder, time: str | None) -> Times | None:
     """The model's time column, or else its first date column."""
-    dates = [column.name for column in encoder.fitted if column.kind == "date"]
+    dates = {column.name: column for column in encoder.fitted if column.kind == "date"}
     if time is not None:
         ordered = time_values(frame, time)  # refuses missing times
         if time not in dates:
             return Times(time, ordered.astype(float))
     elif not dates:
         return None
-    column = as_kind(frame[time or dates[0]], "date")
+    name = time or next(iter(dates))
+    column = dates[name].dates(frame[name])
     if getattr(column.dtype, "time_zone", None):
         column = column.dt.replace_time_zone(None)  # days as the user's calendar has them
     return Times(column.name, column.to_numpy().astype("datetime64[us]"))

@@ -30,15 +30,15 @@ class Ledger:
     def start(cls, last_time: float) -> Ledger:
         return cls(last_time, np.zeros(0, np.uint64), np.zeros(0))
 
-    @property
-    def latest(self) -> float:
-        return float(self.times.max(initial=self.closed))
+    def has_seen(self, times: np.ndarray) -> np.ndarray:
+        """Which times the model has learned from. One mistyped year says nothing of the days before it."""
+        return (times <= self.closed) | np.isin(times, self.times)
 
     def admit(self, marks: np.ndarray, times: np.ndarray) -> tuple[Ledger, np.ndarray]:
         """The ledger with these rows in it, and the positions of those that are new."""
         new = np.flatnonzero((times > self.closed) & ~np.isin(marks, self.marks[self.times >= times.min()]))
         # In an order of their own, so that not even rounding depends on the order they came in.
-        new = new[np.argsort(marks[new])]
+        new = new[np.unique(marks[new], return_index=True)[1]]
         marks, times, closed = np.r_[self.marks, marks[new]], np.r_[self.times, times[new]], self.closed
         if len(times) > MOST_REMEMBERED:
             closed = float(np.partition(times, -MOST_REMEMBERED - 1)[-MOST_REMEMBERED - 1])
@@ -52,20 +52,22 @@ class Ledger:
 def times_of(encoder: Encoder, frame: pl.DataFrame, column: str) -> np.ndarray:
     """The time column as float64, if it is of the kind it had in fitting. Dates become microseconds."""
     require_columns(frame.columns, [column])
-    fitted, found = encoder.fitted[encoder.columns.index(column)].kind, kind_of(frame[column])
-    if found == "text":
-        frame = as_kind(frame[column], fitted).to_frame()
-    elif found not in (fitted, "empty"):
+    fitted, found = encoder.fitted[encoder.columns.index(column)], kind_of(frame[column])
+    if found not in (fitted.kind, "text", "empty"):
         raise CoverfitError(
-            f"The time column {column!r} held {KIND_WORDS[fitted]} in fitting and holds {KIND_WORDS[found]} "
-            "now, so the rows cannot be put in order. Give it as it was in fitting."
+            f"The time column {column!r} held {KIND_WORDS[fitted.kind]} in fitting and holds "
+            f"{KIND_WORDS[found]} now, so the rows cannot be put in order. Give it as it was in fitting."
         )
-    return time_values(frame, column).astype(np.float64)
+    times = fitted.dates(frame[column]) if fitted.kind == "date" else as_kind(frame[column], fitted.kind)
+    return time_values(times.to_frame(), column).astype(np.float64)
 
 
-def marks_of(encoder: Encoder, observed: Observed, times: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row's time, features and label. Equal rows are told apart by their turn.
+def marks_of(
+    encoder: Encoder, observed: Observed, times: np.ndarray, files: np.ndarray | int = 0
+) -> np.ndarray:
+    """A 64-bit hash of each row's time, features and label.
 
+    Equal rows are told apart by their turn within their file, so a row that two `files` share has one mark.
     Numbers are hashed as float32, whose digits survive a trip through a text file.
     """
     frame = observed.table.frame
@@ -79,9 +81,10 @@ def marks_of(encoder: Encoder, observed: Observed, times: np.ndarray) -> np.ndar
         text = as_text(frame[name]).fill_null("")
         hashes = {value: zlib.crc32(value.encode()) for value in text.unique()}
         marks = _mixed(marks ^ text.replace_strict(hashes, return_dtype=pl.UInt64).to_numpy())
-    order = np.argsort(marks)
+    keys = marks + np.asarray(files, np.uint64)
+    order = np.argsort(keys)
     turns = np.empty(len(marks), np.uint64)
-    turns[order] = np.arange(len(marks)) - np.searchsorted(marks[order], marks[order])
+    turns[order] = np.arange(len(marks)) - np.searchsorted(keys[order], keys[order])
     return _mixed(marks + turns)
 
 

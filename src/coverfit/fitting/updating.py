@@ -5,7 +5,10 @@ from __future__ import annotations
 import warnings
 from dataclasses import replace
 
+import numpy as np
+
 from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.fitting.checking import warn_if_unweighted
 from coverfit.fitting.ledger import MOST_REMEMBERED, marks_of, times_of
 from coverfit.fitting.model import Model
 from coverfit.fitting.observed import Observed
@@ -14,14 +17,18 @@ from coverfit.promise.rows import Rows
 from coverfit.promise.terms import Promise
 
 
-def updated(model: Model, certificate: Certificate, observed: Observed) -> Model:
-    """The model with its offsets moved by the outcomes that it has not counted before."""
+def updated(model: Model, certificate: Certificate, observed: Observed, files: np.ndarray | int = 0) -> Model:
+    """The model with its offsets moved by the outcomes that it has not counted before.
+
+    `files` numbers the file of each row, where there are several that may overlap.
+    """
     check_updatable(model.promise, certificate.time)
+    warn_if_unweighted(certificate, observed)
     assert model.history is not None and certificate.time is not None
     model.promise.check_labels(float(observed.labels.min()))
     history, encoder = model.history, model.predictor.encoder
     times = times_of(encoder, observed.table.frame, certificate.time)
-    ledger, new = history.ledger.admit(marks_of(encoder, observed, times), times)
+    ledger, new = history.ledger.admit(marks_of(encoder, observed, times, files), times)
     if early := int((times <= history.ledger.closed).sum()):
         warnings.warn(
             f"{early:,} of {len(times):,} rows are left out as too early by {certificate.time!r}: they are "

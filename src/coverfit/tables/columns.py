@@ -19,6 +19,7 @@ KIND_WORDS = {
     "empty": "no values",
 }
 TRUTHS = {"true": True, "false": False}
+OWN_OFFSET = "own"  # in place of a number of minutes: each date is read on its own clock
 
 
 def kind_of(column: pl.Series) -> str:

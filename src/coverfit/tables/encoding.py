@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from coverfit.errors import CoverfitError
-from coverfit.tables.columns import as_kind, as_text, kind_of, require_columns
+from coverfit.tables.columns import OWN_OFFSET, as_kind, as_text, kind_of, require_columns
 from coverfit.tables.features import Features
 
 MOST_COLUMNS = 20_000
@@ -36,12 +37,13 @@ class Column:
     zone: str | None = None  # the time zone whose calendar is used
     values: tuple[str | None, ...] | None = None  # the categories of codes 1, 2, ...; None if not a category
     rare_share: float = 0.0  # of the fitted rows, those with code 0
+    offset: int | str | None = None  # for dates that had offsets: that of their clock, or OWN_OFFSET
 
     def numbers(self, given: pl.Series) -> list[pl.Series]:
-        column = as_kind(given, self.kind)
         if self.kind == "date":
-            column = self._in_zone(column)
-            return [_calendar(column, part) for part in self.parts]
+            dates = self.dates(given)
+            return [_calendar(dates, part) for part in self.parts]
+        column = as_kind(given, self.kind)
         if self.kind == "time":
             return [column.to_physical() / NANOSECONDS_PER_HOUR]
         if self.kind == "duration":
@@ -57,10 +59,20 @@ class Column:
         found = text.cast(pl.Enum(list(map(str, codes))), strict=False).to_physical().cast(pl.Int32) + 1
         return np.where(text.is_null().to_numpy(), missing, found.fill_null(0).to_numpy())
 
-    def _in_zone(self, column: pl.Series) -> pl.Series:
+    def dates(self, given: pl.Series) -> pl.Series:
+        """The dates on the clock of fitting."""
+        if self.offset == OWN_OFFSET and kind_of(given) == "text":
+            given = given.cast(pl.String).str.replace(r"(:[\d.]+)(Z|[+-][\d:]+)\s*$", "${1}")
+        column = as_kind(given, "date")
         zone = _zone(column)
         if zone == self.zone or column.null_count() == len(column):
             return column
+        if isinstance(self.offset, int):
+            return column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) + timedelta(
+                minutes=self.offset
+            )
+        if self.offset == OWN_OFFSET:
+            return column.dt.replace_time_zone(None)
         if zone is None or self.zone is None:
             raise CoverfitError(
                 f"Column {self.name!r} had {_zone_words(self.zone)} in fitting and has {_zone_words(zone)} "
@@ -86,6 +98,10 @@ class Encoder:
                 for column in frame.iter_columns()
             )
         )
+
+    def with_offsets(self, offsets: Mapping[str, int | str | None]) -> Encoder:
+        """Told which clock a file's dates were put on, the encoder can put zoned dates on it too."""
+        return Encoder(tuple(replace(column, offset=offsets.get(column.name)) for column in self.fitted))
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import glob
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coverfit.errors import CoverfitError
-from coverfit.tables.columns import listed, require_columns
+from coverfit.tables.columns import listed
 
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 BATCH_ROWS = 65_536
@@ -73,17 +74,18 @@ class Parts:
         others = len(self.paths) - 1
         return str(self.paths[0]) + f" and {others:,} more file{'s' * (others > 1)}" * (others > 0)
 
-    def batches(
-        self,
-        columns: Sequence[str] | None = None,
-        pieces: Iterable[Piece] | None = None,
-        rows: int = BATCH_ROWS,
-    ) -> Iterator[pl.DataFrame]:
-        """Frames of 1 to `rows` rows with the types of `schema`, in the order of `pieces`."""
-        names = self.schema.names() if columns is None else list(columns)
-        require_columns(self.schema.names(), names, self.name)
-        rows = min(rows, max(MOST_BATCH_CELLS // max(len(names), 1), 1))
-        for path, run in groupby(self.pieces if pieces is None else pieces, lambda piece: piece.path):
+    def file_of_each_row(self) -> np.ndarray:
+        """Positions in `paths`."""
+        positions = {path: position for position, path in enumerate(self.paths)}
+        return np.repeat(
+            [positions[piece.path] for piece in self.pieces], [piece.rows for piece in self.pieces]
+        )
+
+    def batches(self, first_piece: int = 0) -> Iterator[pl.DataFrame]:
+        """Frames of 1 to `BATCH_ROWS` rows with the types of `schema`."""
+        names = self.schema.names()
+        rows = min(BATCH_ROWS, max(MOST_BATCH_CELLS // max(len(names), 1), 1))
+        for path, run in groupby(self.pieces[first_piece:], lambda piece: piece.path):
             with _opened(path) as file:
                 row_groups = [piece.row_group for piece in run]
                 for batch in file.iter_batches(rows, row_groups, names, use_threads=False):
@@ -95,7 +97,7 @@ class Parts:
         ends = list(accumulate(piece.rows for piece in self.pieces))
         first = bisect_right(ends, start)
         position = ends[first - 1] if first else 0
-        for batch in self.batches(pieces=self.pieces[first:]):
+        for batch in self.batches(first):
             if position >= stop:
                 return
             if len(inside := batch[max(start - position, 0) : stop - position]):

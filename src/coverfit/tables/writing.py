@@ -153,7 +153,8 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
     if text.str.contains(f"^{whole}$").all():
         return text.cast(pl.Int64) if text.count() else text
     if text.str.contains(rf"^{whole}([{batch.decimal}]\d+(e[+-]?\d+)?|e-\d+)?$").all():
-        return text.str.replace(",", ".").cast(pl.Float64)
+        values = text.str.replace(",", ".").cast(pl.Float64)
+        return values if _digits(values.cast(pl.String)).equals(_digits(text)) else text
     if batch.table.format == "excel":
         for dtype, pattern in (
             (pl.Date, "%Y-%m-%d"),
@@ -164,3 +165,7 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
             if values.dt.to_string(pattern).equals(text):
                 return values
     return text
+
+
+def _digits(numerals: pl.Series) -> pl.Series:
+    return numerals.str.replace_all(r"e.*|\D", "").str.strip_chars("0")

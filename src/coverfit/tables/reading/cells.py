@@ -51,3 +51,12 @@ class Cells:
 
 def blanked(text: pl.Series, spellings: list[str]) -> pl.Series:
     return text.set(text.str.to_lowercase().is_in(spellings).fill_null(False), None)
+
+
+def trimmed(column: pl.Series) -> pl.Series:
+    return column.cast(pl.String).str.strip_chars(" \t\r\n\0\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}")
+
+
+def normalized(text: pl.Series, form: Any) -> pl.Series:
+    is_ascii = text.str.len_bytes().sum() == text.str.len_chars().sum()
+    return text if is_ascii else text.str.normalize(form)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
+from coverfit.tables.columns import OWN_OFFSET
 from coverfit.tables.reading.cells import Cells
 
 MONTHS = "january february march april may june july august september october november december"
@@ -23,12 +24,27 @@ ORDERS = {
     "year-first": ("first", "middle", "last"),
 }
 LATEST_SHORT_YEAR = 68  # as in POSIX, 68 is 2068 and 69 is 1969
+MONTH_AS_YEARS = 27  # days from 1 to 28 or more, taken for years, lie so far apart
 
 
 def clock_times(cells: Cells) -> pl.Series:
     """Times of day, and null for every other cell."""
     fields = cells.text.str.to_lowercase().str.extract_groups(f"^{CLOCK}$").struct.unnest()
     return fields.select(_clock()).to_series()
+
+
+def durations(cells: Cells) -> pl.Series:
+    """Lengths of time such as 36:30, and null for every other cell."""
+    fields = cells.text.str.extract_groups(r"^(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$").struct.unnest()
+    hours, minutes, seconds = fields.cast(pl.Float64)
+    total = 3600 * hours + 60 * minutes + seconds.fill_null(0)
+    return (total * 1e6).round().cast(pl.Int64).cast(pl.Duration("us"))
+
+
+def are_packed_dates(text: pl.Series) -> bool:
+    """Whether every cell is a day in the form 20240131."""
+    days = text.str.extract(r"^((19|20)\d{6})$").str.to_date("%Y%m%d", strict=False)
+    return 0 < days.count() == text.count()
 
 
 class Dates:
@@ -59,12 +75,7 @@ class Dates:
             fitted = cells.layout.get("order")
             most = max(column.count() for column in days)
             possible = [column.name for column in days if column.count() == most]
-            # 31/01/24 could be a day of 2031. That is worth asking only if the last field varies like a day.
-            if (
-                len(possible) > 1
-                and fitted != "year-first"
-                and self.fields["last"].n_unique() <= self.fields["first"].n_unique()
-            ):
+            if len(possible) > 1 and fitted != "year-first" and self._starts_with_days():
                 possible = [name for name in possible if name != "year-first"]
             order = fitted if fitted in possible else self._only(possible)
             if fitted not in (None, order):
@@ -73,6 +84,15 @@ class Dates:
         if cells.table.options.dates or order == "year-first" or not by_day.equals(by_month):
             cells.layout["order"] = order
         return order
+
+    def _starts_with_days(self) -> bool:
+        """31/01/24 could be a day of 2031, unless the first field runs through a month and the last lags."""
+        years = self.days["year-first"].dt.year().drop_nulls().sort()
+        return (
+            len(years) > 0
+            and years[-1] - years[0] >= MONTH_AS_YEARS
+            and self.fields["last"].n_unique() <= self.fields["first"].n_unique()
+        )
 
     def _only(self, possible: list[str]) -> str:
         first, second = self.days[possible[0]], self.days[possible[-1]]
@@ -99,6 +119,8 @@ class Dates:
         if layout.get("orders_rows") and minutes.count():
             offset = layout.setdefault("offset", minutes.drop_nulls()[0])
             return _shifted(clocks, (offset - minutes).fill_null(0))
+        if minutes.count():
+            layout["offset"] = OWN_OFFSET
         return clocks
 
 

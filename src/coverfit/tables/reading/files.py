@@ -13,7 +13,7 @@ from coverfit.tables.memory import check_size
 from coverfit.tables.parts import PARQUET_SUFFIXES, Parts
 from coverfit.tables.reading.header import table_of
 from coverfit.tables.reading.sources import excel_source, text_source
-from coverfit.tables.reading.table import ReadOptions, Table
+from coverfit.tables.reading.table import NoRowsError, ReadOptions, Table
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -58,7 +58,7 @@ def _checked_parts(paths: Sequence[Path], options: ReadOptions) -> Parts:
     parts = Parts(paths)
     check_columns(parts.schema.names())
     if parts.rows == 0:
-        raise CoverfitError(f"There are no rows of data in {parts.name}.")
-    if options.skipped:
+        raise NoRowsError(f"There are no rows of data in {parts.name}.")
+    if options.skip_row and any(map(options.skipped_in, paths)):
         raise CoverfitError("--skip-row is for text files and workbooks. Filter Parquet files beforehand.")
     return parts

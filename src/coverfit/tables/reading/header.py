@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
 import statistics
 import unicodedata
 from collections import Counter
@@ -15,25 +13,20 @@ import polars as pl
 from coverfit.errors import CoverfitError
 from coverfit.tables.columns import listed
 from coverfit.tables.encoding import check_columns
+from coverfit.tables.reading.numbers import NUMBER
 from coverfit.tables.reading.sources import Source
-from coverfit.tables.reading.table import ReadOptions, Table
+from coverfit.tables.reading.table import NoRowsError, ReadOptions, Table
+from coverfit.tables.reading.totals import settle_totals
 
 SEARCHED_ROWS = 100
 CELLS_AT_ONCE = 2**18  # Python's strings take several times the room of a frame's
-NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
-TOTAL = re.compile(r"(grand |sub-?)?totals?( .*)?|sum|summe|gesamt|totale|totaal|average|mean", re.IGNORECASE)
-FOOTER_ROWS = 3
 
 Row = tuple[int, list[str]]  # its number and its cells
 
 
 def table_of(name: str, source: Source, options: ReadOptions) -> Table:
-    skipped = options.skipped
-    rows = (
-        (number, cells)
-        for number, cells in enumerate(source.rows, 1)
-        if number not in skipped and "".join(cells).strip()
-    )
+    skipped = options.skipped_in(name)
+    rows = _filled(name, source.rows, skipped)
     top = list(islice(rows, max(SEARCHED_ROWS, options.header_row or 0)))
     if not top:
         raise CoverfitError(f"{name} is empty. It needs a row of column names, and rows of data below it.")
@@ -49,7 +42,7 @@ def table_of(name: str, source: Source, options: ReadOptions) -> Table:
         )
     cells, numbers = _collect(_even(name, chain(top[start + 1 :], rows), headers, options), names)
     if cells.is_empty():
-        raise CoverfitError(f"{name} has column names in row {header_row}, but no rows of data below them.")
+        raise NoRowsError(f"{name} has column names in row {header_row}, but no rows of data below them.")
     unnamed = [column for column, header in zip(names, headers, strict=True) if not header]
     blank = [column for column in unnamed if (cells[column].str.strip_chars() == "").all()]
     table = Table(
@@ -62,6 +55,7 @@ def table_of(name: str, source: Source, options: ReadOptions) -> Table:
         plain_utf8=source.plain_utf8,
         unnamed=tuple(column for column in unnamed if column not in blank),
         notes=list(source.notes),
+        numeric=dict(zip(names, source.numeric, strict=False)),
     )
     if start:
         table.notes.append(f"Took row {header_row} as the column names, and left out the rows above it.")
@@ -74,8 +68,17 @@ def table_of(name: str, source: Source, options: ReadOptions) -> Table:
         - sum(header_row < row < numbers[-1] for row in skipped)
     ):
         table.notes.append(f"Left out {empty:,} empty row{'s' * (empty > 1)} among the data.")
-    _settle_totals(table)
+    settle_totals(table)
     return table
+
+
+def _filled(name: str, rows: Iterator[list[str]], skipped: set[int]) -> Iterator[Row]:
+    number = 0
+    for number, cells in enumerate(rows, 1):
+        if number not in skipped and "".join(cells).strip():
+            yield number, cells
+    if max(skipped, default=0) > number:
+        raise CoverfitError(f"{name} ends at row {number}, and has no row {max(skipped)}. Check --skip-row.")
 
 
 def _header_position(name: str, top: list[Row], options: ReadOptions) -> int:
@@ -92,7 +95,7 @@ def _header_position(name: str, top: list[Row], options: ReadOptions) -> int:
     for position in wide[1:]:
         # Words, with numbers below them, outrank a row that is narrower or set apart by an empty row.
         heads_numbers = wordy[position] and not all(wordy[position : position + 2])
-        apart = numbers[position] - 1 not in (numbers[position - 1], *options.skipped)
+        apart = numbers[position] - 1 not in (numbers[position - 1], *options.skipped_in(name))
         if (
             heads_numbers
             and (apart or len(filled[position]) > len(filled[start]))
@@ -139,42 +142,3 @@ def _collect(rows: Iterator[Row], names: list[str]) -> tuple[pl.DataFrame, pl.Se
         frames.append(pl.DataFrame([cells for _, cells in chunk], schema, orient="row"))
         numbers.append(pl.Series([number for number, _ in chunk], dtype=pl.Int64))
     return pl.concat(frames), numbers
-
-
-def _settle_totals(table: Table) -> None:
-    height = table.cells.height
-    if table.options.total_row == "keep":
-        return
-    last_rows = range(max(height - FOOTER_ROWS, 1), height)
-    totals = [position for position in last_rows if _is_labelled_total(table.cells, position)]
-    if not totals and _ends_with_sums(table.cells):
-        totals = [height - 1]
-    if totals and table.options.total_row is None:
-        shown = listed([cell for cell in table.cells.row(totals[0]) if cell.strip()], most=3)
-        raise CoverfitError(
-            f"{table.place(totals[0])} looks like a total, not data: {shown}. "
-            "Leave it out with --total-row drop, or use it with --total-row keep."
-        )
-    if totals:
-        table.notes.append(f"Left out the total in row {', '.join(map(str, table.rows.gather(totals)))}.")
-        kept = ~pl.int_range(height, eager=True).is_in(totals)
-        table.cells, table.rows = table.cells.filter(kept), table.rows.filter(kept)
-
-
-def _is_labelled_total(cells: pl.DataFrame, position: int) -> bool:
-    """A word such as 'Total' opens the row, and is not an ordinary value of its column."""
-    column, cell = next(
-        (name, cell) for name, cell in cells.row(position, named=True).items() if cell.strip()
-    )
-    return bool(TOTAL.fullmatch(cell.strip(" :"))) and (cells[column] == cell).sum() == 1
-
-
-def _ends_with_sums(cells: pl.DataFrame) -> bool:
-    sums = 0
-    for column in cells:
-        if NUMBER.fullmatch(column[-1]):
-            values = column.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
-            above, last = values.head(-1), values[-1]
-            sums += bool(last and (above != 0).sum() >= 5 and math.isclose(above.sum(), last, rel_tol=1e-6))
-    # One column may add up by chance, so it counts only in a row with gaps.
-    return sums >= (1 if "" in cells.row(-1) else 2)

@@ -1,14 +1,15 @@
 """Cells to typed columns, and the layout that lets a later file be read in the same way.
 
-A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, and
-under `columns` each column's `kind`, with its `unit`, `order` of day and month, time `zone` or `offset`,
-whether it `orders_rows`, and the `words` that look missing but are categories.
+A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, the name
+of the `weight` column, and under `columns` each column's `kind`, with its `unit` (null for none), `order` of
+day and month, time `zone` or `offset`, whether it `orders_rows`, and the `words` that look missing but are
+categories.
 """
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import polars as pl
@@ -16,9 +17,10 @@ import polars as pl
 from coverfit.errors import CoverfitError
 from coverfit.tables.columns import TRUTHS, as_text, kind_of
 from coverfit.tables.encoding import Encoder
-from coverfit.tables.reading.cells import MISSING, MISSING_UNLESS_TEXT, Cells, blanked
-from coverfit.tables.reading.dates import Dates, clock_times
-from coverfit.tables.reading.numbers import Numerals, first_code
+from coverfit.tables.reading.categories import as_fitted, categories
+from coverfit.tables.reading.cells import MISSING, MISSING_UNLESS_TEXT, Cells, blanked, normalized, trimmed
+from coverfit.tables.reading.dates import Dates, are_packed_dates, clock_times, durations
+from coverfit.tables.reading.numbers import Marks, Numerals, first_code
 from coverfit.tables.reading.table import Table
 
 Layout = dict[str, Any]
@@ -26,13 +28,19 @@ SAMPLE_CELLS = 1000  # enough to see what most of a column is; every cell is che
 NOTABLE_SHARE = 0.1  # of numbers in a column of text
 
 
-def fitted_layout(encoder: Encoder, saved: Layout | None) -> Layout:
-    """A model's layout. One fitted in Python has saved none, and is read by its encoder's kinds."""
+def fitted_layout(
+    encoder: Encoder, saved: Layout | None, groups: Mapping[str, Sequence[str]] | None = None
+) -> Layout:
+    """A model's layout, with the `values` of its categories and groups.
+
+    One fitted in Python has saved none, and is read by its encoder's kinds.
+    """
     saved = saved or {}
     columns = dict(saved.get("columns", {}))
     for column in encoder.fitted:
-        words = [value for value in column.values or () if value and value.lower() in MISSING]
-        known = {"kind": column.kind, "zone": column.zone, "words": words}
+        values = [*filter(None, column.values or ()), *(groups or {}).get(column.name, ())]
+        words = [value for value in values if value.lower() in MISSING]
+        known = {"kind": column.kind, "zone": column.zone, "unit": None, "words": words, "values": values}
         columns[column.name] = known | columns.get(column.name, {})
     return saved | {"columns": columns}
 
@@ -49,28 +57,40 @@ def typed(table: Table, names: Sequence[str], layout: Layout) -> tuple[pl.DataFr
     columns = {name: _column(table, table.cells[headers[name]], layouts[name], missing) for name in names}
 
     # Numbers are finished last, since one column's 1,5 settles what another's 1,234 means.
-    numerals = {name: column for name, column in columns.items() if isinstance(column, Numerals)}
-    proven = {column.proven_mark() for column in numerals.values()} - {None}
-    if not proven and layout.get("separator") == table.separator:
-        proven = {layout.get("decimal")}
-    likely_mark = table.options.decimal or (proven.pop() if len(proven) == 1 else None)
+    marks = Marks.of(table, [column for column in columns.values() if isinstance(column, Numerals)], layout)
     frame = pl.DataFrame(
         {
-            name: column.read(likely_mark) if isinstance(column, Numerals) else column
+            name: column.read(marks, missing) if isinstance(column, Numerals) else column
             for name, column in columns.items()
         }
     )
-    return frame, {
+    return frame, layout | {
         "separator": table.separator,
-        "decimal": likely_mark,
+        "decimal": marks.likely,
         "missing": missing,
-        "columns": layouts,
+        "columns": {name: {"unit": None} | found for name, found in layouts.items()},
     }
 
 
+def dates_among(table: Table, names: Sequence[str], layout: Layout) -> Iterator[pl.Series]:
+    """Those of the columns that hold dates. No fit needs them, so an unclear one gets only a note."""
+    for name in names:
+        given = table.cells[name]
+        if given.dtype in (pl.Date, pl.Datetime):
+            yield given
+        elif given.dtype == pl.String:
+            sample = blanked(trimmed(given.head(SAMPLE_CELLS)), MISSING)
+            if not Dates(Cells(table, sample, {}, False)).are_dates():
+                continue
+            try:
+                yield typed(table, [name], layout | {"columns": {name: {"kind": "date"}}})[0].to_series()
+            except CoverfitError as error:
+                table.notes.append(f"The dates in {name!r} are not used. {error}")
+
+
 def _apply_chosen_kinds(table: Table, headers: dict[str, str], layouts: dict[str, Layout]) -> None:
-    chosen = {table.find(name): "text" for name in table.options.text}
-    for header in map(table.find, table.options.number):
+    chosen = dict.fromkeys(table.find_all(table.options.text), "text")
+    for header in table.find_all(table.options.number):
         if chosen.setdefault(header, "number") != "number":
             raise CoverfitError(f"--text and --number both name {header!r}. Keep one of them.")
     for name, header in headers.items():
@@ -82,18 +102,18 @@ def _apply_chosen_kinds(table: Table, headers: dict[str, str], layouts: dict[str
 
 def _column(table: Table, given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series | Numerals:
     kind = layout.get("kind")
-    is_parsed = kind in ("number", "boolean", "date", "time", "duration") or layout.get("orders_rows")
-    if table.format == "parquet" and not (is_parsed and kind_of(given) == "text"):
+    if table.format == "parquet" and not _needs_parsing(given, layout):
         return _already_typed(given, layout, missing)
-    trimmed = given.cast(pl.String).str.strip_chars(" \t\r\n\0\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}")
-    trimmed = blanked(trimmed, ["", *(spelling.strip().lower() for spelling in missing)])
+    text = blanked(trimmed(given), ["", *(spelling.strip().lower() for spelling in missing)])
     if kind in ("text", "empty"):
-        return _categories(trimmed, layout)
-    plain = blanked(_normalized(trimmed, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
+        read = categories(text, layout)
+        return as_fitted(given, read, layout["values"]) if layout.get("values") else read
+    plain = blanked(normalized(text, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
     cells = Cells(table, plain, layout, may_be_text=kind is None and not layout.get("orders_rows"))
-    kind = layout["kind"] = kind or _infer_kind(cells, trimmed)
+    kind = layout["kind"] = kind or _infer_kind(cells, text)
     if kind == "number":
-        return Numerals(cells)
+        numeric = table.numeric.get(given.name)
+        return Numerals(cells, None if numeric is None else numeric.gather(table.rows - 1))
     if kind == "date":
         return Dates(cells).read()
     if kind == "time":
@@ -101,15 +121,23 @@ def _column(table: Table, given: pl.Series, layout: Layout, missing: list[str]) 
     if kind == "boolean":
         return cells.checked(_truths(plain, TRUTHS | {"1": True, "0": False}), "true or false")
     if kind == "duration":
-        raise CoverfitError(
-            f"The model needs durations in {given.name!r}, which only Parquet files can hold."
-        )
-    return _categories(trimmed, layout, cells)
+        return cells.checked(durations(cells), "a duration such as 36:30")
+    return categories(text, layout, cells)
+
+
+def _needs_parsing(given: pl.Series, layout: Layout) -> bool:
+    """Whether a Parquet column holds its values in another type than their own."""
+    kind, orders_rows = layout.get("kind"), bool(layout.get("orders_rows"))
+    if given.dtype.is_integer():
+        return orders_rows and kind != "number" and are_packed_dates(given.cast(pl.String))
+    return kind_of(given) == "text" and (orders_rows or kind not in (None, "text", "empty"))
 
 
 def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series:
     if missing:
-        given = pl.select(pl.when(~as_text(given).is_in(missing)).then(given)).to_series()
+        numbers = as_text(pl.Series(missing).cast(pl.Float64, strict=False)).drop_nulls()
+        spellings = [*missing, *numbers] if given.dtype.is_numeric() else missing
+        given = pl.select(pl.when(~as_text(given).is_in(spellings)).then(given)).to_series()
     if kind_of(given) == "date" and "kind" not in layout:
         layout["zone"] = getattr(given.dtype, "time_zone", None)
     if layout.setdefault("kind", kind_of(given)) != "text":
@@ -120,10 +148,12 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
     return text
 
 
-def _infer_kind(cells: Cells, trimmed: pl.Series) -> str:
+def _infer_kind(cells: Cells, text: pl.Series) -> str:
     present = cells.text.drop_nulls()
     if present.is_empty():
-        return "text" if blanked(trimmed, MISSING).count() else "empty"
+        return "text" if blanked(text, MISSING).count() else "empty"
+    if cells.layout.get("orders_rows") and are_packed_dates(present):
+        return "date"
     sample = Cells(cells.table, present.gather_every(len(present) // SAMPLE_CELLS + 1), {}, True)
     numerals = Numerals(sample).readable_somehow()
     if sample.are_mostly(numerals):
@@ -133,6 +163,8 @@ def _infer_kind(cells: Cells, trimmed: pl.Series) -> str:
         return "number" if code is None else "text"
     if Dates(sample).are_dates():
         return "date"
+    if sample.are_mostly(durations(sample).is_not_null()) and (durations(cells) > timedelta(days=1)).any():
+        return "duration"
     if sample.are_mostly(clock_times(sample).is_not_null()):
         return "time"
     if _truths(present, TRUTHS).null_count() == 0:
@@ -147,26 +179,3 @@ def _infer_kind(cells: Cells, trimmed: pl.Series) -> str:
 
 def _truths(text: pl.Series, spellings: dict[str, bool]) -> pl.Series:
     return text.str.to_lowercase().replace_strict(spellings, default=None, return_dtype=pl.Boolean)
-
-
-def _categories(trimmed: pl.Series, layout: Layout, new: Cells | None = None) -> pl.Series:
-    """`new` is given when the column is first seen, so that its oddities are told once."""
-    text = _normalized(trimmed, "NFC")
-    values = text.drop_nulls().unique().sort()
-    if "words" not in layout:
-        # Among codes of two capitals, NA is Namibia or North America.
-        are_codes = len(values) > 1 and values.str.contains("^[A-Z]{2}$").all()
-        layout["words"] = ["NA"] if are_codes else []
-    absent = values.filter(values.str.to_lowercase().is_in(MISSING) & ~values.is_in(layout["words"]))
-    alike = values.filter(
-        values.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".").is_duplicated()
-    )
-    if new is not None and len(alike := alike.filter(~alike.is_in(absent.to_list()))) > 1:
-        first, second = sorted(alike, key=lambda value: unicodedata.normalize("NFKC", value).lower())[:2]
-        new.note(f"has both {first!r} and {second!r}, which count as different categories.")
-    return text.replace(absent.to_list(), None) if len(absent) else text
-
-
-def _normalized(text: pl.Series, form: Any) -> pl.Series:
-    is_ascii = text.str.len_bytes().sum() == text.str.len_chars().sum()
-    return text if is_ascii else text.str.normalize(form)

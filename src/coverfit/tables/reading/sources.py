@@ -10,6 +10,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
@@ -37,6 +38,7 @@ class Source:
     separator: str | None = None
     plain_utf8: bool = False
     notes: tuple[str, ...] = ()
+    numeric: tuple[pl.Series, ...] = ()  # per column of a sheet: which cells are numbers, not text
 
 
 def text_source(path: Path, options: ReadOptions) -> Source:
@@ -126,6 +128,8 @@ def excel_source(path: Path, options: ReadOptions) -> Source:
         book = fastexcel.read_excel(path)
         name = _sheet_name(path, book, options)
         cells = _sheet_cells(book, name)
+        # Read as floats, the text "5.000" would pass for a number. As a truth value, no text does.
+        truths = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="boolean").to_polars()
     except (fastexcel.FastExcelError, zipfile.BadZipFile) as error:
         raise CoverfitError(
             f"Cannot read {path} as a workbook ({str(error).splitlines()[0]}). "
@@ -133,7 +137,11 @@ def excel_source(path: Path, options: ReadOptions) -> Source:
         ) from error
     others = [other for other in book.sheet_names if other != name]
     notes = (f"Read the sheet {name!r}, not {listed(others)}; --sheet changes that.",)
-    return Source(map(list, cells.iter_rows()), notes=notes if others and not options.sheet else ())
+    return Source(
+        map(list, cells.iter_rows()),
+        notes=notes if others and not options.sheet else (),
+        numeric=tuple(column.is_not_null() for column in truths),
+    )
 
 
 def _sheet_name(path: Path, book: fastexcel.ExcelReader, options: ReadOptions) -> str:
@@ -173,7 +181,21 @@ def _sheet_cells(book: fastexcel.ExcelReader, name: str) -> pl.DataFrame:
 def _cell_text(text: pl.Series, numbers: pl.Series) -> pl.Series:
     # As text, the library rounds numbers to nine decimals, and puts a time of day on the calendar's day 0.
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
-    text = numbers.cast(pl.String).zip_with(rounded, text).fill_null("").str.strip_prefix("1899-12-31 ")
+    text = _with_durations(numbers.cast(pl.String).zip_with(rounded, text).fill_null(""))
+    text = text.str.strip_prefix("1899-12-31 ")
     if text.str.contains(r"^\d{4}-\d\d-\d\d ").sum() == text.str.ends_with(" 00:00:00").sum():
         return text.str.strip_suffix(" 00:00:00")
     return text
+
+
+def _with_durations(text: pl.Series) -> pl.Series:
+    """The library gives 36:00 as noon of the calendar's first day."""
+    if not text.str.starts_with("1900-").any():
+        return text
+    moments = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
+    if (moments.dt.year() > 1900).any():
+        return text
+    # Excel's calendar has a 29 February 1900.
+    leap_day = (moments >= datetime(1900, 3, 1)).cast(pl.Int64)
+    hours = (moments - datetime(1899, 12, 31)).dt.total_hours() + 24 * leap_day
+    return (hours.cast(pl.String) + moments.dt.to_string(":%M:%S%.f")).fill_null(text)

@@ -6,11 +6,16 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import polars as pl
 
 from coverfit.errors import CoverfitError
 from coverfit.tables.columns import listed, suggestion
+
+
+class NoRowsError(CoverfitError):
+    """A file is sound, but has no rows to work on."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class ReadOptions:
     separator: str | None = None
     sheet: str | None = None
     header_row: int | None = None
-    skip_row: Sequence[str] = ()  # row numbers, each after the `row_prefix` of its file
+    skip_row: Sequence[str] = ()  # "2" for a row of the main file, or "test.csv:2"
     total_row: str | None = None  # "drop" or "keep"
     decimal: str | None = None
     dates: str | None = None  # "day-first", "month-first" or "year-first"
@@ -30,10 +35,13 @@ class ReadOptions:
     number: Sequence[str] = ()
     row_prefix: str = ""  # "test.csv:" for a command's second file
 
-    @property
-    def skipped(self) -> set[int]:
+    def skipped_in(self, path: str | Path) -> set[int]:
         places = (place.rpartition(":") for place in self.skip_row)
-        return {int(row) for name, colon, row in places if name + colon == self.row_prefix}
+        return {
+            int(row)
+            for name, _, row in places
+            if (Path(name).resolve() == Path(path).resolve() if name else not self.row_prefix)
+        }
 
     def skipping(self, row: int) -> str:
         """The option that leaves out `row`."""
@@ -51,9 +59,15 @@ class Table:
     plain_utf8: bool = True  # False where a spreadsheet program is the likely reader
     unnamed: tuple[str, ...] = ()  # columns without a header, such as a saved row index
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
+    numeric: dict[str, pl.Series] = field(default_factory=dict)  # per column of a sheet: its true numbers
 
     def find(self, name: str) -> str:
         return find_column(name, self.cells.columns, self.name)
+
+    def find_all(self, texts: Sequence[str] | None) -> list[str]:
+        """Columns from repeated options and comma lists. A comma may also be part of a header."""
+        lists = ([text] if text in self.cells.columns else text.split(",") for text in texts or ())
+        return list(dict.fromkeys(self.find(name) for names in lists for name in names if name.strip()))
 
     def place(self, position: int) -> str:
         return f"{self.name}, row {self.rows[position]}"
