@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from coverfit.promise.terms import percent
+from coverfit.studies.aligning import aligned
 
 # A stub at either end, with under this part of the usual rows, says too little to be named the worst.
 STUB = 0.25
@@ -112,8 +113,7 @@ def _table(share: float, stretches: list[Stretch]) -> list[str]:
         ]
         for part in stretches
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
+    return aligned(cells, str.rjust)
 
 
 def _figure(loss: float) -> str:

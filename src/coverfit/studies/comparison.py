@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from coverfit.evaluation.numbers import amount, share_text
 from coverfit.evaluation.summary import loss_words
 from coverfit.promise.terms import Promise, percent
 from coverfit.promise.wording import join, sentence
+from coverfit.studies.aligning import aligned
 from coverfit.studies.contest import OURS, Contest, Score
 
 PHRASES = {
@@ -126,10 +126,10 @@ class Comparison:
     def __repr__(self) -> str:
         lines = [f"Promise: {sentence(self.promise)}", self.setting]
         for contest in self.promised:
-            lines += ["", f"{self.heading(contest)}:", *_aligned(self.methods_table(contest))]
+            lines += ["", f"{self.heading(contest)}:", *_indented(self.methods_table(contest))]
             lines += [*self.notes(contest), self.conclusion(contest)]
         if len(self.contests) > 1 or self.skipped:
-            lines += ["", "What each share costs:", *_aligned(self.costs_table()), *self.costs_notes()]
+            lines += ["", "What each share costs:", *_indented(self.costs_table()), *self.costs_notes()]
         return "\n".join(lines)
 
 
@@ -154,6 +154,5 @@ def _part(fraction: float) -> str:
     return f"{fraction:.1%}" if fraction < 0.0995 or 0.99 < fraction < 1 else f"{fraction:,.0%}"
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+def _indented(table: Cells) -> list[str]:
+    return [f"  {line}" for line in aligned(table, str.ljust)]
