@@ -29,6 +29,7 @@ TITLES = {
 }
 SQUARED_ONLY = ("implicit", "cooper", "alternating")
 FEWEST_GROUP_ROWS = 30
+MARKER = "<!-- tables -->"  # a page has two, and the tables go between them
 
 
 class Summary:
@@ -79,7 +80,15 @@ class Summary:
             yield [title, *(number(geometric(self.to_best(method, loss))) for loss in LOSSES)]
 
     def sets(self) -> Iterator[list[str]]:
-        yield ["Set", "Squared", "Padding", "Interval width", "Coverage", "Fit time, s", "Baselines' time, s"]
+        yield [
+            "Set",
+            "Squared",
+            "Padding",
+            "Width to MAPIE's quantiles",
+            "Coverage",
+            "Fit time, s",
+            "Baselines' time, s",
+        ]
         widths = ratios(self.runs("auto-interval", "width"), self.runs("mapie-quantiles", "width"))
         losses = [*(self.to_best("auto-{loss}", loss) for loss in LOSSES), widths]
         times = [self.runs("auto-squared", "seconds"), self.joined(BASELINES, "seconds", sum)]
@@ -168,6 +177,24 @@ class Summary:
             )
             yield [f"{sizes[0]['rows']:,}", number(float(seconds), 1), number(peak)]
 
+    def markdown(self) -> str:
+        tables = {
+            "Methods": self.methods,
+            "Comparisons": self.comparisons,
+            "The default on each set": self.sets,
+            "Coverage": self.coverages,
+            "Groups": self.groups,
+            "Size": self.growth,
+            "Ablation": self.ablation,
+        }
+        lines = []
+        for title, table in tables.items():
+            header, *rows = table()
+            if rows:
+                cells = [header, ["---"] * len(header), *rows]
+                lines += [f"## {title}", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+        return "\n".join(lines)
+
     def draw(self, path: Path) -> None:
         figure = Figure(figsize=(9, 4), layout="constrained")
         for axes, loss in zip(figure.subplots(1, 2, sharey=True), LOSSES, strict=True):
@@ -220,23 +247,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--chart", type=Path, help="where to write the chart, such as docs/benchmarks.png")
+    parser.add_argument("--page", type=Path, help="a page to put the tables in, such as docs/benchmarks.md")
     arguments = parser.parse_args()
     summary = Summary(read_results(arguments.results))
     if not summary.results:
         parser.error(f"{arguments.results} holds no results. Run python -m benchmarks.losses first.")
-    for table in (
-        summary.methods,
-        summary.comparisons,
-        summary.sets,
-        summary.coverages,
-        summary.groups,
-        summary.growth,
-        summary.ablation,
-    ):
-        header, *rows = table()
-        for cells in [header, ["---"] * len(header), *rows]:
-            print(f"| {' | '.join(cells)} |")
-        print()
+    print(summary.markdown())
+    if arguments.page:
+        before, _, after = arguments.page.read_text().split(MARKER)
+        arguments.page.write_text(f"{before}{MARKER}\n\n{summary.markdown()}\n{MARKER}{after}")
     if arguments.chart:
         summary.draw(arguments.chart)
 
