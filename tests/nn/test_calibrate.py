@@ -108,9 +108,7 @@ def test_alternation_ends_at_its_best_feasible_point(rows, side, count):
     assert errors.square().mean() == pytest.approx(result.loss)
     assert result.loss == min(entry.loss for entry in result.history if entry.feasible)
     assert not model.training
-    # Each rate follows the last distance.
-    largest = max(result.distances[:2])
-    assert result.history[2].learning_rate == pytest.approx(0.05 * result.distances[1] / largest)
+    assert result.history[1].learning_rate == pytest.approx(2.5 * result.distances[0] / 4**0.5 / 60)
 
 
 def test_alternation_raises_when_no_point_is_feasible():

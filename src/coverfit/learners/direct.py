@@ -144,7 +144,7 @@ def _alternate(module: torch.nn.Module, rows: Batch, task: Task, budget: Budget)
             loader,
             cover=task.shares[0],
             side=task.promise.side,
-            tolerance=max(1, total // 200),
+            tolerance=total // 500,
             learning_rate=budget.learning_rate,
             max_iterations=100,
             rounds=ROUNDS,

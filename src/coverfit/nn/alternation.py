@@ -19,11 +19,14 @@ from coverfit.promise.ranks import rank
 from coverfit.promise.terms import Promise
 
 
+_REACH = 2.5  # how far `P_M` can travel in a round, in distances between the two points
+
+
 class Round(NamedTuple):
     """One application of `P_M`, then `P_C`."""
 
     distance: float  # between the weights after `P_M` and after `P_C`: the paper's Figure 1
-    learning_rate: float
+    learning_rate: float  # of `P_M`
     minimum_loss: float  # after `P_M`
     loss: float  # after `P_C`
     covered: int
@@ -85,11 +88,11 @@ def alternate(
     with keeping_modes(model):
         scheme = _Scheme(model, loss, loader, promise)
         history: list[Round] = []
-        best, best_weights, rate = None, {}, learning_rate
+        best, best_weights, rate, count_rate = None, {}, learning_rate, learning_rate
         for index in range(rounds):
             scheme.minimise_loss(rate, steps if index else 5 * steps)
             minimum, minimum_loss = scheme.weights(), scheme.measure()[1]
-            covered, value = scheme.meet_count(rate, tolerance, max_iterations)
+            covered, value = scheme.meet_count(count_rate, tolerance, max_iterations)
             distance = float((scheme.weights() - minimum).norm())
             feasible = abs(covered - scheme.required) <= tolerance
             history.append(Round(distance, rate, minimum_loss, value, covered, feasible))
@@ -100,7 +103,9 @@ def alternate(
             if feasible and distance == 0:  # a minimum that keeps the count: both operators stand still
                 break
             if feasible:
-                rate = learning_rate * distance / max(entry.distance for entry in history)
+                # An Adam step moves each weight by about the rate, so this rate would cover the distance.
+                crossing = distance / len(minimum) ** 0.5
+                rate, count_rate = min(rate, _REACH * crossing / steps), min(count_rate, crossing / 4)
     if best is None:
         raise InfeasibleError(
             f"No round covered {scheme.required} rows to within {tolerance}; the last covered {covered}. "
