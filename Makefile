@@ -25,6 +25,6 @@ $(BIN)/python:
 	$(INSTALL) .
 	touch $@
 
-.venv/.dev .venv/.benchmarks: .venv/.%: pyproject.toml requirements.lock | $(BIN)/python
-	$(INSTALL) ".[$*]"
+.venv/.dev: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) ".[dev]"
 	touch $@

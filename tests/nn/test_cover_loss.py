@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -119,26 +120,28 @@ def test_a_step_reads_nothing_back_from_the_device():
     assert prediction.grad.is_meta
 
 
-def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu():
-    prediction, label, groups = (
-        torch.randn(64, 2, requires_grad=True),
-        torch.randn(64, 2),
-        torch.arange(64) % 3,
-    )
+@pytest.mark.parametrize("side", ["upper", "both"])
+def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu(monkeypatch, side):
+    prediction = torch.randn(64, 2, requires_grad=True)
+    label, groups = torch.randn(64, 2 if side == "upper" else 1), torch.arange(64) % 3
     gradients = []
-    for on_host in (True, False):
-        criterion = CoverLoss(nn.MSELoss(), groups=3)
-        criterion(prediction, label, groups)
-        state = criterion.running.state
-        if not on_host:
-            state.on_host = False
-            state.allowed, state.tail, state.memory = map(
-                torch.tensor, (state.allowed, state.tail, state.memory)
-            )
+    for devices in (("cpu",), ()):
+        monkeypatch.setattr("coverfit.nn.running._HOST_DEVICES", devices)
+        criterion = CoverLoss(nn.MSELoss(), side=side, groups=3)
         gradients += [
             torch.autograd.grad(criterion(prediction, label, groups), prediction)[0] for _ in range(3)
         ]
     assert torch.allclose(torch.stack(gradients[:3]), torch.stack(gradients[3:]), atol=1e-6)
+
+
+def test_a_copy_learns_on_its_own():
+    criterion, prediction, label = CoverLoss(), torch.randn(64, requires_grad=True), torch.randn(64)
+    criterion(prediction, label).backward()
+    twin = copy.deepcopy(criterion)
+    twin(prediction, label + 1).backward()
+    assert not torch.equal(twin.running.statistics, criterion.running.statistics)
+    criterion(prediction, label + 1).backward()
+    assert torch.equal(twin.running.statistics, criterion.running.statistics)
 
 
 def test_an_overflowing_batch_does_not_poison_the_state():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,6 @@ from coverfit.nn.losses import check_finite, loss_name
 from coverfit.promise.bounds import covers
 from coverfit.promise.ranks import rank
 from coverfit.promise.terms import Promise
-
 
 _REACH = 2.5  # how far `P_M` can travel in a round, in distances between the two points
 
@@ -129,7 +129,10 @@ class _Scheme:
             raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
         shares = promise.shares_among(self.rows)
         self.required = rank(self.rows, shares[0], "training")
-        self.name, self.loss = loss_name(loss, promise.side), shapes.batch_loss(loss, promise.side, shares)
+        self.name, self.loss = (
+            loss_name(loss, promise.side),
+            partial(shapes.batch_loss, loss, promise.side, shares),
+        )
         self.batches = _endless(loader if next(iter(loader), None) is not None else self.all_rows)
 
     def minimise_loss(self, learning_rate: float, steps: int) -> None:
@@ -168,9 +171,9 @@ class _Scheme:
         self.model.eval()
         covered, total = 0, torch.zeros((), dtype=torch.float64)
         for batch in self.all_rows:
-            bounds, labels, shape = self._predict(batch)
-            covered += int(covers(self.promise, _array(bounds), _array(labels[:, 0])).sum())
-            total += self.loss(bounds, labels, shape).cpu() * len(labels)
+            bounds, labels = self._predict(batch)
+            covered += int(covers(self.promise, _array(bounds), _array(labels.flatten())).sum())
+            total += self.loss(bounds, labels).cpu() * len(bounds)
         check_finite(total, self.name)
         return covered, float(total) / self.rows
 
@@ -185,12 +188,12 @@ class _Scheme:
         )
         return float(slopes.square().mean().sqrt()) or 1.0
 
-    def _predict(self, batch: Any) -> tuple[Tensor, Tensor, torch.Size]:
+    def _predict(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, label, _ = unpacked(batch)
         bounds, labels = shapes.aligned(self.model(like_model(inputs, self.model)), label, 1, 1)
         if labels.shape[1] > 1:
             raise CoverfitError("The alternating scheme fits one label a row. For several, use CoverLoss.")
-        return bounds, labels.to(bounds.device), label.shape
+        return bounds, label.to(bounds.device)
 
 
 def _endless(loader: Iterable[Any]) -> Iterator[Any]:

@@ -45,28 +45,29 @@ class CoverLoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_choice("side", side, SIGNS)
-        self.shares, self.side, self.groups = (
-            listed_shares(cover, repeats=True),
-            side,
-            check_group_count(groups),
-        )
-        self.loss, self.name = loss, loss_name(loss, side)
-        self.running = RunningOffset(self.shares, self.groups or 1)
+        self.shares, self.side = listed_shares(cover, repeats=True), side
+        self.loss, self.name, self.groups = loss, loss_name(loss, side), check_group_count(groups)
+        self.running = RunningOffset(self.shares, side, self.groups or 1)
 
     def forward(self, prediction: Tensor, label: Tensor, groups: Tensor | None = None) -> Tensor:
-        bounds, labels = shapes.aligned(prediction, label, len(SIGNS[self.side]), len(self.shares))
+        ends, running = len(SIGNS[self.side]), self.running
+        rows, outputs = shapes.layout(prediction, label, ends, len(self.shares))
+        # Every view is one more node in the graph, so keep to the label's shape where that will do.
+        shape = label.shape if label.ndim and prediction.numel() == label.numel() else (rows, ends, outputs)
+        bounds = prediction if prediction.shape == shape else prediction.reshape(shape)
         # Half precision cannot hold the running means.
         bounds = bounds.float() if bounds.element_size() < 4 else bounds
+        label = label.float() if label.element_size() < 4 else label
         # Reading a value back would stall a GPU, so there only the first batch is checked.
-        checked = bounds.device.type == "cpu" or self.running.statistics is None
-        groups = group_numbers(groups, self.groups, len(labels), checked=checked)
-        if checked and self.name == "relative" and labels.min() <= 0:
+        checked = bounds.is_cpu or running.state is None
+        groups = group_numbers(groups, self.groups, rows, checked=checked)
+        if checked and self.name == "relative" and label.min() <= 0:
             raise CoverfitError("loss='relative' divides by the label, so labels must be positive.")
-        offsets = self.running(shapes.needs(bounds, labels, self.side), groups)
-        loss = shapes.batch_loss(self.loss, self.side, self.shares)
-        value = loss(shapes.moved(bounds, offsets, self.side), labels, label.shape)
+        value = shapes.batch_loss(
+            self.loss, self.side, self.shares, running.forward(bounds, label, groups), label
+        )
         if checked and not math.isfinite(value.item()):
-            for what, values in (("labels", labels), ("predictions", bounds)):
+            for what, values in (("labels", label), ("predictions", bounds)):
                 if not values.isfinite().all():
                     raise CoverfitError(
                         f"Some {what} are NaN or infinite. Check the batch and the learning rate."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class Objective:
                 totals = torch.zeros_like(table).index_add(0, index, kernel)
                 table = table.index_add(0, index, kernel / totals[index] * (needs - values))
             per_column.append(table[index])
-        return _largest(per_column)
+        return reduce(torch.maximum, per_column)
 
     def judge(self, raw: Tensor, batch: Batch) -> Judgement:
         """The loss once the count is kept on these rows: what the best iterate is chosen by."""
@@ -112,7 +113,9 @@ class Descent:
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), eps=1e-12, fused=True)
         counts = [] if group_counts is None else group_counts or [1]
-        self.running = torch.nn.ModuleList(RunningOffset(objective.shares, count) for count in counts)
+        self.running = torch.nn.ModuleList(
+            RunningOffset(objective.shares, objective.promise.side, count) for count in counts
+        )
         self.best, self.least_loss = copied(module), math.inf
         promise = objective.promise
         self.forecasts = promise.holds_on == "new"
@@ -179,22 +182,20 @@ class Descent:
 
     def _constrained(self, raw: Tensor, batch: Batch, fraction: float) -> Tensor:
         promise = self.objective.promise
-        needs = shapes.needs(raw, batch.labels[:, None], promise.side)
         if self.running:
-            columns = zip(self.running, batch.groups.unbind(1) or [None], strict=True)
-            offsets = _largest([running(needs, codes, batch.weights) for running, codes in columns])
+            # Each step serves the next `by` column. The pull draws every column's offsets to 0 alike.
+            column = self.done % len(self.running)
+            codes = batch.groups[:, column] if promise.by else None
+            bounds = self.running[column](raw, batch.labels, codes, batch.weights)
         else:
             shrink = 1 if self.forecasts else (_FINAL_BANDWIDTH / BANDWIDTH) ** fraction
             if (self.done - self.warm_steps) % 50 == 0:
                 self._far = self.objective.judge(raw.detach(), batch).far
+            needs = shapes.needs(raw, batch.labels[:, None], promise.side)
             offsets = self.objective.exact_offsets(needs, batch, self._far, BANDWIDTH * shrink)
-        bounds = shapes.moved(raw, offsets, promise.side)
+            bounds = shapes.moved(raw, offsets, promise.side)
         value = self.objective.loss.mean(bounds, batch.labels, batch.weights).sum()
         if self.median is None:
             return value
         shortfall = (promise.signs[0] * (self.median(*batch.inputs) - bounds)).relu()
         return value + (shortfall.mean(0) * self.floored).sum()
-
-
-def _largest(offsets: list[Tensor]) -> Tensor:
-    return offsets[0] if len(offsets) == 1 else torch.stack(offsets).amax(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,7 +18,8 @@ from coverfit.learners.task import Sample, Task
 from coverfit.nn import team
 from coverfit.nn.implicit import Batch, Descent, Objective
 
-BATCH_SIZE = 1024  # in each process
+BATCH_SIZES = (1024, 4096)  # in each process; larger ones spread the cost of an all-reduce
+AMPLE_STEPS = 600  # an epoch keeps this many steps as the batch grows
 ROWS_TO_SEE = 4_000_000  # fewer rows than this are read more than once
 FEWEST_STEPS = 200
 
@@ -38,7 +40,8 @@ def train_streaming(
         if not min(shards):
             raise TooFewRowsError(f"Some of the {len(shards)} processes have no rows to fit. Start fewer.")
         rows = sum(shards)
-        steps = max(max(rows, min(EPOCHS * rows, ROWS_TO_SEE)) // (BATCH_SIZE * len(shards)), FEWEST_STEPS)
+        size = int(np.clip(rows // (len(shards) * AMPLE_STEPS), *BATCH_SIZES))
+        steps = max(max(rows, min(EPOCHS * rows, ROWS_TO_SEE)) // (size * len(shards)), FEWEST_STEPS)
         head = shape.head.to(task.device)
         for parameter in head.parameters():
             parameter.requires_grad_(parameter.numel() > 0)  # an empty table would hold up the all-reduce
@@ -47,13 +50,15 @@ def train_streaming(
         )
         checkpoint.resume(descent, fingerprint)
         if len(shards) > 1:
-            descent.forward = DistributedDataParallel(
-                head, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
-        records = spill.shuffled(BATCH_SIZE, [task.seed, team.rank()], skip=descent.done)
+            # PyTorch has renamed this option, and warns of the name that every release knows.
+            with warnings.catch_warnings(action="ignore"):
+                descent.forward = DistributedDataParallel(
+                    head, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
+        records = spill.shuffled(size, [task.seed, team.rank()], skip=descent.done)
         batches = (_as_batch(some, task.device) for some in records)
         judged_rows = as_batch(judged, shape.tensors(judged.features), task.device)
-        for _ in descend(descent, batches, judged_rows, BATCH_SIZE):
+        for _ in descend(descent, batches, judged_rows, size):
             task.progress(STAGE, descent.done / steps)
             checkpoint.write_if_due(descent, fingerprint)
     # Unlike hardware could judge another iterate best, and the count must be that of the saved weights.
