@@ -108,7 +108,7 @@ def test_alternation_ends_at_its_best_feasible_point(rows, side, count):
     assert errors.square().mean() == pytest.approx(result.loss)
     assert result.loss == min(entry.loss for entry in result.history if entry.feasible)
     assert not model.training
-    assert result.history[1].learning_rate == pytest.approx(2.5 * result.distances[0] / 4**0.5 / 60)
+    assert result.history[1].learning_rate == pytest.approx(max(2.5 * result.distances[0] / 2 / 60, 0.0375))
 
 
 def test_alternation_raises_when_no_point_is_feasible():

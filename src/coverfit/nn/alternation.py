@@ -20,6 +20,7 @@ from coverfit.promise.ranks import rank
 from coverfit.promise.terms import Promise
 
 _REACH = 2.5  # how far `P_M` can travel in a round, in distances between the two points
+_COOLING = 0.75  # a faster fall of the rate would stop a large network before it has learned
 
 
 class Round(NamedTuple):
@@ -105,7 +106,8 @@ def alternate(
             if feasible:
                 # An Adam step moves each weight by about the rate, so this rate would cover the distance.
                 crossing = distance / len(minimum) ** 0.5
-                rate, count_rate = min(rate, _REACH * crossing / steps), min(count_rate, crossing / 4)
+                rate = min(rate, max(_REACH * crossing / steps, _COOLING * rate))
+                count_rate = min(count_rate, crossing / 4)
     if best is None:
         raise InfeasibleError(
             f"No round covered {scheme.required} rows to within {tolerance}; the last covered {covered}. "

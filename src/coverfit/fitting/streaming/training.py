@@ -18,7 +18,8 @@ from coverfit.learners.task import Sample, Task
 from coverfit.nn import team
 from coverfit.nn.implicit import Batch, Descent, Objective
 
-BATCH_SIZES = (1024, 4096)  # in each process; larger ones spread the cost of an all-reduce
+BATCH_SIZE = 1024  # in each process
+MOST_SHARED_BATCH = 4096  # with peers, a larger batch spreads the cost of the all-reduce
 AMPLE_STEPS = 600  # an epoch keeps this many steps as the batch grows
 ROWS_TO_SEE = 4_000_000  # fewer rows than this are read more than once
 FEWEST_STEPS = 200
@@ -40,7 +41,8 @@ def train_streaming(
         if not min(shards):
             raise TooFewRowsError(f"Some of the {len(shards)} processes have no rows to fit. Start fewer.")
         rows = sum(shards)
-        size = int(np.clip(rows // (len(shards) * AMPLE_STEPS), *BATCH_SIZES))
+        most = MOST_SHARED_BATCH if len(shards) > 1 else BATCH_SIZE
+        size = int(np.clip(rows // (len(shards) * AMPLE_STEPS), BATCH_SIZE, most))
         steps = max(max(rows, min(EPOCHS * rows, ROWS_TO_SEE)) // (size * len(shards)), FEWEST_STEPS)
         head = shape.head.to(task.device)
         for parameter in head.parameters():
