@@ -246,7 +246,7 @@ def share(runs: Runs) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--chart", type=Path, help="where to write the chart, such as docs/images/benchmarks.png")
+    parser.add_argument("--chart", type=Path, help="the chart, such as docs/images/benchmarks.png")
     parser.add_argument("--page", type=Path, help="a page to put the tables in, such as docs/benchmarks.md")
     arguments = parser.parse_args()
     summary = Summary(read_results(arguments.results))
