@@ -157,7 +157,8 @@ def _predict_all(
     """The frozen copy, its raw bounds, the labels `(rows, labels)`, the groups, and one row's label shape."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         model = model.module
-    frozen, raws, all_labels, all_codes = None, [], [], []
+    frozen, all_labels, all_codes = None, [], []
+    raws: list[np.ndarray] = []
     layout = np.zeros(9)  # the number of a label's axes, plus 1, then their sizes
     for batch in each_row_once(loader):
         inputs, label, numbers = unpacked(batch, grouped=groups is not None)
