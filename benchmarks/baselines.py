@@ -12,7 +12,7 @@ import torch
 from sklearn.preprocessing import QuantileTransformer
 from torch import Tensor, nn
 
-from coverfit.tables.features import Features
+from coverfit.model.encoding import Features
 
 Predict = Callable[[Features], np.ndarray]
 Rows = tuple[Features, np.ndarray]

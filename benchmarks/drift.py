@@ -17,12 +17,14 @@ from sklearn.dummy import DummyRegressor
 
 from benchmarks.drift_simulations import calm_table, check_table
 from coverfit import BoundRegressor
-from coverfit.fitting.observed import Table
+from coverfit.evaluation.periods import Clock, Length
+from coverfit.frames.series import as_column
+from coverfit.frames.tables import as_table
+from coverfit.model.encoding import as_times
 from coverfit.promise.bounds import covers, finish, needs
-from coverfit.promise.ranks import rank
+from coverfit.promise.ranks import rows_to_cover
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest import replay
-from coverfit.studies.clock import Clock, Length
 
 SETS = {
     "flights": ("sched_dep", "month"),
@@ -49,12 +51,14 @@ class Trial:
     @classmethod
     def of(cls, frame: pl.DataFrame, time: str, parameters: dict) -> Trial:
         X, y = frame[:, :-1], frame[:, -1].cast(pl.Float64).to_numpy()
-        times = Clock.of(frame, time)[0].times
+        times = Clock.of(as_times(as_column(time, frame[time])))[0].times
         first = int(np.searchsorted(times, times[int(FITTED_SHARE * len(times))]))
         model = BoundRegressor(time=time, **parameters).fit(X[:first], y[:first])
         first -= model.certificate_.rows
         return cls(
-            model, Clock.of(frame[first:], time)[0], Rows(model.model_.raw(Table.of(X[first:])), y[first:])
+            model,
+            Clock.of(as_times(as_column(time, frame[time][first:])))[0],
+            Rows(model.model_.predictor.raw(as_table(X[first:])), y[first:]),
         )
 
     def __post_init__(self) -> None:
@@ -75,7 +79,7 @@ class Trial:
         offsets, oldest = [], self.clock.known_at(self.mornings, Length(WINDOW_DAYS, "day"))
         for begin, end in zip(oldest, self.starts + self.first, strict=True):
             recent = np.sort(self.needs[begin:end])
-            offsets.append(recent[min(rank(len(recent), self.promise.shares[0]), len(recent)) - 1])
+            offsets.append(recent[min(rows_to_cover(len(recent), self.promise.shares[0]), len(recent)) - 1])
         return self._by_day(offsets)
 
     def mapie(self, gain: float) -> np.ndarray:

@@ -10,14 +10,15 @@ from scipy import signal, special, stats
 
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.history import History
+from coverfit.model.history import History
 from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import certify
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise, percent
 from coverfit.promise.tracking import Tracker
 from coverfit.studies.backtest import replay
+from coverfit.wording import percent
 
 ERRORS = {"normal": stats.norm(), "lognormal": stats.lognorm(1), "Student, 3 df": stats.t(3)}
 BATCHES = {1: 10_000, 10: 3_000, 100: 2_000, 1_000: 500, 100_000: 8}  # rows in each, and how many

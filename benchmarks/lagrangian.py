@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmarks.baselines import Predict, Rows
 from benchmarks.protocol import COVER, loss_at_equal_coverage
-from coverfit.learners.body import Body
-from coverfit.learners.inputs import Inputs
+from coverfit.learners.tabular_network import TabularNetwork, network_inputs
+from coverfit.model.formulas.scalers import Scaler
 
 EPOCHS = 40
 FEWEST_STEPS = 1200
@@ -46,12 +46,12 @@ def fit_cooper(fitting: Rows, stopping: Rows, seed: int) -> Predict:
     """Keeps the iterate with the least loss at equal coverage on the stopping rows."""
     features, labels = fitting
     torch.manual_seed(seed)
-    inputs, centre, spread = Inputs.fit(features), labels.mean(), labels.std()
+    scaler, centre, spread = Scaler.robust(features.numbers), labels.mean(), labels.std()
     (numbers, categories), targets = (
-        inputs.tensors(features),
+        network_inputs(scaler, features),
         torch.tensor((labels - centre) / spread).float(),
     )
-    body, problem = Body(inputs.width, features.cardinalities, 1, seed=seed), Coverage()
+    body, problem = TabularNetwork(scaler.width, features.cardinalities, 1, seed=seed), Coverage()
 
     pieces = math.ceil(len(labels) / 256)
     epochs = max(EPOCHS, FEWEST_STEPS // pieces)
@@ -63,10 +63,10 @@ def fit_cooper(fitting: Rows, stopping: Rows, seed: int) -> Predict:
     optimizer = cooper.optim.SimultaneousOptimizer(problem, primal, dual)
 
     @torch.no_grad()
-    def predict(body: Body, tensors: tuple[Tensor, Tensor]) -> np.ndarray:
+    def predict(body: TabularNetwork, tensors: tuple[Tensor, Tensor]) -> np.ndarray:
         return body(*tensors)[0, :, 0].double().numpy() * spread + centre
 
-    least, best, held = math.inf, body, inputs.tensors(stopping[0])
+    least, best, held = math.inf, body, network_inputs(scaler, stopping[0])
     for epoch in range(epochs):
         for rows in torch.randperm(len(labels)).tensor_split(pieces):
             margins = body(numbers[rows], categories[rows])[0, :, 0] - targets[rows]
@@ -75,4 +75,4 @@ def fit_cooper(fitting: Rows, stopping: Rows, seed: int) -> Predict:
         loss = loss_at_equal_coverage(predict(body, held), stopping[1], "squared")
         if loss < least:
             least, best = loss, copy.deepcopy(body)
-    return lambda features: predict(best, inputs.tensors(features))
+    return lambda features: predict(best, network_inputs(scaler, features))

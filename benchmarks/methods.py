@@ -33,6 +33,7 @@ from benchmarks.protocol import (
     judge,
     loss_at_equal_coverage,
 )
+from coverfit.frames.tables import as_table
 
 FIVE_SHARES = [0.5, 0.8, 0.9, 0.95, 0.98]
 SIZES = (30_000, 300_000)
@@ -96,7 +97,7 @@ def five_shares(split: Split) -> Record:
 
 def on_frozen(split: Split) -> Record:
     """Build on the squared-loss baseline, given the very rows that it was trained on."""
-    encode = FunctionTransformer(lambda frame: as_matrix(split.encoder.transform(frame)))
+    encode = FunctionTransformer(lambda frame: as_matrix(split.encoder.transform(as_table(frame))))
     frozen = FrozenEstimator(make_pipeline(encode, booster(split, "l2")))
     model = coverfit.BoundRegressor(learner=frozen, random_state=split.seed, verbose=False)
     rows, calibration = split.learning, (split.calibration.frame, split.calibration.labels)

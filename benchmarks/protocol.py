@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from coverfit.tables.encoding import Encoder
-from coverfit.tables.features import Features
+from coverfit.frames.tables import as_table
+from coverfit.model.encoding import Encoder, Features
 
 SETS = (
     "abalone",
@@ -65,10 +65,10 @@ class Split:
     @cached_property
     def encoder(self) -> Encoder:
         """coverfit's own, so that every method sees the same calendar features and categories."""
-        return Encoder.fit(self.learning.frame)
+        return Encoder.fit(as_table(self.learning.frame))
 
     def encoded(self, part: Part) -> tuple[Features, np.ndarray]:
-        return self.encoder.transform(part.frame), part.labels
+        return self.encoder.transform(as_table(part.frame)), part.labels
 
 
 def needs(bounds: np.ndarray, labels: np.ndarray) -> np.ndarray:

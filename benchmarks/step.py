@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from coverfit.learners.body import Body
 from coverfit.learners.plain_network import Head
+from coverfit.learners.task import Task
+from coverfit.model.encoding import Features
 from coverfit.nn import CoverLoss
-from coverfit.nn.implicit import Batch, Descent, Objective
+from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
 from coverfit.nn.losses import named_loss
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.order import quantile
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise
 
 FEATURES = 32
 BATCH_SIZE = 512
@@ -72,12 +73,14 @@ def main() -> None:
     nothing = torch.zeros(BATCH_SIZE, 0, dtype=torch.int64, device=device)
     batch = Batch((x, nothing, torch.zeros_like(y)), y, nothing, None)
     objective = Objective(Promise(), (0.9,), named_loss("squared", "upper", (0.9,)))
-    descent = Descent(Head(Body(FEATURES, (), 1), 1).to(device), objective, 10**9, 1e-7, [])
-    descent.done = descent.warm_steps
-    plain = stepper(Head(Body(FEATURES, (), 1), 1), nn.MSELoss(), batch.inputs, y)
+    features = Features(x.cpu().numpy(), nothing.cpu().numpy(), ())
+    task = Task(Promise(), (0.9,), named_loss("squared", "upper", (0.9,)))
+    solver = ImplicitSolver(Head(features, task).to(device), objective, 10**9, 1e-7, [])
+    solver.done = solver.warm_steps
+    plain = stepper(Head(features, task), nn.MSELoss(), batch.inputs, y)
     jobs = {
         "Tabular network, plain loop": plain,
-        "Tabular network, under the count": lambda: descent.step(batch),
+        "Tabular network, under the count": lambda: solver.step(batch),
     }
     side_by_side(jobs, 10, 30, device)
 

@@ -2,6 +2,7 @@ import os
 
 # Workers share the cores, so threads within one only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from hypothesis import settings
 

@@ -2,14 +2,27 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+from coverfit.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(line):
+    """A plain command runs in this process, which saves seconds of imports."""
+    if line.startswith("coverfit ") and not set(line) & set("|<>$&;*"):
+        result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:])
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+    else:
+        subprocess.run(["bash", "-e", "-c", line], check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,8 +36,8 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "sh":
-            result = subprocess.run(["bash", "-e", "-c", code], capture_output=True, text=True)
-            assert result.returncode == 0, f"{code}\n{result.stdout}{result.stderr}"
+            for line in code.replace("\\\n", " ").splitlines():
+                run(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,39 +1,34 @@
-"""The scikit-learn face of coverfit."""
+"""The scikit-learn face of coverfit.
+
+What trains or scores is imported where it is used, so that loading and predicting need no PyTorch or
+LightGBM.
+"""
 
 from __future__ import annotations
 
 import os
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from coverfit.errors import CoverfitError
-from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.notebook import certificate_html
-from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.checking import verdict_on
-from coverfit.fitting.evaluating import evaluation_of
-from coverfit.fitting.in_memory import fit_in_memory
-from coverfit.fitting.model import Model
-from coverfit.fitting.observed import Observed, Table
-from coverfit.fitting.progress import progress_bar
-from coverfit.fitting.saving import load_parameters, save_parameters
-from coverfit.fitting.scoring import loss_at_equal_coverage
-from coverfit.fitting.settings import Settings
-from coverfit.fitting.streaming.checkpoint import Checkpoint
-from coverfit.fitting.streaming.fit import fit_streaming
-from coverfit.fitting.streaming.source import Source
-from coverfit.fitting.updating import updated
-from coverfit.promise.certificate import Certificate, certify
-from coverfit.promise.rows import Rows
-from coverfit.promise.terms import percent
-from coverfit.storage.model_file import read_model, write_model
-from coverfit.tables.encoding import Encoder
-from coverfit.tables.frames import has_names
+from coverfit.fitting.parameters import load_parameters, save_parameters
+from coverfit.frames.observed import Observed
+from coverfit.frames.tables import as_table
+from coverfit.model.encoding import Encoder
+from coverfit.model.export import export_model
+from coverfit.model.file import Saved
+from coverfit.model.model import Model
+from coverfit.promise.certificate import Certificate
+
+if TYPE_CHECKING:
+    from coverfit.evaluation.evaluation import Evaluation
+    from coverfit.evaluation.verdict import Verdict
 
 
 class BoundRegressor(RegressorMixin, BaseEstimator):
@@ -63,11 +58,13 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     Attributes:
         certificate_: The promise, with the rows, required and covered, overall and by group.
         bound_names_: Column names for `predict(X).reshape(len(X), -1)`.
+        outcomes_: How many outcomes `update` has counted.
         regressor_: With a regressor as `learner`, the fitted one. `load` needs it.
     """
 
     model_: Model
     certificate_: Certificate
+    _layout: dict[str, Any] | None
 
     def __init__(
         self,
@@ -111,92 +108,141 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
 
         `calibration=(X, y)`, or `(X, y, sample_weight)`, supplies the calibration rows.
         """
-        parameters = self.get_params(deep=False)
-        given = Observed.of(X, y, sample_weight)
-        settings = Settings.of(parameters, given.table.frame.columns)
-        if calibration is not None and not (
-            isinstance(calibration, tuple | list) and len(calibration) in (2, 3)
-        ):
-            raise CoverfitError("calibration must be (X, y), or (X, y, sample_weight).")
-        held_out = None
-        if calibration is not None:
-            held_X, held_y, held_weights = (*calibration, None)[:3]
-            held_out = Observed.of(held_X, held_y, held_weights, given.table.frame.columns)
-        with progress_bar(self.verbose) as progress, torch.inference_mode(False), torch.enable_grad():
-            model, calibrated, counted = fit_in_memory(settings, given, held_out, progress)
-            codes = model.groups.codes(counted.table.frame)
-            recount = Rows(model.bounds(counted.table), counted.labels, codes, counted.weights)
-            certificate = certify(calibrated, [recount], model.groups.names, time=settings.time)
-        name = getattr(y, "name", None)
-        return self._adopt(
-            model, certificate, parameters, has_names(X), name if isinstance(name, str) and name else None
+        from coverfit.fitting.pipeline import fit_in_memory
+        from coverfit.fitting.settings import Settings
+
+        parameters, given = self.get_params(deep=False), Observed.of(X, y, sample_weight)
+        settings = Settings.of(parameters, given.table.names)
+        fit = fit_in_memory(
+            settings, given, Observed.of_argument("calibration", calibration, given.table.names)
         )
+        return self._adopt(fit.model, fit.certificate, parameters)
+
+    def fit_batches(
+        self,
+        read: Callable[[int, int], Iterable[Any]],
+        rows: int,
+        calibration: Any = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60,
+    ) -> Self:
+        """`fit` for rows that memory cannot hold, in one process or under `torchrun`.
+
+        `read(start, stop)` yields those of the `rows` as `(X, y)` or `(X, y, sample_weight)`, the same on
+        every call. Progress goes to the file `checkpoint` every so many seconds, and the same call resumes
+        it.
+        """
+        from coverfit.fitting.settings import Settings
+        from coverfit.fitting.streaming.checkpoint import Checkpoint
+        from coverfit.fitting.streaming.streamed import fit_streamed
+
+        parameters, held_out = self.get_params(deep=False), Observed.of_argument("calibration", calibration)
+        saving = Checkpoint(None if checkpoint is None else Path(checkpoint), checkpoint_every)
+        fit = fit_streamed(Settings.of(parameters), read, rows, held_out, saving)
+        return self._adopt(fit.model, fit.certificate, parameters)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Float64 bounds: `(n,)`, or `(n, 2)` for an interval, with a last axis over a list of shares."""
-        table = self._table(X)
-        bounds = self.model_.bounds(table)
-        self.model_.warn_of_unseen(table)
-        bounds = bounds[:, 0] if bounds.shape[1] == 1 else bounds
-        listed = self._settings.listed_shares
-        return bounds[..., 0] if listed is None else bounds[..., np.searchsorted(self.model_.shares, listed)]
+        """Float64 bounds: `(n,)`, or `(n, 2)` for an interval, with a last axis over a list of shares.
+
+        A dict of single values is one row.
+        """
+        model = self._fitted()
+        table = as_table(X, model.encoder.columns)
+        bounds = model.bounds(table)
+        model.warn_of_unseen(table)
+        return model.as_asked(bounds)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Minus the loss once the bounds are moved to cover exactly the share of these rows.
 
         A search therefore cannot win by covering less.
         """
+        from coverfit.fitting.scoring import loss_at_equal_coverage
+
         observed = self._observed(X, y, sample_weight)
-        return -loss_at_equal_coverage(self.model_, self._settings.loss, observed)
+        return -loss_at_equal_coverage(self.model_, self._parameters["loss"], observed)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
         """Coverage with its uncertainty, loss, groups, the weakest slices and the size of the misses."""
+        from coverfit.fitting.scoring import evaluation_of
+
         observed = self._observed(X, y, sample_weight)
-        return evaluation_of(self.model_, self.certificate_, self._settings.loss, observed, self.target_name_)
+        return evaluation_of(self.model_, self.certificate_, self._parameters["loss"], observed)
 
     def check(self, X: Any, y: Any, sample_weight: Any = None) -> Verdict:
         """Whether fresh outcomes show the promise to be broken, allowing for chance."""
-        observed = self._observed(X, y, sample_weight)
-        return verdict_on(self.model_, self.certificate_, [observed])
+        return self.check_batches([(X, y, sample_weight)])
+
+    def check_batches(self, batches: Iterable[Any]) -> Verdict:
+        """`check` for any number of `(X, y)` or `(X, y, sample_weight)`, which are read once."""
+        from coverfit.fitting.outcomes import verdict_on
+
+        return verdict_on(self._fitted(), self.certificate_, batches)
 
     def update(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Move the offsets after new outcomes, without refitting. Needs `time`."""
-        observed = self._observed(X, y, sample_weight)
-        self.model_ = updated(self.model_, self.certificate_, observed)
+        return self.update_batches([(X, y, sample_weight)])
+
+    def update_batches(self, batches: Iterable[Any]) -> Self:
+        """One `update` from several `(X, y)` or `(X, y, sample_weight)`. A row that two share counts once."""
+        from coverfit.fitting.outcomes import updated
+
+        self.model_ = updated(self._fitted(), batches)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, whole or not at all. It holds no training rows and no code."""
-        check_is_fitted(self)
-        state = {
-            "parameters": save_parameters(self._parameters),
-            "model": self.model_.state(),
-            "certificate": self.certificate_.state(),
-            "named": hasattr(self, "feature_names_in_"),
-            "target": self.target_name_,
-            "layout": self.layout_,
-        }
-        write_model(path, state)
+        predictor = self._fitted().predictor
+        own = predictor.own.saved() if predictor.own is not None and predictor.graph.reads_own else None
+        Saved(self.model_, self.certificate_, save_parameters(self._parameters), own, self.layout_).write(
+            path
+        )
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file that gives the same bounds without coverfit."""
+        export_model(self._fitted(), self.certificate_, path)
 
     @property
     def encoder_(self) -> Encoder:
-        return self.model_.predictor.encoder
+        return self.model_.encoder
 
     @property
     def regressor_(self) -> Any:
-        if self.model_.predictor.base is None:
+        if not hasattr(self.model_.predictor.own, "regressor"):
             raise AttributeError("regressor_ exists only when learner is your own regressor.")
-        return self.model_.predictor.base.regressor
+        return cast(Any, self.model_.predictor.own).regressor
 
     @property
     def bound_names_(self) -> list[str]:
-        ends = ["lower", "upper"] if self.model_.promise.side == "both" else ["bound"]
-        listed = self._settings.listed_shares or ()
-        suffixes = [f"_{percent(share)[:-1]}" for share in listed] if len(listed) > 1 else [""]
-        return [end + suffix for end in ends for suffix in suffixes]
+        return self.model_.bound_names
+
+    @property
+    def target_name_(self) -> str | None:
+        return self.model_.target
+
+    @property
+    def outcomes_(self) -> int:
+        return self.model_.outcomes
+
+    @property
+    def layout_(self) -> dict[str, Any] | None:
+        """How the command line read the training file."""
+        return self._layout
+
+    @layout_.setter
+    def layout_(self, layout: dict[str, Any] | None) -> None:
+        self._layout = layout
+        if layout is not None:
+            encoder = self.encoder_.with_offsets(
+                {name: each.get("offset") for name, each in layout["columns"].items()}
+            )
+            self.model_ = replace(self.model_, predictor=replace(self.model_.predictor, encoder=encoder))
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         """In a notebook, a fitted model shows its certificate above scikit-learn's diagram."""
+        from coverfit.evaluation.notebook import certificate_html
+
         bundle = super()._repr_mimebundle_(**options)
         if hasattr(self, "certificate_"):
             bundle["text/html"] = certificate_html(self.certificate_) + bundle.get("text/html", "")
@@ -208,44 +254,22 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         tags.regressor_tags.poor_score = True  # `score` is minus a loss, not R squared
         return tags
 
-    def _adopt(
-        self,
-        model: Model,
-        certificate: Certificate,
-        parameters: dict[str, Any],
-        named: bool,
-        target: str | None,
-    ) -> Self:
+    def _adopt(self, model: Model, certificate: Certificate, parameters: dict[str, Any]) -> Self:
         """Take on a finished fit. Later calls to `set_params` do not change what it promises."""
-        self.model_, self.certificate_, self.target_name_ = model, certificate, target
-        self._parameters = parameters
-        self._settings = Settings.of(
-            parameters | {"device": "auto", "random_state": 0}, self.encoder_.columns
-        )
-        self.layout_: dict[str, Any] | None = None  # how the command line read the training file
-        self.n_features_in_ = len(self.encoder_.columns)
+        self.model_, self.certificate_, self._parameters, self._layout = model, certificate, parameters, None
+        self.n_features_in_ = len(model.encoder.columns)
         self.__dict__.pop("feature_names_in_", None)
-        if named:
-            self.feature_names_in_ = np.array(self.encoder_.columns, object)
+        if model.named:
+            self.feature_names_in_ = np.array(model.encoder.columns, object)
         return self
 
-    def _table(self, X: Any) -> Table:
-        check_is_fitted(self)
-        return Table.of(X, self.encoder_.columns)
+    def _fitted(self) -> Model:
+        if not hasattr(self, "model_"):
+            check_is_fitted(self)
+        return self.model_
 
     def _observed(self, X: Any, y: Any, sample_weight: Any = None) -> Observed:
-        check_is_fitted(self)
-        return Observed.of(X, y, sample_weight, self.encoder_.columns)
-
-
-def fit_source(
-    estimator: BoundRegressor, source: Source, held_out: Source | None, checkpoint: Checkpoint, target: str
-) -> BoundRegressor:
-    """`estimator.fit` for rows that stream, as the command does for large files and under torchrun."""
-    parameters = estimator.get_params(deep=False)
-    with progress_bar(estimator.verbose) as progress:
-        model, certificate = fit_streaming(Settings.of(parameters), source, held_out, checkpoint, progress)
-    return estimator._adopt(model, certificate, parameters, True, target)
+        return Observed.of(X, y, sample_weight, self._fitted().encoder.columns)
 
 
 def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> BoundRegressor:
@@ -254,12 +278,18 @@ def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) ->
     `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
     which only `score` and the loss in `evaluate` need.
     """
-    state = read_model(path)
-    model = Model.from_state(state["model"], learner)
-    parameters = load_parameters(state["parameters"], learner, loss)
-    certificate = Certificate.from_state(state["certificate"])
+    saved = Saved.read(path)
+    parameters, predictor = load_parameters(saved.parameters, learner, loss), saved.model.predictor
+    if saved.own is not None and saved.own["kind"] == "module":
+        from coverfit.learners.own_module import OwnModule
+
+        predictor = replace(predictor, own=OwnModule.restored(saved.own, learner))
+    elif saved.own is not None:
+        from coverfit.fitting.own_regressor import OwnRegressor
+
+        predictor = replace(predictor, own=OwnRegressor.restored(saved.own, learner, predictor.encoder))
     estimator = BoundRegressor(**parameters)._adopt(
-        model, certificate, parameters, state["named"], state["target"]
+        replace(saved.model, predictor=predictor), saved.certificate, parameters
     )
-    estimator.layout_ = state["layout"]
+    estimator.layout_ = saved.layout
     return estimator

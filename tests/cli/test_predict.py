@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import coverfit
-from coverfit.tables import parts
+from coverfit.datafiles import parts
 
 
 def test_cells_pass_through_and_are_read_as_in_fitting(run, folder, model_file):
@@ -30,8 +30,7 @@ def test_parquet_batches_give_the_same_bounds_and_one_warning(
     with pytest.warns(coverfit.CoverfitWarning):
         np.testing.assert_allclose(read(name)["bound"], coverfit.load(model_file).predict(rows), rtol=1e-12)
     warning, written = result.stderr.splitlines()
-    assert warning.startswith("Warning: Among rows 1 to 50: ")
-    assert warning.endswith("Likewise in 4 later blocks of rows.")
+    assert warning.startswith("Warning: 200 of 200 rows have a value of 'zip' not seen")
     assert written == f"Wrote 200 rows to {name}, adding 'bound'."
 
 
@@ -74,3 +73,10 @@ def test_parquet_output_keeps_every_digit(run, model_file, parcels):
     parcels[:1].with_columns(key=pl.lit("1234567.123456789012"), price=pl.lit("1.10")).write_csv("new.csv")
     run(f"predict '{model_file}' new.csv --dates day-first -o out.parquet")
     assert pl.read_parquet("out.parquet").select("key", "price").row(0) == ("1234567.123456789012", 1.1)
+
+
+def test_export_writes_what_python_writes(run, folder, model_file):
+    run(f"export '{model_file}' -o days.onnx")
+    coverfit.load(model_file).export("python.onnx")
+    assert (folder / "days.onnx").read_bytes() == (folder / "python.onnx").read_bytes()
+    assert "would overwrite" in run(f"export '{model_file}' -o '{model_file}'", status=2).stderr

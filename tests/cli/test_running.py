@@ -8,7 +8,8 @@ import typer
 
 import coverfit
 from coverfit.cli import COMMANDS
-from coverfit.cli.running import command
+from coverfit.cli.command import command
+from coverfit.wording import setting
 
 
 @pytest.mark.parametrize("name", ["", *(function.__name__ for function in COMMANDS)])
@@ -31,7 +32,9 @@ def test_help_loads_no_heavy_library():
 def test_messages_are_plain_lines_that_name_options(capsys):
     def fail() -> None:
         warnings.warn("group '[red]\x1b[2J' is small", coverfit.CoverfitWarning, stacklevel=1)
-        raise coverfit.CoverfitError("Column 'round_to': use side='both', or drop sample_weight.")
+        raise coverfit.CoverfitError(
+            f"Column 'round_to': use {setting('side', 'both')}, or drop {setting('sample_weight')}."
+        )
 
     with pytest.raises(typer.Exit) as stopped:
         command(fail)()
@@ -43,21 +46,16 @@ def test_messages_are_plain_lines_that_name_options(capsys):
 
 
 @pytest.mark.parametrize(
-    ("message", "shown"),
+    ("arguments", "shown"),
     [
-        ("There is no file round_to.csv.", "There is no file round_to.csv."),
-        ("every must be a length.", "--every must be a length."),
-        ("device 'cuda' cannot be used.", "--device 'cuda' cannot be used."),
-        ("It needs 99 rows, but n_samples=50.", "It needs 99 rows, but there are 50."),
+        ("fit round_to.csv -t days -o model", "There is no file round_to.csv."),
+        ("backtest parcels.csv -t days --time sent --every often", "--every must be a length"),
+        ("fit parcels.csv -t days --device abacus -o model", "--device 'abacus' cannot be used"),
+        ("fit parcels.csv -t days --cover 99.9% -o model", "but there are 200."),
     ],
 )
-def test_python_wording_is_translated_and_file_names_are_not(capsys, message, shown):
-    def fail() -> None:
-        raise coverfit.CoverfitError(message)
-
-    with pytest.raises(typer.Exit):
-        command(fail)()
-    assert capsys.readouterr().err == f"Error: {shown}\n"
+def test_messages_name_options_and_leave_file_names_alone(run, arguments, shown):
+    assert shown in run(arguments, 2).stderr
 
 
 def test_compare_refuses_to_test_on_its_own_rows(run):
@@ -67,7 +65,7 @@ def test_compare_refuses_to_test_on_its_own_rows(run):
 def test_a_closed_pipe_is_quiet():
     script = """
 import typer
-from coverfit.cli.running import command, show
+from coverfit.cli.command import command, show
 typer.run(command(lambda: show("result")))
 """
     reader, writer = os.pipe()

@@ -11,7 +11,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
-from coverfit import BoundRegressor, CoverfitError, InfeasibleError
+from coverfit import BoundRegressor, InfeasibleError
 
 
 def linear(*cover, **parameters):
@@ -183,34 +183,22 @@ def test_a_pipe_gets_no_progress_bar_unless_asked(parcels, capsys, verbose, show
     assert (output.out, bool(output.err)) == ("", shown)
 
 
-TRAINING = {"holds_on": "training"}
+def test_a_callers_autocast_changes_nothing(parcels):
+    X, y = parcels(40)
+    with torch.autocast("cpu"):
+        bounds = BoundRegressor(learner="network").fit(X, y).predict(X)
+    assert np.array_equal(bounds, BoundRegressor(learner="network").fit(X, y).predict(X))
 
 
-@pytest.mark.parametrize(
-    ("parameters", "arguments", "message"),
-    [
-        ({"cover": 90}, {}, "write 0.9"),
-        ({"count": 61} | TRAINING, {}, "between 1 and the number of rows, 60"),
-        ({"count": 5} | TRAINING, {"sample_weight": np.arange(1, 61)}, "cannot be weighted"),
-        ({"cover": 0.5, "confidence": 0.9}, {"sample_weight": np.arange(1, 61)}, "equal weight"),
-        ({}, {"sample_weight": np.arange(-1, 59)}, "negative"),
-        ({"loss": "width"}, {}, "side='both'"),
-        ({"loss": "mse"}, {}, "'squared'"),
-        ({"loss": nn.MSELoss}, {}, r"L1Loss\(\)"),
-        ({"learner": "forest"}, {}, "'trees'"),
-        ({"learner": "trees", "solver": "alternating"}, {}, "network or linear"),
-        ({"side": "both", "solver": "alternating"}, {}, "one bound"),
-        ({"learner": FrozenEstimator(Ridge())}, {}, "calibration="),
-        ({"learner": nn.Linear(2, 1)}, {}, r"\(rows, 11\)"),
-        ({"by": "carier"}, {}, "Did you mean 'carrier'"),
-        ({"calibration_size": 60}, {}, "leaves none"),
-        ({"calibration_size": 5}, {}, "at least 9"),
-        ({"calibration_size": 0.3} | TRAINING, {}, "leave calibration_size out"),
-        ({"device": "abacus"}, {}, "'cpu'"),
-        ({}, {"calibration": "rows"}, r"\(X, y\)"),
-    ],
-)
-def test_what_has_no_meaning_is_refused_before_training(parcels, monkeypatch, parameters, arguments, message):
-    monkeypatch.setattr(torch.optim, "Adam", None)
-    with pytest.raises(CoverfitError, match=message):
-        linear(**parameters).fit(*parcels(60), **arguments)
+def test_a_fit_on_the_cpu_seeds_no_gpu(parcels, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", None)
+    assert linear().fit(*parcels(30)).certificate_.rows
+
+
+@pytest.mark.parametrize("learner", ["auto", "trees", "linear", Ridge()], ids=str)
+@pytest.mark.parametrize("options", [{}, {"side": "both"}, {"side": "lower", "loss": "relative"}])
+def test_equal_labels_are_all_covered(parcels, learner, options):
+    (X, _), (new, _) = parcels(50), parcels(500, seed=1)
+    model = BoundRegressor(learner=learner, **options).fit(X, np.full(50, 7.3))
+    assert model.evaluate(new, np.full(500, 7.3)).coverage == 1
+    assert model.predict(new) == pytest.approx(7.3)

@@ -34,7 +34,7 @@ def test_a_loaded_model_is_the_saved_one_at_any_batch_size(parcels, tmp_path, pa
     loaded = coverfit.load(tmp_path / "model")
     assert np.array_equal(loaded.predict(X), model.predict(X))
     assert loaded.certificate_ == model.certificate_ and loaded.score(X, y) == model.score(X, y)
-    assert loaded.get_params() == model.get_params() | {"cover": loaded.cover}
+    assert loaded.get_params() == model.get_params() | {"cover": pytest.approx(model.cover)}
     in_pieces = np.concatenate([loaded.predict(X[start : start + 7]) for start in range(0, 150, 7)])
     assert in_pieces == pytest.approx(model.predict(X), rel=1e-13)
     if model.holds_on == "training":

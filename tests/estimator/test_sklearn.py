@@ -11,15 +11,12 @@ from coverfit import BoundRegressor, CoverfitError
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
-        "Weights give the count of repeated rows, but not the same network: scaling and the number of "
-        "steps follow the rows."
+        "A repeated row can be both fitted and counted, and a weighted one cannot."
     ),
 }
 
 
-@parametrize_with_checks(
-    [BoundRegressor(cover=0.5, holds_on="training")], expected_failed_checks=lambda _: EXPECTED_FAILURES
-)
+@parametrize_with_checks([BoundRegressor(cover=0.5)], expected_failed_checks=lambda _: EXPECTED_FAILURES)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -3,8 +3,10 @@ import pytest
 from scipy import stats
 
 from coverfit.evaluation.coverage import Hits, coverage_of, coverages
-from coverfit.evaluation.numbers import amount, round_cuts, share_text
-from coverfit.evaluation.periods import Timeline
+from coverfit.evaluation.periods import Periods
+from coverfit.evaluation.slices import round_cuts
+from coverfit.frames.series import as_column
+from coverfit.wording import amount, share_text
 
 
 @pytest.mark.parametrize(("covered", "rows"), [(0, 5), (5, 5), (1, 1), (9, 10), (870, 1000)])
@@ -57,14 +59,14 @@ def hours(start, count, step=1):
     ],
 )
 def test_periods_follow_the_calendar(times, unit, first, periods):
-    timeline = Timeline.of("when", times)
+    timeline, codes = Periods.of(as_column("when", times))
     assert (timeline.unit, timeline.names[0], len(timeline.names)) == (unit, first, periods)
-    assert set(timeline.codes(times)) == set(range(periods))
+    assert set(codes) == set(range(periods))
 
 
 def test_one_moment_makes_no_timeline():
-    assert Timeline.of("when", hours("2024-01-01", 1).repeat(9)) is None
-    assert Timeline.of("when", np.ones(9)) is None
+    assert Periods.of(as_column("when", hours("2024-01-01", 1).repeat(9))) is None
+    assert Periods.of(as_column("when", np.ones(9))) is None
 
 
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1), (1.7e9, 5), (0, 1e-6), (-3e6, 1e6)])

@@ -3,16 +3,27 @@ import json
 import numpy as np
 import pytest
 
-from coverfit.evaluation.measuring import Outcomes, Times, measure
-from coverfit.promise.terms import Promise
+from coverfit.evaluation.measuring import measure
+from coverfit.frames.series import as_column
+from coverfit.model.groups import Groups
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
 
 LABELS = np.array([1.0, 5, 10, 12, 14, 30])
+
+
+def measured(promise, bounds, labels, weights=None, groups=None, **known):
+    codes = None
+    if groups:
+        ((column, (codes, names)),) = groups.items()
+        codes, groups = codes[:, None], Groups((column,), (tuple(names),))
+    return measure(promise, promise.shares, Rows(bounds, labels, codes, weights), groups=groups, **known)
 
 
 def evaluated(bounds, promise=None, labels=LABELS, **known):
     promise = promise or Promise.of(0.9)
     bounds = np.tile(np.reshape(bounds, promise.shape).astype(float), (len(labels), 1, 1))
-    return measure(promise, promise.shares, Outcomes(bounds, labels, **known), loss_name="squared")
+    return measured(promise, bounds, labels, **known, loss_name="squared")
 
 
 def test_an_upper_bound_by_hand():
@@ -71,7 +82,7 @@ def test_equal_weights_change_nothing():
 def test_groups_and_periods_by_hand():
     days = np.array(["2024-01-01", "2024-01-02", "NaT"] * 2, "datetime64[us]")
     groups = {"shop": (np.array([0, 0, 1, 1, 1, 1]), ["north", "south"])}
-    found = evaluated(12, groups=groups, times=Times("day", days))
+    found = evaluated(12, groups=groups, times=as_column("day", days))
     assert [(one.name, one.rows, one.covered) for one in found.groups["shop"]] == [
         ("north", 2, 2),
         ("south", 4, 2),
@@ -96,7 +107,7 @@ def test_the_bound_itself_is_searched():
     random = np.random.default_rng(0)
     bounds = random.integers(0, 5, 3000).astype(float)
     labels = bounds + np.where(random.random(3000) < np.where(bounds == 4, 0.7, 0.95), -1, 1)
-    found = measure(Promise.of(0.9), [0.9], Outcomes(bounds[:, None, None], labels))
+    found = measure(Promise.of(0.9), [0.9], Rows(bounds[:, None, None], labels))
     assert "where the bound is 4 or more." in str(found)
     assert found.to_dict()["results"][0]["slices"][0]["weak"]
 
@@ -104,9 +115,7 @@ def test_the_bound_itself_is_searched():
 def test_a_shortfall_of_all_rows_is_not_blamed_on_a_slice():
     random = np.random.default_rng(0)
     bounds = random.normal(size=3000)
-    found = measure(
-        Promise.of(0.9), [0.9], Outcomes(bounds[:, None, None], bounds + random.normal(size=3000))
-    )
+    found = measure(Promise.of(0.9), [0.9], Rows(bounds[:, None, None], bounds + random.normal(size=3000)))
     assert "A search could find that by chance." in str(found)
 
 
@@ -115,5 +124,5 @@ def test_rounding_noise_in_equal_widths_makes_no_slice():
     middle = random.normal(size=3000) * 100
     bounds = np.stack([middle - 1.7, middle + 1.7], 1)[:, :, None]
     labels = middle + random.normal(size=3000) * (1 + (np.abs(middle) < 30))
-    found = measure(Promise.of(0.9, side="both"), [0.9], Outcomes(bounds, labels))
+    found = measure(Promise.of(0.9, side="both"), [0.9], Rows(bounds, labels))
     assert not any("width" in one.name for one in found.slices)

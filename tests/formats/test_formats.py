@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression
 from torch import nn
 
 import coverfit
-from coverfit.storage.model_file import FORMAT_VERSION
+from coverfit.model.file import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 FLIGHTS = pl.read_csv(HERE.parents[1] / "examples/data/flights.csv", try_parse_dates=True)[::80]

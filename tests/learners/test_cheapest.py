@@ -5,13 +5,12 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import expon, norm
 
-from coverfit.learners.cheapest import cheapest_scores
-from coverfit.learners.policy import fit_policy
-from coverfit.learners.quantiles import LEVELS, MASSES, SCORES, at_scores
+from coverfit.learners.cheapest import cheapest_scores, fit_policy
 from coverfit.learners.task import Sample, Task
+from coverfit.model.encoding import Features
+from coverfit.model.formulas.quantiles import LEVELS, MASSES, SCORES, at_scores
 from coverfit.nn.losses import named_loss
-from coverfit.promise.terms import Promise
-from coverfit.tables.features import Features
+from coverfit.promise.promise import Promise
 
 ROWS = 4000
 
@@ -85,7 +84,7 @@ def test_every_group_of_two_columns_gets_its_share():
     groups = np.column_stack([np.arange(ROWS) * 3 // ROWS, np.arange(ROWS) % 2])
     spreads = 2.0 ** groups.sum(1)
     quantiles, sample = known_law(spreads, groups)
-    bounds = fit_policy(quantiles, sample, task_for("squared")).bounds(quantiles, sample.features)
+    bounds = fit_policy(quantiles, sample, task_for("squared"))(quantiles, sample.features)
     chances = norm.cdf(bounds[:, 0, 0] / spreads)
     for codes in groups.T:
         np.testing.assert_allclose(np.bincount(codes, chances) / np.bincount(codes), 0.9, atol=0.015)
@@ -102,5 +101,5 @@ def test_the_policy_imitates_the_cheapest_bounds():
     quantiles, sample = known_law(spreads_between(0.2, 2))
     task = task_for("padding", shares=(0.8, 0.95))
     wanted = at_scores(quantiles, cheapest_scores(quantiles, sample, task))
-    bounds = fit_policy(quantiles, sample, task).bounds(quantiles, sample.features)
+    bounds = fit_policy(quantiles, sample, task)(quantiles, sample.features)
     assert np.abs(bounds - wanted).mean() < 0.02

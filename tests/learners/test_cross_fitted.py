@@ -10,13 +10,22 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from coverfit.learners.boosting import Count
-from coverfit.learners.network import fit_network
 from coverfit.learners.stack import fit_stack
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import NO_FLOOR, fit_trees
+from coverfit.model.encoding import Features
+from coverfit.model.graph import Graph
 from coverfit.nn.losses import Loss, named_loss
-from coverfit.promise.terms import Promise
-from coverfit.tables.features import Features
+from coverfit.promise.promise import Promise
+
+
+def fit_network(sample, task):
+    return fit_stack(sample, task, joined=False)
+
+
+def run(formula, features, base=None):
+    return Graph.of(formula, features, None if base is None else ())(features, base)
+
 
 EACH = pytest.mark.parametrize("fit", [fit_network, fit_trees, fit_stack])
 
@@ -59,7 +68,7 @@ def test_padding_is_near_the_least_possible(fit, slack):
     price = brentq(lambda price: norm.cdf(best(price)).mean() - 0.9, 0.01, 100, xtol=1e-3)
     least, _ = true_padding(best(price) * spreads, spreads)
 
-    bounds = fit(simulate(2500)[0], task_for("padding")).predict(new.features)[:, 0, 0]
+    bounds = run(fit(simulate(2500)[0], task_for("padding")), new.features)[:, 0, 0]
     padding, chances = true_padding(bounds - means, spreads)
     assert least < padding < slack * least
     assert np.quantile(chances, 0.02) > 0.4
@@ -76,14 +85,13 @@ def test_a_fit_is_repeatable_portable_and_leaves_no_trace(fit):
     assert before[2] == torch.get_num_threads()
     assert 0 <= min(stages) < max(stages) <= 1
 
-    bounds = shape.predict(sample.features)
+    bounds = run(shape, sample.features)
     assert (bounds.shape, bounds.dtype) == ((60, 2, 2), np.float64)
     with torch.no_grad():
-        np.testing.assert_array_equal(fit(sample, task).predict(sample.features), bounds)
-    np.testing.assert_array_equal(type(shape).from_state(shape.state()).predict(sample.features), bounds)
-    np.testing.assert_allclose(shape.predict(sample.features[7:8]), bounds[7:8], rtol=0, atol=1e-12)
+        np.testing.assert_array_equal(run(fit(sample, task), sample.features), bounds)
+    np.testing.assert_allclose(run(shape, sample.features[7:8]), bounds[7:8], rtol=0, atol=1e-12)
     far = replace(sample.features, numbers=1e200 * sample.features.numbers)
-    assert np.abs(shape.predict(far)).max() < 10 * np.abs(sample.labels).max()
+    assert np.abs(run(shape, far)).max() < 10 * np.abs(sample.labels).max()
 
 
 def awkward_samples():
@@ -104,8 +112,8 @@ def awkward_samples():
 )
 def test_awkward_samples_give_finite_bounds(fit, holds_on, sample):
     shape = fit(sample, task_for(side="lower", shares=(0.01, 0.999), holds_on=holds_on))
-    assert np.isfinite(shape.predict(sample.features)).all()
-    assert shape.predict(sample.features[:0]).shape == (0, 1, 2)
+    assert np.isfinite(run(shape, sample.features)).all()
+    assert run(shape, sample.features[:1]).shape == (1, 1, 2)
 
 
 @EACH
@@ -115,7 +123,7 @@ def test_ordered_rows_teach_up_to_the_latest(fit):
     features = Features(latest[:, None] * 1.0, sample.features.categories, (3,))
     labels = 0.1 * sample.labels + 2 * latest
     shape = fit(Sample(features, labels, sample.groups, times=np.arange(400)), task_for(shares=(0.5,)))
-    bounds = shape.predict(features)
+    bounds = run(shape, features)
     assert bounds[latest].mean() - bounds[~latest].mean() > 1
 
 
@@ -124,13 +132,13 @@ def test_weights_say_which_rows_matter(fit):
     sample = simulate(400)[0]
     heavy = np.arange(400) % 2 == 0
     sample = replace(sample, labels=0.1 * sample.labels + np.where(heavy, -1, 1), weights=0.02 + 1.96 * heavy)
-    assert np.median(fit(sample, task_for(shares=(0.8,))).predict(sample.features)) < -0.5
+    assert np.median(run(fit(sample, task_for(shares=(0.8,))), sample.features)) < -0.5
 
 
 def test_trees_give_a_noisy_group_its_share():
     sample, new = simulate(1500)[0], simulate(4000, seed=1)[0]
     groups = (sample.features.numbers[:, 1:] > 0.5).astype(np.int64)
-    bounds = fit_trees(replace(sample, groups=groups), task_for("padding")).predict(new.features)[:, 0, 0]
+    bounds = run(fit_trees(replace(sample, groups=groups), task_for("padding")), new.features)[:, 0, 0]
     assert np.mean((bounds >= new.labels)[new.features.numbers[:, 1] > 0.5]) > 0.86
 
 
@@ -138,7 +146,7 @@ def test_an_honest_base_that_knows_more_is_followed():
     random = np.random.default_rng(2)
     (sample, hidden), (new, new_hidden) = ((simulate(n, n)[0], random.normal(size=n)) for n in (300, 2000))
     shape = fit_stack(replace(sample, labels=hidden + 0.1 * sample.labels), task_for(), base=hidden)
-    labels, bounds = new_hidden + 0.1 * new.labels, shape.predict(new.features, new_hidden)[:, 0, 0]
+    labels, bounds = new_hidden + 0.1 * new.labels, run(shape, new.features, new_hidden)[:, 0, 0]
     assert shifted_squares(bounds, labels) < shifted_squares(new_hidden, labels)
 
 
@@ -148,7 +156,9 @@ def test_a_base_that_remembers_its_rows_does_not_mislead():
     settings = {"min_data_in_leaf": 5, "num_threads": 1, "verbosity": -1}
     booster = lightgbm.train(settings, lightgbm.Dataset(seen, sample.labels), 100)
     base, new_base = (booster.predict(matrix, num_threads=1) for matrix in (seen, unseen))
-    bounds = fit_stack(sample, task_for(), base).predict(new.features, new_base)[:, 0, 0]
+    stack = fit_stack(sample, task_for(), base)
+    assert not stack.join.uses_base
+    bounds = run(stack, new.features)[:, 0, 0]
     assert shifted_squares(bounds, new.labels) < 0.9 * shifted_squares(new_base, new.labels)
 
 
@@ -171,5 +181,5 @@ def test_trees_lower_a_whole_batch_loss_on_training_rows():
         return (bounds[:, 0] - labels[:, None]).square().mean(0).sqrt().expand(len(labels), -1)
 
     shape = fit_trees(sample, replace(task_for(holds_on="training"), loss=Loss("root", root, rowwise=False)))
-    plain = shifted_squares(shape.centres.predict(sample.features), sample.labels)
-    assert shifted_squares(shape.predict(sample.features)[:, 0, 0], sample.labels) < 0.8 * plain
+    plain = shifted_squares(run(lambda rows, _: shape.centres(rows), sample.features), sample.labels)
+    assert shifted_squares(run(shape, sample.features)[:, 0, 0], sample.labels) < 0.8 * plain

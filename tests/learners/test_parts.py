@@ -8,14 +8,18 @@ import pytest
 import torch
 
 from coverfit.learners.blend import best_blend
-from coverfit.learners.body import Body
-from coverfit.learners.descent import batches, orthogonalise
+from coverfit.learners.boosters import COMMON_SETTINGS, compact_text
+from coverfit.learners.distribution import Quantiles
 from coverfit.learners.folds import held_rows, in_row_order, make_folds
-from coverfit.learners.forest import COMMON_SETTINGS, Forest, compact_text
-from coverfit.learners.inputs import Inputs
 from coverfit.learners.ridge import fit_ridge
+from coverfit.learners.tabular_network import TabularNetwork, batches, network_inputs, orthogonalise
 from coverfit.learners.task import Sample
-from coverfit.tables.features import Features
+from coverfit.model.encoding import Features
+from coverfit.model.formulas.forest import Forest
+from coverfit.model.formulas.networks import Distribution
+from coverfit.model.formulas.quantiles import SHAPE_OUTPUTS
+from coverfit.model.formulas.scalers import Scaler
+from coverfit.model.graph import Graph
 
 
 def numbers_only(numbers):
@@ -46,15 +50,14 @@ def test_ordered_folds_only_predict_the_future(times):
 def test_scaled_inputs_ignore_units_and_stay_bounded():
     numbers = np.random.default_rng(0).normal(size=(50, 3))
     numbers[:5, 0], numbers[:, 2] = np.nan, np.nan
-    plain, moved = (numbers_only(values) for values in (numbers, 1e6 * numbers + 1.7e9))
-    inputs = Inputs.fit(plain)
-    torch.testing.assert_close(inputs.tensors(plain)[0], Inputs.fit(moved).tensors(moved)[0])
-    far, _ = inputs.tensors(numbers_only(np.array([[np.nan, 1e308, 5.0], [np.inf, -np.inf, np.nan]])))
+    scaler, moved = Scaler.robust(numbers), 1e6 * numbers + 1.7e9
+    np.testing.assert_allclose(scaler.squashed(numbers), Scaler.robust(moved).squashed(moved), atol=1e-9)
+    far = scaler.squashed(np.array([[np.nan, 1e308, 5.0], [np.inf, -np.inf, np.nan]]))
     np.testing.assert_allclose(far, [[0, 3, 0, 1], [3, -3, 0, 0]], atol=1e-6)
 
 
 def test_members_learn_nothing_from_each_other():
-    body = Body(2, (3, 4), outputs=2, members=3, width=8)
+    body = TabularNetwork(2, (3, 4), outputs=2, members=3, width=8)
     torch.nn.init.ones_(body.weights[-1])
     body(torch.ones(5, 2), torch.tensor([[2, 3]] * 5))[1].sum().backward()
     for parameter in body.parameters():
@@ -77,15 +80,41 @@ def test_batches_show_every_row_equally_often():
     assert np.bincount(np.concatenate([next(stream) for _ in range(7)])).tolist() == [10] * 7
 
 
-def test_a_compact_booster_predicts_like_the_original():
+def test_the_graph_of_a_booster_predicts_like_lightgbm():
     random = np.random.default_rng(0)
-    numbers, codes = random.normal(size=(400, 1)), random.integers(0, 40, (400, 1), np.int32)
-    numbers[:40] = np.nan
-    matrix, labels = np.hstack([numbers, codes]), np.nan_to_num(numbers[:, 0], nan=3) + codes[:, 0] % 3
-    booster = lightgbm.train(COMMON_SETTINGS, lightgbm.Dataset(matrix, labels, categorical_feature=[1]), 20)
-    forest = Forest.from_state(Forest([compact_text(booster)]).state())
-    expected = booster.predict(matrix, num_threads=1)
-    np.testing.assert_allclose(forest.predict(Features(numbers, codes, (40,))), expected, atol=2e-4)
+    numbers, codes = random.normal(size=(900, 2)), random.integers(0, 70, (900, 1), np.int32)
+    numbers[:90, 0] = np.nan
+    labels = np.nan_to_num(numbers[:, 0], nan=3) + np.sin(3 * numbers[:, 1]) + codes[:, 0] % 3
+    table = lightgbm.Dataset(np.hstack([numbers, codes]), labels, categorical_feature=[2])
+    booster = lightgbm.train(COMMON_SETTINGS | {"min_data_in_leaf": 3}, table, 20)
+    numbers[::7, 1] = np.nan  # in a column that had none
+    features, expected = (
+        Features(numbers, codes, (70,)),
+        booster.predict(np.hstack([numbers, codes]), num_threads=1),
+    )
+    for text, slack in ((booster.model_to_string(), 1e-12), (compact_text(booster), 2e-4)):
+        graph = Graph.of(lambda rows, _, text=text: Forest([text])(rows), features)
+        np.testing.assert_allclose(graph(features)[:, 0], expected, atol=slack, rtol=0)
+
+
+@pytest.mark.parametrize(("columns", "cardinalities"), [(2, (3, 4)), (2, ()), (0, (3,))])
+def test_the_graph_of_a_network_computes_what_was_trained(columns, cardinalities):
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 3, (9, len(cardinalities)), np.int32)
+    features, anchors = (
+        Features(random.normal(size=(9, columns)), codes, cardinalities),
+        random.normal(size=(9, 2)),
+    )
+    scaler = Scaler.robust(features.numbers)
+    network = TabularNetwork(columns, cardinalities, SHAPE_OUTPUTS + 2, members=3, width=8)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter += torch.tensor(random.normal(0, 0.1, parameter.shape))
+        expected = Quantiles(0.7)(
+            network(*network_inputs(scaler, features)), torch.tensor(anchors).float()
+        ).mean(0)
+    graph = Graph.of(Distribution(network.trained(scaler), 0.7), features, (2,))
+    np.testing.assert_allclose(graph(features, anchors), expected, atol=1e-5)
 
 
 def test_independent_errors_are_blended_by_their_precision():
@@ -100,4 +129,4 @@ def test_the_ridge_finds_a_line_and_ignores_a_constant_column():
     sample = replace(blank_sample(90), features=numbers_only(numbers), labels=1 - numbers[:, 0] / 25)
     ridge, held = fit_ridge(sample, make_folds(sample, seed=0))
     np.testing.assert_allclose(held, sample.labels, atol=1e-3)
-    np.testing.assert_allclose(ridge.predict(numbers_only(np.array([[75.0, 7.0]]))), -2, atol=1e-3)
+    np.testing.assert_allclose(ridge(numbers_only(np.array([[75.0, 7.0]]))), -2, atol=1e-3)

@@ -108,7 +108,10 @@ def test_alternation_ends_at_its_best_feasible_point(rows, side, count):
     assert errors.square().mean() == pytest.approx(result.loss)
     assert result.loss == min(entry.loss for entry in result.history if entry.feasible)
     assert not model.training
-    assert result.history[1].learning_rate == pytest.approx(max(2.5 * result.distances[0] / 2 / 60, 0.0375))
+    design = torch.cat([x, torch.ones(len(x), 1)], 1)
+    line = (design @ torch.linalg.lstsq(design, y[:, None]).solution).ravel() - y
+    shift = line.sort(descending=side == "upper").values[count - 1]
+    assert line.square().mean() < result.loss < 1.2 * (line - shift).square().mean()
 
 
 def test_alternation_raises_when_no_point_is_feasible():

@@ -126,7 +126,7 @@ def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu(monkeypatch, side
     label, groups = torch.randn(64, 2 if side == "upper" else 1), torch.arange(64) % 3
     gradients = []
     for devices in (("cpu",), ()):
-        monkeypatch.setattr("coverfit.nn.running._HOST_DEVICES", devices)
+        monkeypatch.setattr("coverfit.nn.running_offset._HOST_DEVICES", devices)
         criterion = CoverLoss(nn.MSELoss(), side=side, groups=3)
         gradients += [
             torch.autograd.grad(criterion(prediction, label, groups), prediction)[0] for _ in range(3)

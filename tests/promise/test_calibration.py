@@ -11,8 +11,9 @@ from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Certificate, certify
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise
+from coverfit.records import as_plain, from_plain
 
 
 def run(promise, labels, raw=None, groups=None, weights=None, loss=None, pieces=1):
@@ -145,7 +146,7 @@ def test_training_counts_are_exact_per_group_in_one_batch_or_many():
     assert np.bincount(groups[:, 0], bounds.ravel() >= labels).tolist() == [71, 21, 3]
     assert [tally.covered for tally in certificate.groups] == [71, 21, 3]
     assert np.array_equal(run(promise, labels, groups=groups, pieces=4)[0], bounds)
-    assert Certificate.from_state(certificate.state()) == certificate
+    assert from_plain(as_plain(certificate), Certificate) == certificate
 
 
 def test_small_and_unseen_groups_take_the_larger_of_the_pool_and_all_rows():

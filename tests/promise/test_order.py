@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coverfit.promise.order import Part, Population, quantile
+from coverfit.promise.order import Population, Values, quantile
 
 values = st.one_of(st.floats(allow_nan=False), st.integers(-2, 2).map(float))
 rows = st.lists(st.tuples(values, st.integers(0, 4), st.integers(1, 3)), min_size=1, max_size=25)
@@ -13,7 +13,7 @@ def test_selection_equals_sorting_repeated_rows_however_they_are_split(rows, tar
     numbers, groups, weights = (np.array(column) for column in zip(*rows, strict=True))
     weights = weights if weighted else np.ones_like(weights)
     parts = [
-        Part(numbers[piece], groups[piece], weights[piece].astype(float) if weighted else None)
+        Values(numbers[piece], groups[piece], weights[piece].astype(float) if weighted else None)
         for piece in np.array_split(np.arange(len(rows)), pieces)
     ]
     found = Population(parts, 5).select(np.array(targets, float))

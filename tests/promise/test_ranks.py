@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coverfit.errors import CoverfitError
-from coverfit.promise.ranks import rank, rows_needed
-from coverfit.promise.terms import Promise
+from coverfit.promise.promise import Promise
+from coverfit.promise.ranks import rows_needed, rows_to_cover
 
 
 def test_a_share_is_read_as_the_decimal_that_was_typed():
-    assert rank(74, 0.68) == 51
-    assert rank(75, 0.68, "training") == 51
-    assert rank(9, Promise.of(np.float32(0.9)).shares[0]) == 9
+    assert rows_to_cover(74, 0.68) == 51
+    assert rows_to_cover(75, 0.68, "training") == 51
+    assert rows_to_cover(9, Promise.of(np.float32(0.9)).shares[0]) == 9
 
 
 @given(st.integers(0, 60), st.integers(1, 99), st.sampled_from([0.05, 0.2, 0.001]))
@@ -22,7 +22,7 @@ def test_confident_rank_matches_the_binomial_sum(rows, percent, risk):
     share = Fraction(percent, 100)
     terms = [math.comb(rows, i) * share**i * (1 - share) ** (rows - i) for i in range(rows + 1)]
     expected = next(k for k in range(1, rows + 2) if sum(terms[k:]) <= Fraction(str(risk)))
-    assert rank(rows, percent / 100, "new", risk) == expected
+    assert rows_to_cover(rows, percent / 100, "new", risk) == expected
 
 
 @pytest.mark.parametrize(

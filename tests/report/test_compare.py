@@ -12,9 +12,11 @@ from sklearn.linear_model import LinearRegression
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError
-from coverfit.fitting.observed import Observed
+from coverfit.fitting import pipeline
+from coverfit.frames.observed import Observed
 from coverfit.nn.losses import named_loss
-from coverfit.studies.contest import contests
+from coverfit.studies import baselines
+from coverfit.studies.compare import contests
 
 
 def rows(count, seed, shape=lambda x: 10 * x):
@@ -108,10 +110,7 @@ def test_equally_good_models_are_seldom_told_apart(model):
     """Each model errs by a column of noise of its own, so neither is better."""
 
     def erring_by(column):
-        predictor = SimpleNamespace(
-            raw=lambda table: table.frame[column].to_numpy()[:, None, None],
-            scale=model.model_.predictor.scale,
-        )
+        predictor = SimpleNamespace(raw=lambda table: table.column(column).values[:, None, None])
         return replace(model.model_, predictor=predictor)
 
     models = {"coverfit": erring_by("first"), "other": erring_by("second")}
@@ -141,3 +140,18 @@ def test_equally_good_models_are_seldom_told_apart(model):
 def test_bad_input_is_refused_before_any_training(model, count, options, message):
     with pytest.raises(CoverfitError, match=message):
         coverfit.compare(model, *rows(count, 0), **options)
+
+
+def test_without_a_seed_the_baselines_still_count_the_models_own_rows(monkeypatch):
+    counted, calibrate = set(), pipeline.calibrate
+
+    def recording(promise, batches, *arguments, **options):
+        counted.add(frozenset(batches[0].labels))
+        return calibrate(promise, batches, *arguments, **options)
+
+    for module in (pipeline, baselines):
+        monkeypatch.setattr(module, "calibrate", recording)
+    coverfit.compare(
+        BoundRegressor(learner="trees", random_state=None, calibration_size=30), *rows(200, 0), shares=()
+    )
+    assert len(counted) == 1

@@ -4,8 +4,11 @@ import pytest
 from matplotlib.figure import Figure
 
 from coverfit import CoverfitError, report
-from coverfit.evaluation.measuring import Outcomes, Times, measure
-from coverfit.promise.terms import Promise
+from coverfit.evaluation.measuring import measure
+from coverfit.frames.series import as_column
+from coverfit.model.groups import Groups
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
 
 RANDOM = np.random.default_rng(0)
 
@@ -13,7 +16,11 @@ RANDOM = np.random.default_rng(0)
 def evaluated(labels, bounds=10.0, promise=None, **known):
     promise, labels = promise or Promise.of(0.9), np.asarray(labels, float)
     bounds = np.tile(np.reshape(bounds, promise.shape).astype(float), (len(labels), 1, 1))
-    return measure(promise, promise.shares, Outcomes(bounds, labels, **known), target="$x_$")
+    codes = None
+    for column, (found, names) in known.get("groups", {}).items():
+        codes, known["groups"] = found[:, None], Groups((column,), (tuple(names),))
+    rows = Rows(bounds, labels, codes, known.pop("weights", None))
+    return measure(promise, promise.shares, rows, target="$x_$", **known)
 
 
 def drawn(plot, *arguments, **options):
@@ -67,7 +74,7 @@ def test_groups_go_from_least_covered_and_many_become_a_cloud():
 
 
 def test_periods_of_plain_numbers():
-    found = evaluated([0, 0, 0, 20], times=Times("$week_$", np.array([1.0, 1, 2, 2])))
+    found = evaluated([0, 0, 0, 20], times=as_column("$week_$", np.array([1.0, 1, 2, 2])))
     assert series(drawn(report.plot_periods, found), "covered").get_xydata().tolist() == [[1, 1], [2, 0.5]]
 
 

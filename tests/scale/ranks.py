@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from coverfit import BoundRegressor
 from coverfit.nn import CoverLoss, calibrate
+from coverfit.records import as_plain
 
 ROWS = 203
 
@@ -37,7 +39,7 @@ def results(loader_of):
     found = []
     for promise in PROMISES:
         bound = calibrate(model, loader_of(columns[: 2 + ("groups" in promise)]), **promise)
-        found.append((bound.offset.tolist(), bound.certificate.state()))
+        found.append((bound.offset.tolist(), as_plain(bound.certificate)))
     return found
 
 
@@ -68,6 +70,9 @@ def library(rank, size):
         "unsharded": lambda each: [each],
     }
     found = {name: results(loader_of) for name, loader_of in loaders.items()}
+    x = torch.arange(50.0)[:, None].numpy()
+    if rank == 0:  # the other process would never answer
+        assert BoundRegressor(learner="linear").fit(x, x[:, 0] % 7).certificate_.rows > 0
     return found | {"trained": trained(slice(100 * rank, 100 * rank + 100), DistributedDataParallel)}
 
 
@@ -81,17 +86,17 @@ def lightning(rank, size):
 def command(rank, size, dies_at, *arguments):
     """The command line. The last rank is killed before step `dies_at`."""
     from coverfit.cli import app
-    from coverfit.nn.implicit import Descent
+    from coverfit.nn.implicit import ImplicitSolver
 
-    step = Descent.step
+    step = ImplicitSolver.step
 
-    def mortal_step(descent, batch):
-        if rank == size - 1 and descent.done == int(dies_at):
+    def mortal_step(solver, batch):
+        if rank == size - 1 and solver.done == int(dies_at):
             os.kill(os.getpid(), signal.SIGKILL)
-        step(descent, batch)
+        step(solver, batch)
 
-    Descent.step = mortal_step
-    os.environ["WORLD_SIZE"] = str(size)
+    ImplicitSolver.step = mortal_step
+    os.environ |= {"WORLD_SIZE": str(size), "RANK": str(rank)}
     app(list(arguments))
 
 

@@ -5,11 +5,11 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import coverfit
-from coverfit.cli import app, training
+from coverfit.cli import app, inputs
+from coverfit.datafiles.parts import Parts
 from coverfit.fitting.streaming import spill
 from coverfit.fitting.streaming.spill import Spill
-from coverfit.nn.implicit import Descent
-from coverfit.tables.parts import Parts
+from coverfit.nn.implicit import ImplicitSolver
 
 ROWS = 3001
 
@@ -57,7 +57,7 @@ def test_shuffling_on_disk_mixes_sorted_blocks_and_can_skip_ahead(tmp_path, monk
 
 
 def test_large_input_streams_by_default_and_splits_at_random(parts, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "MOST_ROWS_WHOLE", 1000)
+    monkeypatch.setattr(inputs, "MOST_ROWS_WHOLE", 1000)
     folder, frame = parts
     result = fit(folder, tmp_path / "model", "--drop", "weight")
     assert result.exit_code == 0 and "streaming network" in result.stderr
@@ -76,16 +76,16 @@ def test_an_interrupted_fit_resumes_to_the_very_same_model(parts, tmp_path, monk
     covered = frame.filter(model.predict(frame) >= frame["y"].to_numpy())
     assert model.certificate_.covered == covered["weight"].sum()
 
-    step, output = Descent.step, tmp_path / "model"
+    step, output = ImplicitSolver.step, tmp_path / "model"
 
-    def interrupted(descent, batch):
-        if descent.done == 70:
+    def interrupted(solver, batch):
+        if solver.done == 70:
             raise KeyboardInterrupt
-        step(descent, batch)
+        step(solver, batch)
 
     output.write_text("an older model")
     with monkeypatch.context() as patch:
-        patch.setattr(Descent, "step", interrupted)
+        patch.setattr(ImplicitSolver, "step", interrupted)
         assert fit(folder, output, *options, "--checkpoint-every", 0).exit_code == 130
     assert output.read_text() == "an older model"
     other = fit(folder, output, *options, "--cover", "80%")
@@ -126,6 +126,6 @@ def test_what_cannot_stream_is_refused(parts, tmp_path):
 
 
 def test_impossible_limits_are_refused_before_training(parts, tmp_path, monkeypatch):
-    monkeypatch.setattr(Descent, "step", None)
+    monkeypatch.setattr(ImplicitSolver, "step", None)
     result = fit(parts[0], tmp_path / "model", "--stream", "--limits=-5,1")
     assert result.exit_code == 2 and "Widen the limits" in result.stderr

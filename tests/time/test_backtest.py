@@ -1,12 +1,15 @@
 from datetime import date, timedelta
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from sklearn.base import clone
 
+import coverfit
 from coverfit import BoundRegressor, CoverfitError, backtest
-from coverfit.studies.clock import Clock
+from coverfit.evaluation.periods import Clock
+from coverfit.frames.series import as_column
 
 MODEL = BoundRegressor(time="placed", by="shop", learner="linear")
 
@@ -67,7 +70,7 @@ def test_days_follow_the_local_calendar():
     hours = pl.datetime_range(
         date(2024, 10, 26), date(2024, 10, 29), "1h", time_zone="Europe/Paris", eager=True
     )
-    clock = Clock.of(hours.to_frame("hour"), "hour")[0]
+    clock = Clock.of(as_column("hour", hours))[0]
     rows, starts = clock.periods(clock.length("every", "day"))
     assert np.diff(rows).tolist() == [24, 25, 24]
     assert clock.names(starts, "day")[1] == "2024-10-27"
@@ -90,3 +93,9 @@ def test_days_follow_the_local_calendar():
 def test_bad_options_are_refused(orders, options, cause):
     with pytest.raises(CoverfitError, match=cause):
         run(orders, **options)
+
+
+def test_a_time_column_whose_name_is_a_number():
+    X = pd.DataFrame({7: np.arange(200), 3: np.arange(200) % 5})
+    result = coverfit.backtest(BoundRegressor(learner="trees", time=7), X, np.sin(np.arange(200)))
+    assert result.overall[0].rows == 120

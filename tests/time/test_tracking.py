@@ -6,8 +6,8 @@ from scipy import stats
 
 from coverfit.promise.bounds import covers
 from coverfit.promise.calibration import calibrate
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise
 from coverfit.promise.tracking import Tracker
 from coverfit.studies.backtest import replay
 
@@ -35,6 +35,7 @@ def noise(rows):
 @pytest.mark.parametrize(("batch", "batches"), [(1, 1500), (30, 300), (1000, 50), (100_000, 3)])
 def test_updating_without_drift_costs_under_3_percent(batch, batches):
     bounds = served(Promise(), started(Promise()), noise(batch * batches), batch)
+    assert stats.norm.cdf(bounds).mean() == pytest.approx(0.9, abs=0.02)
     assert np.mean(1 + bounds**2) < 1.03 * (1 + stats.norm.ppf(0.9) ** 2)
 
 

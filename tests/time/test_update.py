@@ -12,7 +12,7 @@ import pytest
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning
-from coverfit.fitting import ledger
+from coverfit.model import history as ledger
 
 
 def give(model, rows):
@@ -44,19 +44,19 @@ def test_a_growing_shuffled_file_equals_its_new_parts(model, orders):
     for end in (1600, 1700, 1800):
         give(model, orders[end - 100 : end])
         give(grown, orders[1500:end].sample(fraction=1, shuffle=True, seed=end))
-    assert grown.model_.outcomes == 300
+    assert grown.outcomes_ == 300
     assert grown.predict(orders) == pytest.approx(model.predict(orders), rel=1e-12)
 
 
 def test_late_rows_and_equal_rows_all_count(model, orders):
     give(give(model, orders[2000:2010]), orders[1500:1510])
-    assert give(model, orders[[2500] * 3]).model_.outcomes == 23
-    assert give(model, orders[[2500] * 5]).model_.outcomes == 25
+    assert give(model, orders[[2500] * 3]).outcomes_ == 23
+    assert give(model, orders[[2500] * 5]).outcomes_ == 25
 
 
 def test_rows_of_the_fit_are_left_out(model, orders):
     with pytest.warns(CoverfitWarning, match="1,000 of 1,100 rows are left out"):
-        assert give(model, orders[:1100]).model_.outcomes == 100
+        assert give(model, orders[:1100]).outcomes_ == 100
 
 
 def test_the_file_stops_growing_and_forgotten_rows_stay_counted(model, orders, tmp_path, monkeypatch):
@@ -65,7 +65,7 @@ def test_the_file_stops_growing_and_forgotten_rows_stay_counted(model, orders, t
     give(model, orders[1200:]).save(tmp_path / "late")
     assert (tmp_path / "late").stat().st_size < (tmp_path / "early").stat().st_size + 64
     with pytest.warns(CoverfitWarning):
-        assert give(model, orders).model_.outcomes == 2000
+        assert give(model, orders).outcomes_ == 2000
 
 
 def test_a_saved_model_goes_on_as_it_would_have(model, orders, tmp_path):
@@ -80,15 +80,15 @@ def test_a_killed_save_leaves_the_file_whole(model, orders, tmp_path):
     before = path.read_bytes()
     # The kill comes once the new bytes are written, and before they are made durable.
     script = (
-        "import os, signal, sys; from coverfit.storage.model_file import read_model, write_model\n"
+        "import os, signal, sys; from coverfit.model.file import read_state, write_state\n"
         "os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "write_model(sys.argv[1], read_model(sys.argv[2]))"
+        "write_state(sys.argv[1], read_state(sys.argv[2])[1])"
     )
     give(model, orders[1500:1600]).save(tmp_path / "next")
     killed = subprocess.run([sys.executable, "-c", script, path, tmp_path / "next"], env=os.environ)
     assert killed.returncode == -signal.SIGKILL
     assert path.read_bytes() == before
-    assert give(coverfit.load(path), orders[1500:1600]).model_.outcomes == 100
+    assert give(coverfit.load(path), orders[1500:1600]).outcomes_ == 100
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,9 @@ def test_updates_without_a_meaning_are_refused(orders, parameters, cause):
         give(model, orders[200:300])
 
 
-@pytest.mark.parametrize(("placed", "cause"), [(pl.lit(5), "held dates"), (pl.lit(None), "is missing in 10")])
+@pytest.mark.parametrize(
+    ("placed", "cause"), [(pl.lit(5), "held dates"), (pl.lit(None), "10 rows have a missing time")]
+)
 def test_bad_times_are_refused(model, orders, placed, cause):
     with pytest.raises(CoverfitError, match=cause):
         give(model, orders[1500:1510].with_columns(placed=placed))

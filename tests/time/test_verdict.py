@@ -8,16 +8,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from coverfit import BoundRegressor, CoverfitError
-from coverfit.evaluation.clustering import Timeline, clustering_by_length
+from coverfit.evaluation.clustering import Stretches, clustering_by_length
 from coverfit.evaluation.monitor import Monitor, holm, tail
 from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.checking import verdict_on
-from coverfit.fitting.observed import Observed
 from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import certify
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise
 
 
 def verdict_of(held_out, fresh, promise=None, groups=(None, None), weights=None):
@@ -129,7 +127,7 @@ def test_whole_days_of_misses_count_as_single_rows():
 @settings(max_examples=25)
 @given(places=st.lists(st.floats(-1e12, 1e12), min_size=1, max_size=30), batch=st.integers(1, 9))
 def test_a_timeline_does_not_depend_on_the_batches(places, batch):
-    whole, parts, places = Timeline(1, 3), Timeline(1, 3), np.array(places)
+    whole, parts, places = Stretches(1, 3), Stretches(1, 3), np.array(places)
     for timeline, size in ((whole, len(places)), (parts, batch)):
         for some in np.split(places, range(size, len(places), size)):
             timeline.add(some, np.zeros((len(some), 1), int), np.ones((len(some), 3)))
@@ -155,8 +153,8 @@ def test_a_model_is_checked_before_and_after_updates(model, orders):
 
 def test_batches_give_the_verdict_of_the_whole(fitted, orders):
     rows = orders[1000:].sample(fraction=1, shuffle=True, seed=0)
-    batches = (Observed.of(part, part["minutes"]) for part in rows.iter_slices(300))
-    assert verdict_on(fitted.model_, fitted.certificate_, batches) == fitted.check(rows, rows["minutes"])
+    batches = ((part, part["minutes"]) for part in rows.iter_slices(300))
+    assert fitted.check_batches(batches) == fitted.check(rows, rows["minutes"])
 
 
 @pytest.mark.parametrize("kind", [pl.Datetime, pl.String])
@@ -175,3 +173,9 @@ def test_a_training_count_has_no_verdict(orders):
     X, y = orders[:50].select("size"), orders[:50]["minutes"]
     with pytest.raises(CoverfitError, match="no promise to check"):
         BoundRegressor(holds_on="training", learner="linear").fit(X, y).check(X, y)
+
+
+def test_a_batch_without_weight_changes_no_verdict(fitted, orders):
+    rows, weights = orders[1000:1600], np.arange(600) // 300
+    batches = [(rows[part], rows[part]["minutes"], weights[part]) for part in (slice(300), slice(300, None))]
+    assert fitted.check_batches(batches) == fitted.check(rows, rows["minutes"], weights)

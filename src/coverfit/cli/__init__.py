@@ -3,16 +3,11 @@
 import typer
 
 from coverfit import __version__
-from coverfit.cli.backtest import backtest
-from coverfit.cli.check import check
-from coverfit.cli.compare import compare
-from coverfit.cli.fit import fit
-from coverfit.cli.predict import predict
-from coverfit.cli.report import report
-from coverfit.cli.running import command
-from coverfit.cli.update import update
+from coverfit.cli.command import command
+from coverfit.cli.fitting_commands import backtest, compare, fit
+from coverfit.cli.model_commands import check, export, predict, report, update
 
-COMMANDS = (fit, predict, check, report, update, backtest, compare)
+COMMANDS = (fit, predict, check, report, update, export, backtest, compare)
 
 app = typer.Typer(
     add_completion=False,

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from coverfit.errors import CoverfitError
+from coverfit.errors import CoverfitError, check_choice
 
 if TYPE_CHECKING:
-    from coverfit.tables.reading.table import ReadOptions
+    from coverfit.datafiles.sheet import ReadOptions
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -53,6 +53,19 @@ class ColumnOptions:
         str | None, option("COLUMN", "The column that orders rows; calibration uses the latest.", "--time")
     ] = None
     weight: Annotated[str | None, option("COLUMN", "How much each row counts.")] = None
+    drop_missing_target: DropMissingTarget = False
+
+
+@dataclass(frozen=True)
+class OutcomeOptions:
+    """Where a file has its outcomes."""
+
+    target: Annotated[
+        str | None, option("COLUMN", "The column of outcomes. Default: as in fitting.", "--target", "-t")
+    ] = None
+    weight: Annotated[str | None, option("COLUMN", "How much each row counts. Default: as in fitting.")] = (
+        None
+    )
     drop_missing_target: DropMissingTarget = False
 
 
@@ -138,8 +151,7 @@ class FileOptions:
 
     def for_file(self, second_file: str | None = None) -> ReadOptions:
         """The options for a command's main file, or for another one, whose rows are skipped as NAME:ROW."""
-        from coverfit.promise.terms import check_choice
-        from coverfit.tables.reading.table import ReadOptions
+        from coverfit.datafiles.sheet import ReadOptions
 
         marks = {"point": ".", "comma": ",", ".": ".", ",": ","}
         for name, value, allowed in (

@@ -11,7 +11,7 @@ MOST_BUCKETS = 1024
 MOST_SUMS = 2**22
 
 
-class Timeline:
+class Stretches:
     """Sums by cell and by stretch of an order. Stretches double in length as needed, so memory is bounded."""
 
     def __init__(self, cells: int, columns: int) -> None:

@@ -1,19 +1,71 @@
-"""How a model's bounds fared on rows with known outcomes."""
+"""How a model's bounds fared on rows with known outcomes, in figures and in plain sentences."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from coverfit.evaluation.coverage import Coverage
-from coverfit.evaluation.notebook import evaluation_html
-from coverfit.evaluation.periods import Timeline
-from coverfit.evaluation.results import Misses, ShareResult
-from coverfit.evaluation.summary import summary
-from coverfit.promise.terms import Promise
-from coverfit.promise.wording import sentence
+from coverfit.evaluation.notebook import Block, promise_html
+from coverfit.evaluation.periods import Periods
+from coverfit.promise.certificate import sentence
+from coverfit.promise.order import quantile
+from coverfit.promise.promise import Promise
+from coverfit.wording import amount, counted, percent, share_text
+
+MOST_DETAILED = 3  # with more shares, each gets a single line
+
+
+@dataclass(frozen=True)
+class Misses:
+    """How far the missed outcomes lie beyond their bounds, in the label's units."""
+
+    above: int  # rows whose outcome is too high
+    below: int
+    median: float
+    mean: float
+    ninth_decile: float  # one miss in ten is larger
+    largest: float
+
+    @classmethod
+    def of(cls, distances: np.ndarray, weights: np.ndarray) -> Misses | None:
+        """`distances` of the missed rows, negative below the bound. None if there are none."""
+        if not len(distances):
+            return None
+        sizes = np.abs(distances)
+        return cls(
+            above=int((distances > 0).sum()),
+            below=int((distances < 0).sum()),
+            median=median(sizes, weights),
+            mean=float(np.average(sizes, weights=weights)),
+            ninth_decile=float(quantile(sizes, 0.9, weights=weights)[0]),
+            largest=float(sizes.max()),
+        )
+
+
+@dataclass(frozen=True)
+class ShareResult:
+    share: float  # a promised count appears as its share of the training rows
+    overall: Coverage
+    usual: float  # what slices are held against: the overall coverage, or a promise for new rows if lower
+    loss: float | None
+    room: float | None  # an interval's median width, or a bound's median distance from what it covers
+    misses: Misses | None
+    groups: dict[str, tuple[Coverage, ...]]  # for each `by` column
+    periods: tuple[Coverage, ...]
+    slices: tuple[Coverage, ...]
+
+    @property
+    def weak_slices(self) -> tuple[Coverage, ...]:
+        """The slices that lie further below the usual coverage than chance explains."""
+        return tuple(found for found in self.slices if found.high < self.usual)
+
+
+def median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(quantile(values, 0.5, weights=weights)[0])
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,7 +77,7 @@ class Evaluation:
     loss_name: str | None
     results: tuple[ShareResult, ...]
     promised_groups: frozenset[tuple[str, str]]  # the `(column, group)` pairs with a promise of their own
-    timeline: Timeline | None
+    timeline: Periods | None
     bounds: np.ndarray  # (rows, ends, shares)
     labels: np.ndarray
     weights: np.ndarray | None
@@ -87,7 +139,27 @@ class Evaluation:
         return summary(self)
 
     def _repr_html_(self) -> str:
-        return evaluation_html(self)
+        header = ["", "Rows", "Covered", "Share", "Allowing for chance"][
+            : 5 if self.promise.holds_on == "new" else 4
+        ]
+
+        def block(result: ShareResult) -> Block:
+            tables: list[tuple[str, Sequence[Coverage]]] = [
+                (f"By {column}, least covered first", sorted(groups, key=lambda group: group.coverage))
+                for column, groups in result.groups.items()
+            ]
+            tables += [("Over time", result.periods), ("Weakest slices found by search", result.slices)]
+            return Block(
+                f"For {percent(result.share)}" if len(self.results) > 1 else "",
+                findings(self, result),
+                [
+                    (title, [header, *(_cells(part)[: len(header)] for part in rows)])
+                    for title, rows in tables
+                    if rows
+                ],
+            )
+
+        return promise_html(self.promise, map(block, self.results))
 
     def _plain(self, result: ShareResult) -> dict[str, Any]:
         overall = result.overall
@@ -110,3 +182,95 @@ class Evaluation:
     @staticmethod
     def _each(values: list[Any]) -> Any:
         return values[0] if len(values) == 1 else tuple(values)
+
+
+def summary(evaluation: Evaluation) -> str:
+    lines = [f"Promise: {sentence(evaluation.promise)}"]
+    for result in evaluation.results:
+        found = findings(evaluation, result)
+        if len(evaluation.results) == 1:
+            lines += [f"{topic}: {text}" for topic, text in found]
+        elif len(evaluation.results) <= MOST_DETAILED:
+            lines += [f"For {percent(result.share)}:", *(f"  {topic}: {text}" for topic, text in found)]
+        else:
+            lines.append(f"For {percent(result.share)}: {found[0][1]}")
+    return "\n".join(lines)
+
+
+def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str]]:
+    """Topics, each with a sentence or two. The count comes first."""
+    found = [("Covered", covered_text(evaluation, result))]
+    if cost := cost_text(evaluation, result):
+        found.append(("Cost", cost))
+    found.append(("Misses", misses_text(evaluation, result)))
+    found += [(f"By {column}", spread_text(groups)) for column, groups in result.groups.items()]
+    if timeline := evaluation.timeline:
+        found.append((f"By {timeline.unit} of {timeline.column}", spread_text(result.periods)))
+    if result.misses:
+        found.append(("Weakest slice", slices_text(result)))
+    return found
+
+
+def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
+    overall = result.overall
+    count = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
+    count += f", {share_text(overall.coverage)}" + ("" if evaluation.weights is None else " of their weight")
+    if evaluation.promise.holds_on == "training":
+        return f"{count}. The promise is about the training rows only."
+    return f"{count}. Allowing for chance, {range_text(overall)}."
+
+
+def cost_text(evaluation: Evaluation, result: ShareResult) -> str:
+    parts = []
+    if result.room is not None and evaluation.promise.side == "both":
+        parts.append(f"The interval is typically {amount(result.room)} wide.")
+    elif result.room is not None:
+        where = "above" if evaluation.promise.side == "upper" else "below"
+        parts.append(f"Where it covers, the bound is typically {amount(result.room)} {where} the outcome.")
+    if result.loss is not None:
+        parts.append(f"The mean {loss_words(str(evaluation.loss_name))} is {amount(result.loss)}.")
+    return " ".join(parts)
+
+
+def misses_text(evaluation: Evaluation, result: ShareResult) -> str:
+    misses = result.misses
+    if misses is None:
+        return "None."
+    count = misses.above + misses.below
+    where = f" ({misses.above:,} above, {misses.below:,} below)" if evaluation.promise.side == "both" else ""
+    if count == 1:
+        return f"1 row{where}, by {amount(misses.largest)}."
+    tail = f" one in ten by over {amount(misses.ninth_decile)}," if count >= 20 else ""
+    sizes = f"typically by {amount(misses.median)},{tail} at worst by {amount(misses.largest)}"
+    return f"{count:,} rows{where}: {sizes}."
+
+
+def spread_text(parts: Sequence[Coverage]) -> str:
+    lowest, highest = (choose(parts, key=lambda part: part.coverage) for choose in (min, max))
+    if lowest.coverage == highest.coverage:
+        return f"{share_text(lowest.coverage)} throughout."
+    return f"From {_with_name(lowest)} to {_with_name(highest)}."
+
+
+def slices_text(result: ShareResult) -> str:
+    if not result.slices:
+        return "None found."
+    weakest = result.slices[0]
+    text = f"{share_text(weakest.coverage)} covered of the {weakest.rows:,} rows where {weakest.name}."
+    return text if result.weak_slices else f"{text} A search could find that by chance."
+
+
+def loss_words(name: str) -> str:
+    return name if name in ("width", "padding") else f"{name} loss"
+
+
+def range_text(part: Coverage) -> str:
+    return " to ".join(share_text(end, part.high - part.low) for end in (part.low, part.high))
+
+
+def _with_name(part: Coverage) -> str:
+    return f"{share_text(part.coverage)} ({part.name}, {counted(part.rows, 'row')})"
+
+
+def _cells(part: Coverage) -> list[str]:
+    return [part.name, f"{part.rows:,}", f"{part.covered:,}", share_text(part.coverage), range_text(part)]

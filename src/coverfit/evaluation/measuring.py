@@ -2,60 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
 from coverfit.evaluation.coverage import Coverage, Hits, coverage_of, coverages
-from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.periods import Timeline
-from coverfit.evaluation.results import Misses, ShareResult, median
+from coverfit.evaluation.evaluation import Evaluation, Misses, ShareResult, median
+from coverfit.evaluation.periods import Periods
 from coverfit.evaluation.slices import Cut, weakest_slices
+from coverfit.model.groups import Groups
+from coverfit.model.table import Column
 from coverfit.promise.bounds import covers
-from coverfit.promise.terms import Promise
-
-
-@dataclass(frozen=True)
-class Times:
-    column: str
-    values: np.ndarray  # (rows,) datetime64 or numbers; NaT where missing
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """The rows to evaluate, and what is known about each."""
-
-    bounds: np.ndarray  # (rows, ends, shares), final
-    labels: np.ndarray
-    weights: np.ndarray | None = None
-    losses: np.ndarray | None = None  # (rows, shares)
-    groups: Mapping[str, tuple[np.ndarray, Sequence[str]]] = field(default_factory=dict)  # codes and names
-    times: Times | None = None
-    cuts: Sequence[Cut] = ()
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
 
 
 def measure(
     promise: Promise,
     shares: Sequence[float],
-    outcomes: Outcomes,
+    rows: Rows,
     *,
+    losses: np.ndarray | None = None,
+    groups: Groups | None = None,
+    times: Column | None = None,
+    cuts: Sequence[Cut] = (),
     target: str | None = None,
     loss_name: str | None = None,
     promised_groups: frozenset[tuple[str, str]] = frozenset(),
 ) -> Evaluation:
-    given = outcomes.weights
+    """`rows` have their final bounds, and `losses` are `(rows, shares)`. `times` may have missing values."""
+    given = rows.weights
     uneven = given is not None and given.min() < given.max()
-    weights = given / given.max() if given is not None and uneven else np.ones(len(outcomes.labels))
-    covered = covers(promise, outcomes.bounds, outcomes.labels)
-    times = outcomes.times
+    weights = given / given.max() if given is not None and uneven else np.ones(len(rows.labels))
     ranks = None if times is None else np.unique(times.values, return_inverse=True)[1]
-    all_hits = [Hits(column, weights, ranks) for column in covered.T]
+    all_hits = [Hits(column, weights, ranks) for column in covers(promise, rows.bounds, rows.labels).T]
     timeline, periods = _over_time(times, all_hits)
-    results = tuple(
-        _result(promise, share, position, outcomes, all_hits[position], periods[position])
-        for position, share in enumerate(shares)
+    by = (
+        {}
+        if groups is None or rows.groups is None
+        else dict(zip(groups.by, zip(rows.groups.T, groups.names, strict=True), strict=True))
     )
+
+    def result(position: int, share: float, hits: Hits) -> ShareResult:
+        bounds, labels, missed = rows.bounds[:, :, position], rows.labels, ~hits.covered
+        overall = coverage_of(hits, "all rows")
+        # Where all rows fall short, so does every large slice, and that would say nothing new.
+        usual = min(share, overall.coverage) if promise.holds_on == "new" else overall.coverage
+        return ShareResult(
+            share=share,
+            overall=overall,
+            usual=usual,
+            loss=None if losses is None else float(np.average(losses[:, position], weights=weights)),
+            room=room_of(promise, bounds, labels, hits.covered, weights),
+            misses=Misses.of(miss_distances(promise, bounds[missed], labels[missed]), weights[missed]),
+            groups={column: tuple(coverages(hits, *found)) for column, found in by.items()},
+            periods=tuple(periods[position]),
+            slices=tuple(weakest_slices(hits, [*cuts, *_own_cuts(bounds)], usual)) if missed.any() else (),
+        )
+
+    results = tuple(map(result, range(len(shares)), shares, all_hits))
     return Evaluation(
         promise=promise,
         target=target,
@@ -63,8 +68,8 @@ def measure(
         results=results,
         promised_groups=promised_groups,
         timeline=timeline,
-        bounds=outcomes.bounds,
-        labels=outcomes.labels,
+        bounds=rows.bounds,
+        labels=rows.labels,
         weights=given if uneven else None,
     )
 
@@ -85,37 +90,11 @@ def room_of(
     return median(np.abs(bounds[:, 0] - labels)[covered], weights[covered]) if covered.any() else None
 
 
-def _result(
-    promise: Promise, share: float, position: int, outcomes: Outcomes, hits: Hits, periods: Sequence[Coverage]
-) -> ShareResult:
-    bounds, labels, losses = outcomes.bounds[:, :, position], outcomes.labels, outcomes.losses
-    overall = coverage_of(hits, "all rows")
-    # Where all rows fall short, so does every large slice, and that would say nothing new.
-    usual = min(share, overall.coverage) if promise.holds_on == "new" else overall.coverage
-    missed = ~hits.covered
-    return ShareResult(
-        share=share,
-        overall=overall,
-        usual=usual,
-        loss=None if losses is None else float(np.average(losses[:, position], weights=hits.weights)),
-        room=room_of(promise, bounds, labels, hits.covered, hits.weights),
-        misses=Misses.of(miss_distances(promise, bounds[missed], labels[missed]), hits.weights[missed]),
-        groups={column: tuple(coverages(hits, *groups)) for column, groups in outcomes.groups.items()},
-        periods=tuple(periods),
-        slices=tuple(weakest_slices(hits, [*outcomes.cuts, *_own_cuts(bounds)], usual))
-        if missed.any()
-        else (),
-    )
-
-
-def _over_time(times: Times | None, all_hits: Sequence[Hits]) -> tuple[Timeline | None, list[list[Coverage]]]:
-    if times is None or not (known := ~np.isnan(times.values)).any():
+def _over_time(times: Column | None, all_hits: Sequence[Hits]) -> tuple[Periods | None, list[list[Coverage]]]:
+    if times is None or times.missing.all() or (found := Periods.of(times[~times.missing])) is None:
         return None, [[] for _ in all_hits]
-    values = times.values[known]
-    if (timeline := Timeline.of(times.column, values)) is None:
-        return None, [[] for _ in all_hits]
-    codes = timeline.codes(values)
-    return timeline, [coverages(hits.among(known), codes, timeline.names) for hits in all_hits]
+    periods, codes = found
+    return periods, [coverages(hits.among(~times.missing), codes, periods.names) for hits in all_hits]
 
 
 def _own_cuts(bounds: np.ndarray) -> list[Cut]:

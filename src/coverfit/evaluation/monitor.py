@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import special
 
-from coverfit.errors import TooFewRowsError
-from coverfit.evaluation.clustering import Timeline, is_clear, with_caution
+from coverfit.evaluation.clustering import Stretches, is_clear, with_caution
 from coverfit.evaluation.verdict import Finding
 from coverfit.promise.bounds import covers
 from coverfit.promise.certificate import Certificate
@@ -32,8 +31,12 @@ class Monitor:
         self.columns = np.array([tally.column for tally in self.cells], object)
         # Rows, weight and squared weight; then for each share the misses, their weight, and the tight weight.
         self.sums = np.zeros((len(self.cells) + 1, 3 + 3 * len(self.shares)))
-        self.timelines: dict[str | None, Timeline] = {}
+        self.orders: dict[str | None, Stretches] = {}
         self.has_weights = False
+
+    @property
+    def rows(self) -> int:
+        return int(self.sums[0, 0])
 
     def add(self, rows: Rows, times: Mapping[str, np.ndarray]) -> None:
         """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
@@ -52,9 +55,9 @@ class Monitor:
             np.add.at(self.sums, cell, values)
         for name, places in [(None, order), *times.items()]:
             if (known := np.isfinite(places)).any():
-                if name not in self.timelines:
-                    self.timelines[name] = Timeline(len(self.sums), 2 + len(self.shares))
-                self.timelines[name].add(places[known], cells[known], values[known, 1 : 3 + len(self.shares)])
+                if name not in self.orders:
+                    self.orders[name] = Stretches(len(self.sums), 2 + len(self.shares))
+                self.orders[name].add(places[known], cells[known], values[known, 1 : 3 + len(self.shares)])
 
     def findings(
         self, past_clustering: np.ndarray | None = None, support: np.ndarray | None = None
@@ -64,8 +67,6 @@ class Monitor:
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
         moved, `support (cells, shares)` stands for the number of calibration rows.
         """
-        if not self.sums[0, 0]:
-            raise TooFewRowsError("There are no rows to check. Give at least one.")
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
         missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
@@ -133,8 +134,8 @@ class Monitor:
             # A group's rows lie further apart than all rows do, and so have less in common.
             found += (known[:, None] - 1) * rows / rows[0]
         shared = SAMPLED_CLUSTERING if past is None else 1.0
-        for timeline in self.timelines.values():
-            multiple, blocks = timeline.clustering(len(self.shares))
+        for stretches in self.orders.values():
+            multiple, blocks = stretches.clustering(len(self.shares))
             cautious = with_caution(multiple, blocks, LEVEL)
             carried = np.where(is_clear(multiple, blocks), 1 + (cautious - 1) * shared, 1)
             found = np.maximum(found, [multiple, cautious, carried])

@@ -1,35 +1,152 @@
-"""The periods by which coverage over time is shown."""
+"""Stretches of time, for a time column of dates or of numbers."""
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
+import polars as pl
 
-from coverfit.evaluation.numbers import in_full, round_cuts
+from coverfit.errors import CoverfitError
+from coverfit.evaluation.slices import round_cuts
+from coverfit.model.dates import DAY, on_clock
+from coverfit.model.table import Column
+from coverfit.wording import in_full, setting
 
+# Each unit's name in Polars, and how to print the start of such a period.
+UNITS = {
+    "second": ("s", "%Y-%m-%d %H:%M:%S"),
+    "minute": ("m", "%Y-%m-%d %H:%M"),
+    "hour": ("h", "%Y-%m-%d %H:%M"),
+    "day": ("d", "%Y-%m-%d"),
+    "week": ("w", "%Y-%m-%d"),
+    "month": ("mo", "%Y-%m"),
+    "quarter": ("q", "%Y Q%q"),
+    "year": ("y", "%Y"),
+}
+_DAYS = {
+    "year": 365,
+    "quarter": 91,
+    "month": 30,
+    "week": 7,
+    "day": 1,
+    "hour": 1 / 24,
+    "minute": 1 / 1440,
+    "second": 1 / 86_400,
+}
 MOST_PERIODS = 36
 FEWEST_ROWS = 50  # in an average period; fewer show only noise
-# Each unit as a NumPy unit, a multiple of it, and a shift: 1970 began on a Thursday, and weeks on Monday.
-_UNITS = {
-    "second": ("s", 1, 0),
-    "minute": ("m", 1, 0),
-    "10 minutes": ("m", 10, 0),
-    "hour": ("h", 1, 0),
-    "6 hours": ("h", 6, 0),
-    "day": ("D", 1, 0),
-    "week": ("D", 7, 3),
-    "month": ("M", 1, 0),
-    "quarter": ("M", 3, 0),
-    "year": ("Y", 1, 0),
-    "5 years": ("Y", 5, 0),
-    "25 years": ("Y", 25, 0),
-}
+_ROUND_MULTIPLES = {"minute": (1, 10), "hour": (1, 6), "year": (1, 5, 25)}
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """The periods that have rows, in order."""
+class Length:
+    count: float
+    unit: str | None  # None for a time column of numbers
+
+    def __str__(self) -> str:
+        return f"{self.count:.12g}" + ("" if self.unit is None else f" {self.unit}{'s' * (self.count != 1)}")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The rows' times, ascending."""
+
+    times: np.ndarray  # float64; microseconds for dates
+    dates: pl.Series | None  # in their own time zone, whose calendar sets the periods
+
+    @classmethod
+    def of(cls, times: Column) -> tuple[Clock, np.ndarray]:
+        """The clock of dates or numbers, none missing, and the order that sorts the rows."""
+        order, dates = np.argsort(times.values, kind="stable"), None
+        if times.kind == "date":
+            dates = pl.Series(times.values[order].view(np.int64)).cast(pl.Datetime("us", times.zone))
+        return cls(times.floats()[order], dates), order
+
+    def since(self, row: int) -> Clock:
+        return Clock(self.times[row:], None if self.dates is None else self.dates[row:])
+
+    def length(self, name: str, value: Any, *, zero: bool = False) -> Length:
+        """The user's `value` for the parameter `name`."""
+        found = _number(value) if self.dates is None or _number(value) == Length(0, None) else _period(value)
+        if found is None or not (0 < found.count < math.inf or (zero and found.count == 0)):
+            example = (
+                "a positive number in the time column's units, since that column holds numbers"
+                if self.dates is None
+                else f"a length of time such as 'day' or '2 weeks', in one of the units {', '.join(UNITS)}"
+            )
+            raise CoverfitError(f"{setting(name)} must be {example}; got {value!r}.")
+        return found
+
+    def length_for(self, periods: int, longest: str) -> Length:
+        """A round length, at most the `longest` unit, that gives at least about so many periods."""
+        most = float(np.ptp(self.times)) / periods
+        if self.dates is not None:
+            fitting = (unit for unit, days in _DAYS.items() if days <= min(most / DAY, _DAYS[longest]))
+            return Length(1, next(fitting, "second"))
+        power = 10.0 ** math.floor(math.log10(most or 1))
+        return Length(max(step * power for step in (1, 2, 5) if step == 1 or step * power <= most), None)
+
+    def periods(self, length: Length) -> tuple[np.ndarray, np.ndarray]:
+        """The first row of each period that has rows, and the time at which that period begins."""
+        if self.dates is None:
+            # Rounding keeps 0.3 in the period that starts at 3 * 0.1.
+            starts = np.minimum(np.floor(np.round(self.times / length.count, 9)) * length.count, self.times)
+            first = np.flatnonzero(np.diff(np.floor(np.round(starts / length.count, 9)), prepend=-np.inf))
+            return first, starts[first]
+        starts = self.dates.dt.truncate(_in_polars(length)).dt.epoch("us").to_numpy().astype(np.float64)
+        first = np.flatnonzero(np.diff(np.maximum.accumulate(starts), prepend=-np.inf))
+        return first, starts[first]
+
+    def known_at(self, moments: np.ndarray, delay: Length) -> np.ndarray:
+        """How many rows have their outcome by each of the ascending `moments`."""
+        if delay.unit is None:
+            return np.searchsorted(self.times, moments - delay.count)
+        dates = pl.Series(moments.astype(np.int64)).cast(pl.Datetime("us"))
+        earlier = dates.dt.offset_by(f"-{_in_polars(delay)}").dt.epoch("us").to_numpy()
+        return np.searchsorted(self.times, np.maximum.accumulate(earlier))
+
+    def names(self, moments: np.ndarray, unit: str | None) -> list[str]:
+        if self.dates is None or unit is None:
+            return [f"{moment:.12g}" for moment in moments]
+        return (
+            pl.Series(moments.astype(np.int64)).cast(self.dates.dtype).dt.to_string(UNITS[unit][1]).to_list()
+        )
+
+
+def _number(value: Any) -> Length | None:
+    try:
+        return None if isinstance(value, bool | np.timedelta64) else Length(float(value), None)
+    except (TypeError, ValueError):
+        return None
+
+
+def _period(value: Any) -> Length | None:
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, timedelta):
+        seconds = math.ceil(value.total_seconds())
+        units = (("day", 86_400), ("hour", 3_600), ("minute", 60), ("second", 1))
+        return next(Length(seconds // size, unit) for unit, size in units if seconds % size == 0)
+    match = re.fullmatch(r"(\d{0,5}) ?([a-z]+)", value.strip().lower()) if isinstance(value, str) else None
+    for unit, (short, _) in UNITS.items():
+        # A bare "m" could be a minute or a month.
+        if match and match[2] in (unit, f"{unit}s", "min" if short == "m" else short):
+            return Length(int(match[1] or 1), unit)
+    return None
+
+
+def _in_polars(length: Length) -> str:
+    return f"{int(length.count)}{UNITS[str(length.unit)][0]}"
+
+
+@dataclass(frozen=True)
+class Periods:
+    """The periods by which coverage over time is shown: those that have rows, in order."""
 
     column: str
     unit: str  # such as "week"; "period" where times are plain numbers
@@ -37,36 +154,34 @@ class Timeline:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, column: str, times: np.ndarray) -> Timeline | None:
-        """`times` are datetime64 values or numbers, none missing. None if they make a single period."""
+    def of(cls, times: Column) -> tuple[Periods, np.ndarray] | None:
+        """The periods and each row's, for dates or numbers with none missing. None for a single period."""
         most = int(np.clip(len(times) // FEWEST_ROWS, 4, MOST_PERIODS))
-        if times.dtype.kind != "M":
-            starts = np.r_[times.min(), round_cuts(times.astype(float), most)]
-            names = tuple(f"from {in_full(start)}" for start in starts.tolist())
-            return cls(column, "period", starts, names) if len(starts) > 1 else None
-        distinct = np.unique(times)
-        fitting = [unit for unit in _UNITS if np.ptp(_steps(distinct[[0, -1]], unit)) < most] or ["25 years"]
-        steps = {unit: np.unique(_steps(distinct, unit)) for unit in fitting}
-        # Of units that part the rows alike, the largest: plain dates are days, not stretches of six hours.
-        unit = max(reversed(fitting), key=lambda unit: len(steps[unit]))
-        code, multiple, shift = _UNITS[unit]
-        starts = (steps[unit] * multiple - shift).astype(f"datetime64[{code}]")
-        names = tuple(_name(start, unit) for start in starts)
-        return cls(column, unit, starts.astype(times.dtype), names) if len(starts) > 1 else None
-
-    def codes(self, times: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, times, side="right") - 1
+        values = on_clock(times.values, times.zone)  # days as the user's calendar has them
+        if times.kind == "date":
+            clock = Clock.of(Column(times.name, "date", np.unique(values)))[0]
+            length, moments = _finest_periods(clock, most)
+            unit, starts = str(length).removeprefix("1 "), moments.astype(np.int64).view(values.dtype)
+            names = [
+                f"week of {name}" if unit == "week" else name for name in clock.names(moments, length.unit)
+            ]
+        else:
+            unit, starts = "period", np.r_[values.min(), round_cuts(times.floats(), most)]
+            names = [f"from {in_full(start)}" for start in starts.tolist()]
+        if len(starts) < 2:
+            return None
+        return cls(times.name, unit, starts, tuple(names)), np.searchsorted(starts, values, side="right") - 1
 
 
-def _steps(times: np.ndarray, unit: str) -> np.ndarray:
-    code, multiple, shift = _UNITS[unit]
-    return (times.astype(f"datetime64[{code}]").astype(np.int64) + shift) // multiple
-
-
-def _name(start: np.datetime64, unit: str) -> str:
-    text = str(start).replace("T", " ")
-    if unit == "quarter":
-        return f"{text[:-3]} Q{int(text[-2:]) // 3 + 1}"
-    if unit == "week":
-        return f"week of {text}"
-    return f"{text}:00" if _UNITS[unit][0] == "h" else text
+def _finest_periods(clock: Clock, most: int) -> tuple[Length, np.ndarray]:
+    """The round length that gives the most periods, up to `most`, and their starts."""
+    ends = Clock(clock.times[[0, -1]], None if clock.dates is None else clock.dates[[0, -1]])
+    lengths = [Length(count, unit) for unit in UNITS for count in _ROUND_MULTIPLES.get(unit, (1,))]
+    fitting = [
+        each
+        for each in lengths
+        if np.ptp(ends.periods(each)[1]) < (most - 0.5) * each.count * _DAYS[str(each.unit)] * DAY
+    ]
+    # Of lengths that part the rows alike, the largest: plain dates are days, not stretches of six hours.
+    found = ((length, clock.periods(length)[1]) for length in reversed(fitting or lengths[-1:]))
+    return max(found, key=lambda pair: len(pair[1]))

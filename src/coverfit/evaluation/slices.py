@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,13 +11,16 @@ import numpy as np
 from scipy import special
 
 from coverfit.evaluation.coverage import RISK, Coverage, Hits, coverage_of
-from coverfit.evaluation.numbers import in_full, round_cuts
+from coverfit.model.encoding import Encoder
+from coverfit.model.table import Table
+from coverfit.wording import in_full
 
 PIECES = 10
 MOST_SLICES = 5
 FEWEST_ROWS = 30
 SMALLEST_SHARE = 0.01
 MOST_OVERLAP = 0.5  # of a slice's rows, with any one listed before it
+_WEEKDAYS = ("(missing)", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
 @dataclass(frozen=True)
@@ -136,3 +139,46 @@ def _range(start: float, stop: float, whole: bool) -> str:
     if not whole:
         return f"is {in_full(start)} to under {in_full(stop)}"
     return f"is {in_full(start)}" + (f" to {in_full(stop - 1)}" if stop - 1 > start else "")
+
+
+def cuts_of(table: Table, encoder: Encoder) -> Iterator[Cut]:
+    """A column at a time, so that only a byte or two a cell is kept."""
+    for column in encoder.fitted:
+        given = table.column(column.name)
+        if column.values is not None:
+            names = ["(other)", *("(missing)" if value is None else value for value in column.values)]
+            yield Cut.of_categories(column.name, column.codes(given), names)
+        for part, numbers in zip(column.parts, column.numbers(given) if column.parts else (), strict=True):
+            if column.kind == "boolean":
+                yield Cut.of_categories(
+                    column.name, np.nan_to_num(numbers, nan=2), ("false", "true", "missing")
+                )
+            elif part == "weekday":
+                yield Cut.of_categories(f"{column.name} (weekday)", np.nan_to_num(numbers), _WEEKDAYS)
+            elif not part.startswith(
+                "year"
+            ):  # a fraction of a year reads badly, and the periods show the same
+                yield Cut.of_numbers(f"{column.name} ({part})" if part else column.name, numbers)
+
+
+def round_cuts(values: np.ndarray, pieces: int) -> np.ndarray:
+    """Round numbers that cut finite `values` into about `pieces` equal parts. Each cut opens a part."""
+    lowest, highest = values.min(), values.max()
+    cuts = np.quantile(values, np.arange(1, pieces) / pieces, method="higher")
+    if (cuts == lowest).any() and lowest < highest:
+        # So many rows share the lowest value that they make a part of their own.
+        cuts = np.r_[cuts, values[values > lowest].min()]
+    cuts = np.unique(cuts[cuts > lowest])
+    gaps = np.diff(np.r_[lowest, cuts, np.inf])
+    gaps = np.minimum(gaps[:-1], gaps[1:])
+    # Rounding down by less than the gaps keeps the cuts apart, and equal values on the side they were.
+    rounded = [_round_down(float(cut), float(gap) / 2) for cut, gap in zip(cuts, gaps, strict=True)]
+    return np.array(rounded, float)
+
+
+def _round_down(value: float, slack: float) -> float:
+    if not 1e-300 < slack < 1e300:
+        return value
+    decimals = -math.floor(math.log10(slack))
+    nearest = round(value, decimals)
+    return nearest if nearest <= value else round(nearest - 10.0**-decimals, decimals)

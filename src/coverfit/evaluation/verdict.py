@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from coverfit.promise.terms import percent
-from coverfit.promise.wording import join
+from coverfit.wording import join, percent
 
 MOST_LINES = 8
+HEADLINES = {
+    "holds": "The promise holds",
+    "broken": "The promise is broken",
+    "too few rows": "Too few rows to tell",
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class Finding:
         place = "" if self.column is None else f" with {self.column} {self.group}"
         digits = max(len(percent(self.share).partition(".")[2]), 1)
         rows = f"row{place} is" if self.rows == 1 else f"rows{place} are"
+        weight = " of the weight" if self.weighted else ""
         return (
             f"{self.covered:,} of {self.rows:,} {rows} covered ({self.coverage:.{digits}%}"
-            f"{' of the weight' * self.weighted}, for a promise of {percent(self.share)})"
+            f"{weight}, for a promise of {percent(self.share)})"
         )
 
 
@@ -82,23 +87,33 @@ class Verdict:
             "groups": [asdict(finding) for finding in self.findings if finding.column is not None],
         }
 
-    def __repr__(self) -> str:
+    @property
+    def shortfall(self) -> str:
+        """What qualifies a promise that holds, if anything."""
+        short = self.status == "holds" and any(finding.coverage < finding.share for finding in self.overall)
+        return "with a shortfall that chance can explain" if short else ""
+
+    def details(self, separator: str = "; ", counts: str = "") -> list[str]:
+        """What follows the headline. `counts` takes the place of the overall counts."""
         remedy = "Update the model with these outcomes" if self.can_update else "Fit again on recent rows"
-        counts = "; ".join(map(str, self.overall)) or "there are no outcomes yet"
+        counts = counts or separator.join(map(str, self.overall)) or "there are no outcomes yet"
         if self.status == "broken":
             broken = [finding for finding in self.findings if finding.broken]
-            lines = [f"The promise is broken: {_listed(broken)}. Chance does not explain that. {remedy}."]
+            lines = [f"{_listed(broken, separator)}. Chance does not explain that. {remedy}."]
             if all(finding.column is not None for finding in broken):
                 lines.append(f"Over all groups, {counts}.")
-        elif self.status == "holds":
-            short = any(finding.coverage < finding.share for finding in self.overall)
-            lines = [f"The promise holds{', with a shortfall that chance can explain' * short}: {counts}."]
         else:
-            lines = [f"Too few rows to tell: {counts}. Check again with more outcomes."]
+            lines = [f"{counts}." if self.status == "holds" else f"{counts}. Check again with more outcomes."]
         if loose := [finding for finding in self.findings if finding.loose]:
             loose = [finding for finding in loose if finding.column is None] or loose
-            lines.append(f"The bound is needlessly loose: {_listed(loose)}. {remedy} to tighten it.")
-        return "\n".join(lines + self._qualifications())
+            lines.append(
+                f"The bound is needlessly loose: {_listed(loose, separator)}. {remedy} to tighten it."
+            )
+        return lines + self._qualifications()
+
+    def __repr__(self) -> str:
+        headline = ", ".join(filter(None, [HEADLINES[self.status], self.shortfall]))
+        return f"{headline}: " + "\n".join(self.details())
 
     __str__ = __repr__
 
@@ -138,7 +153,7 @@ class Verdict:
         return lines
 
 
-def _listed(findings: list[Finding]) -> str:
+def _listed(findings: list[Finding], separator: str) -> str:
     worst = sorted(findings, key=lambda finding: (finding.column is not None, finding.p_value))[:MOST_LINES]
     more = f"; and {len(findings) - len(worst):,} more" if len(findings) > len(worst) else ""
-    return "; ".join(map(str, worst)) + more
+    return separator.join(map(str, worst)) + more

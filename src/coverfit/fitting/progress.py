@@ -10,7 +10,7 @@ import rich.progress
 from rich.console import Console
 
 from coverfit.learners.task import Progress
-from coverfit.nn import team
+from coverfit.nn import processes
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def progress_bar(verbose: Any) -> Iterator[Progress]:
     """With "auto", a bar shows on a terminal and in a notebook, never in a pipe."""
     console = Console(stderr=True)
     watched = console.is_jupyter or console.file.isatty()
-    if not (watched if verbose == "auto" else verbose) or team.rank() > 0:
+    if not (watched if verbose == "auto" else verbose) or processes.rank() > 0:
         yield lambda stage, done: None
         return
     columns = (

@@ -14,10 +14,13 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import check_random_state
 
-from coverfit.errors import CoverfitError
-from coverfit.learners.choose import NAMES, SOLVERS
+from coverfit.errors import CoverfitError, check_choice
+from coverfit.learners.choose import LEARNERS, SOLVERS
+from coverfit.model.encoding import as_times
+from coverfit.model.table import Table
 from coverfit.nn.losses import loss_name
-from coverfit.promise.terms import Promise, check_choice, is_listed, listed_shares
+from coverfit.promise.promise import Promise, is_listed, listed_shares
+from coverfit.wording import setting
 
 _SALT = int.from_bytes(b"coverfit")
 GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
@@ -33,6 +36,7 @@ class Settings:
     calibration_size: Any
     learner: Any
     solver: str
+    verbose: Any
     device: Any
     seed: int
 
@@ -68,6 +72,7 @@ class Settings:
             calibration_size=parameters["calibration_size"],
             learner=parameters["learner"],
             solver=parameters["solver"],
+            verbose=parameters["verbose"],
             device=_device(parameters["device"]),
             seed=_seed(parameters["random_state"]),
         )
@@ -79,15 +84,22 @@ class Settings:
     def builds_on_regressor(self) -> bool:
         return not isinstance(self.learner, str | torch.nn.Module)
 
+    def times(self, table: Table) -> np.ndarray | None:
+        """Values that sort as the rows' times do."""
+        return None if self.time is None else as_times(table.column(self.time)).values
+
     def check_rows_given(self, *, weights: bool, calibration: bool) -> None:
         """Refuse what does not go with `fit`'s own arguments."""
         forecasts = self.promise.holds_on == "new"
         if calibration and not forecasts:
             raise CoverfitError(
-                "holds_on='training' counts the fitted rows, so it takes no calibration rows."
+                f"{setting('holds_on', 'training')} counts the fitted rows, so it takes no calibration rows."
             )
         if calibration and not _is(self.calibration_size, "auto"):
-            raise CoverfitError("calibration= gives the calibration rows, so leave calibration_size out.")
+            raise CoverfitError(
+                f"{setting('calibration')} gives the calibration rows, so leave "
+                f"{setting('calibration_size')} out."
+            )
         parts = self.learner.get_params().values() if isinstance(self.learner, BaseEstimator) else ()
         if (
             forecasts
@@ -100,7 +112,8 @@ class Settings:
             )
         if weights and self.solver == "alternating":
             raise CoverfitError(
-                "solver='alternating' counts rows and takes no weights. Use solver='implicit'."
+                f"{setting('solver', 'alternating')} counts rows and takes no weights. Use "
+                f"{setting('solver', 'implicit')}."
             )
 
     def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
@@ -122,18 +135,25 @@ class Settings:
             hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
         )
         if not (
-            isinstance(learner, torch.nn.Module) or is_regressor or any(_is(learner, name) for name in NAMES)
+            isinstance(learner, torch.nn.Module)
+            or is_regressor
+            or any(_is(learner, name) for name in LEARNERS)
         ):
             raise CoverfitError(
-                f"learner must be one of {', '.join(map(repr, NAMES))}, a torch.nn.Module, or a regressor "
+                f"{setting('learner')} must be one of {', '.join(map(repr, LEARNERS))}, a torch.nn.Module, "
+                "or a regressor "
                 f"with fit and predict; got {learner!r}."
             )
         check_choice("solver", self.solver, SOLVERS)
         if self.solver == "alternating" and (self.builds_on_regressor or _is(learner, "trees")):
-            raise CoverfitError("solver='alternating' needs a network or linear learner. Use solver='auto'.")
+            raise CoverfitError(
+                f"{setting('solver', 'alternating')} needs a network or linear learner. Use "
+                f"{setting('solver', 'auto')}."
+            )
         if self.solver == "alternating" and self.promise.shape != (1, 1):
             raise CoverfitError(
-                "solver='alternating' fits one bound. For an interval or several shares, use solver='auto'."
+                f"{setting('solver', 'alternating')} fits one bound. For an interval or several shares, use "
+                f"{setting('solver', 'auto')}."
             )
 
     def _check_calibration_size(self) -> None:
@@ -143,10 +163,14 @@ class Settings:
         whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
         if not whole and not (isinstance(size, Real) and 0 < float(size) < 1):
             raise CoverfitError(
-                f"calibration_size must be 'auto', a share below 1, or a number of rows; got {size!r}."
+                f"{setting('calibration_size')} must be 'auto', a share below 1, or a number of rows; got "
+                f"{size!r}."
             )
         if self.promise.holds_on == "training":
-            raise CoverfitError("holds_on='training' counts every row, so leave calibration_size out.")
+            raise CoverfitError(
+                f"{setting('holds_on', 'training')} counts every row, so leave "
+                f"{setting('calibration_size')} out."
+            )
 
 
 def _is(value: Any, word: str) -> bool:
@@ -173,7 +197,9 @@ def _device(device: Any) -> torch.device | None:
         return torch.zeros(1, dtype=torch.float64, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).splitlines()[0].rstrip(".")
-        raise CoverfitError(f"device {device!r} cannot be used: {reason}. Use 'auto' or 'cpu'.") from error
+        raise CoverfitError(
+            f"{setting('device')} {device!r} cannot be used: {reason}. Use 'auto' or 'cpu'."
+        ) from error
 
 
 def _seed(random_state: Any) -> int:
@@ -181,5 +207,5 @@ def _seed(random_state: Any) -> int:
         # Users make and shuffle their rows with small seeds too. The same stream here would undo the shuffle.
         return int(np.random.SeedSequence([int(random_state), _SALT]).generate_state(1)[0]) % 2**30
     if random_state is not None and not isinstance(random_state, np.random.RandomState):
-        raise CoverfitError(f"random_state must be a whole number from 0, or None; got {random_state!r}.")
+        raise CoverfitError(f"{setting('random_state')} must be a whole number from 0; got {random_state!r}.")
     return int(check_random_state(random_state).randint(2**30))

@@ -10,8 +10,10 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.fitting.settings import Settings
+from coverfit.learners.folds import latest_rows
+from coverfit.promise.promise import Promise, exact
 from coverfit.promise.ranks import risk_per_count, rows_needed, too_few_rows
-from coverfit.promise.terms import Promise, exact
+from coverfit.wording import setting
 
 USUAL_SHARE = 0.2
 # Past these, more calibration rows barely steady the coverage, and are better spent on fitting.
@@ -21,64 +23,61 @@ LEAST_SHARE = 0.02
 
 
 def calibration_rows(
-    settings: Settings, groups: np.ndarray, weights: np.ndarray | None, times: np.ndarray | None
+    settings: Settings, size: int, needed: int, groups: np.ndarray, times: np.ndarray | None
 ) -> np.ndarray:
-    """A mask over the rows. It never depends on the labels, so the rows are like any new ones."""
-    rows, promise = len(groups), settings.promise
-    sizes = [np.bincount(codes) for codes in groups.T]
-    needed = rows_needed(promise, risk_per_count(promise, [size // 2 for size in sizes]))
-    # A heavy row takes the room of several light ones.
-    unevenness = 1 if weights is None else weights.max() / weights.mean()
-    size = calibration_size(
-        settings, rows, needed, sizes, math.ceil(needed * unevenness * 1.5 ** (unevenness > 1))
-    )
+    """A mask for about `size` rows. It never depends on the labels, so the rows are like any new ones."""
     if times is not None:
-        return _latest(times, size, settings.time)
+        if (latest := latest_rows(times, size)).all():
+            raise CoverfitError(
+                f"The time column {settings.time!r} has too few different values to keep the latest "
+                f"{size:,} rows "
+                "for calibration and fit on earlier ones. Use a finer time column, or none."
+            )
+        return latest
     random = np.random.default_rng(settings.seed)
-    if len(sizes) != 1 or settings.calibration_size != "auto":
-        return random.permutation(rows) < size
-    return _from_each_group(groups[:, 0], sizes[0], size / rows, needed, random)
+    if groups.shape[1] != 1 or settings.calibration_size != "auto":
+        return random.permutation(len(groups)) < size
+    return _from_each_group(groups[:, 0], np.bincount(groups[:, 0]), size / len(groups), needed, random)
 
 
 def calibration_size(
-    settings: Settings, rows: int, needed: int, group_sizes: Sequence[np.ndarray], wanted: int = 0
-) -> int:
-    """How many of `rows` to set aside: at least `needed`, and `wanted` if half the rows allow."""
+    settings: Settings, rows: int, group_sizes: Sequence[np.ndarray], unevenness: float, margin: int = 1
+) -> tuple[int, int]:
+    """How many of `rows` to set aside, and the fewest that keep a promise.
+
+    `unevenness` is the largest weight over the mean one. Aim for `margin` times the fewest.
+    """
     promise, size = settings.promise, settings.calibration_size
+    needed = rows_needed(promise, risk_per_count(promise, [sizes // 2 for sizes in group_sizes]))
+    # A heavy row takes the room of several light ones.
+    wanted = margin * (math.ceil(needed * unevenness * 1.5) if unevenness > 1 else needed)
     if size == "auto":
         if rows < 2 * needed:
             raise too_few_rows(
                 promise,
                 needed,
-                f"and as many to fit on: {2 * needed:,} rows in all, but n_samples={rows:,}. "
-                "Give more rows, promise less, or use holds_on='training'.",
+                f"and as many to fit on: {2 * needed:,} rows in all, but {setting('n_samples', rows)}. "
+                f"Give more rows, promise less, or use {setting('holds_on', 'training')}.",
             )
         usual = math.ceil(min(USUAL_SHARE * rows, _ample(promise, rows, group_sizes)))
-        return min(max(usual, needed, wanted), rows // 2)
+        return min(max(usual, wanted), rows // 2), needed
     size = int(size) if isinstance(size, Integral) else math.ceil(exact(size) * rows)
     if size >= rows:
         raise CoverfitError(
-            f"calibration_size takes {size:,} of {rows:,} rows, and leaves none to fit. Lower it."
+            f"{setting('calibration_size')} takes {size:,} of {rows:,} rows, and leaves none to fit. Lower "
+            "it."
         )
     if size < (least := rows_needed(promise, risk_per_count(promise))):
-        raise too_few_rows(promise, least, f"but calibration_size gives {size:,}. Raise it, or promise less.")
-    return size
+        raise too_few_rows(
+            promise, least, f"but {setting('calibration_size')} gives {size:,}. Raise it, or promise less."
+        )
+    return size, needed
 
 
 def _ample(promise: Promise, rows: int, group_sizes: Sequence[np.ndarray]) -> float:
     tail = min(min(share, 1 - share) for share in promise.shares)
     smallest_group = min((int(sizes[sizes > 0].min()) for sizes in group_sizes), default=rows)
     return max(AMPLE_ROWS, LEAST_SHARE * rows, AMPLE_MISSES / tail * rows / smallest_group)
-
-
-def _latest(times: np.ndarray, size: int, column: str | None) -> np.ndarray:
-    latest = times >= np.partition(times, -size)[-size]
-    if latest.all():
-        raise CoverfitError(
-            f"The time column {column!r} has too few different values to keep the latest {size:,} rows for "
-            "calibration and fit on earlier ones. Use a finer time column, or none."
-        )
-    return latest
 
 
 def _from_each_group(

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from coverfit.learners.forest import as_dataset, as_matrix, compact_text, fitted_to_size
+from coverfit.learners.boosters import as_dataset, as_matrix, compact_text, fitted_to_size
 from coverfit.learners.task import Sample, Task
 from coverfit.nn.losses import check_finite
 from coverfit.promise.order import quantile

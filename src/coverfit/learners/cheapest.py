@@ -3,6 +3,7 @@
 Each row takes the bound `a` that minimises `E[loss(a, Y)] - price * P(a covers Y)`. The price of cover is
 the Lagrange multiplier of the count: it is set so that the share is met, overall and in every group.
 Bounds are named by their normal score in the row's distribution, counted towards the covered side.
+A small network then imitates them, so that prediction needs no loss function.
 """
 
 from __future__ import annotations
@@ -11,14 +12,50 @@ import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 
-from coverfit.learners.quantiles import LEVELS, MASSES, MIDDLE, SCORES, STEP, at_scores
+from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
+from coverfit.model.formulas.networks import POLICY_OUTLINE, Policy, outline_of
+from coverfit.model.formulas.quantiles import LEVELS, MASSES, MIDDLE, SCORES, STEP, at_scores
+from coverfit.model.formulas.scalers import Scaler
 
 # Rows' worth of belief that the distributions are right, and that a group's price is the common one.
 PRIOR_ROWS = 20.0
 SWEEPS = 3
 HALVINGS = 14
 CHUNK_CELLS = 400_000
+STAGE = "Choosing the bounds"
+MOST_ROWS = 6000
+MOST_GROUPED_ROWS = 40_000  # each group's price needs rows of its own
+
+
+def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task) -> Policy:
+    """Learn the cheapest bounds for out-of-fold `quantiles`, `(rows, levels)`."""
+    task.progress(STAGE, 0.0)
+    random = np.random.default_rng(task.seed)
+    grouped = bool(sample.groups.shape[1])
+    rows = np.sort(random.permutation(len(sample))[: MOST_GROUPED_ROWS if grouped else MOST_ROWS])
+    quantiles, sample = quantiles[rows], sample[rows]
+    scores = cheapest_scores(quantiles, sample, task)
+    task.progress(STAGE, 0.5)
+
+    usual = np.median(scores, 0)
+    described = outline_of(quantiles, sample.features, grouped)
+    scaler = Scaler.robust(described.numbers, derived=len(POLICY_OUTLINE))
+    numbers, categories = network_inputs(scaler, described, task.device)
+    targets = torch.tensor((scores - usual).reshape(len(rows), -1), dtype=torch.float32, device=task.device)
+    network = TabularNetwork(
+        scaler.width, described.cardinalities, usual.size, width=32, depth=2, frequencies=0, seed=task.seed
+    ).to(task.device)
+    steps = min(60 + len(rows) // 10, 500 if grouped else 200)
+    stream, optimiser = batches(np.arange(len(rows)), min(len(rows), 512), random), Muon(network, steps)
+    with torch.enable_grad():
+        for batch in torch.as_tensor(np.array([next(stream) for _ in range(steps)]), device=task.device):
+            outputs = network(numbers[batch], categories[batch])[0]
+            optimiser.step(torch.nn.functional.smooth_l1_loss(outputs, targets[batch], beta=0.2))
+    task.progress(STAGE, 1.0)
+    signs = list(task.promise.signs)
+    floors = floor_scores(task.shares, len(signs))
+    return Policy(network.trained(scaler), usual, floors, signs, grouped)
 
 
 def floor_scores(shares: tuple[float, ...], ends: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Which learner serves a task, and which class reads its state back."""
+"""Which learner serves a task."""
 
 from __future__ import annotations
 
@@ -7,47 +7,45 @@ from typing import Any
 import numpy as np
 import torch
 
-from coverfit.learners.linear import LinearShape, fit_linear
-from coverfit.learners.module import ModuleShape, fit_module
-from coverfit.learners.network import NetworkShape, fit_network
-from coverfit.learners.plain_network import PlainNetworkShape, fit_plain_network
-from coverfit.learners.stack import StackShape, fit_stack
-from coverfit.learners.task import Sample, Shape, Task
-from coverfit.learners.trees import TreesShape, fit_trees
+from coverfit.learners.linear import fit_linear
+from coverfit.learners.own_module import OwnModule, fit_module
+from coverfit.learners.plain_network import fit_plain_network
+from coverfit.learners.stack import fit_stack
+from coverfit.learners.task import Sample, Task
+from coverfit.learners.trees import fit_trees
+from coverfit.model.formulas.forest import zeros
+from coverfit.model.formulas.predictions import Stack, passing_on, traced
+from coverfit.model.graph import Formula, Graph
 
-NAMES = ("auto", "network", "trees", "linear")
+LEARNERS = ("auto", "network", "trees", "linear")
 SOLVERS = ("auto", "implicit", "alternating")
-# These names are part of the model file's format.
-_KINDS: dict[str, Any] = {
-    "linear": LinearShape,
-    "module": ModuleShape,
-    "network": NetworkShape,
-    "plain network": PlainNetworkShape,
-    "stack": StackShape,
-    "trees": TreesShape,
-}
 
 
-def fit_shape(learner: Any, sample: Sample, task: Task, base: np.ndarray | None = None) -> Shape:
-    """`base` holds the predictions of a user's regressor, to build on."""
+def learn(
+    learner: Any, sample: Sample, task: Task, base: np.ndarray | None = None
+) -> tuple[Graph, OwnModule | None]:
+    """The graph, and the trained module if `learner` is one.
+
+    `base` holds a user's regressor's predictions, in the label's units. The graph may leave them unread.
+    """
+    if np.ptp(sample.labels) == 0 and not isinstance(learner, torch.nn.Module):
+        # Any training would only add noise, which would split rows that are all tied.
+        level = np.full(task.promise.shape, sample.labels[0])
+        return traced(
+            lambda features, _: zeros(features)[:, None, None] + level, task.scale, sample.features
+        ), None
     if isinstance(learner, torch.nn.Module):
-        return fit_module(sample, task, learner)
+        return passing_on(task.scale, sample.features, task.promise.shape), fit_module(sample, task, learner)
+    formula = _fit(learner, sample, task, None if base is None else task.scale.guess(base))
+    set_aside = isinstance(formula, Stack) and formula.join is not None and not formula.join.uses_base
+    return traced(formula, task.scale, sample.features, with_base=base is not None and not set_aside), None
+
+
+def _fit(learner: str, sample: Sample, task: Task, base: np.ndarray | None) -> Formula:
     if learner == "linear":
         return fit_linear(sample, task)
     if learner == "trees":
         return fit_trees(sample, task)
     if task.promise.holds_on == "training" or task.solver != "auto" or not task.loss.rowwise:
         return fit_plain_network(sample, task, base)
-    return fit_network(sample, task) if learner == "network" else fit_stack(sample, task, base)
-
-
-def shape_state(shape: Shape) -> dict[str, Any]:
-    kind = next(kind for kind, shape_class in _KINDS.items() if type(shape) is shape_class)
-    return {"kind": kind, "state": shape.state()}
-
-
-def shape_from_state(saved: dict[str, Any], learner: Any) -> Shape:
-    """`learner` is the user's own module, where the shape needs it."""
-    if saved["kind"] == "module":
-        return ModuleShape.from_state(saved["state"], learner)
-    return _KINDS[saved["kind"]].from_state(saved["state"])
+    return fit_stack(sample, task, base, joined=learner != "network")

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coverfit.learners.body import Body
-from coverfit.learners.descent import Descent, batches
 from coverfit.learners.folds import Fold, in_row_order
-from coverfit.learners.inputs import Inputs
-from coverfit.learners.quantiles import SHAPE_OUTPUTS, Quantiles
+from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
-from coverfit.tables.features import Features
+from coverfit.model.formulas.networks import Distribution
+from coverfit.model.formulas.quantiles import LEVELS, LOG_GAPS, MASSES, SCORES, SHAPE_OUTPUTS, SLOPES, SUMS
+from coverfit.model.formulas.scalers import Scaler
 
 CHECKS = 20  # looks at the held rows in a whole run
 PATIENCE = 4  # looks without a gain, before stopping
@@ -43,38 +43,42 @@ class Start(NamedTuple):
     derived: int  # how many leading number columns they supplied
 
 
-@dataclass(frozen=True)
-class Distribution:
-    inputs: Inputs
-    body: Body
-    unit: float  # the labels' typical distance from the anchors
-    kept: list[int]  # the members that predict new rows
+class Quantiles(torch.nn.Module):
+    """`formulas.quantiles.mean_quantiles` for each member on its own, with gradients, and its loss."""
 
-    def quantiles(
-        self, features: Features, anchors: np.ndarray | None = None, members: list[int] | None = None
-    ) -> np.ndarray:
-        """The mean of the members' quantiles, `(rows, levels)`, in float64."""
-        anchors = np.empty((len(features), 0)) if anchors is None else anchors
-        body, head = copy.deepcopy(self.body).double(), Quantiles(self.unit)
-        parts = [np.empty((0, len(head.levels)))]
-        for start in range(0, len(features), CHUNK):
-            rows = slice(start, start + CHUNK)
-            outputs = body(*self.inputs.tensors(features[rows], torch.float64))[members or self.kept]
-            parts.append(head(outputs, torch.tensor(anchors[rows])).mean(0).numpy())
-        return np.concatenate(parts)
+    slopes: Tensor
+    sums: Tensor
+    levels: Tensor
+    emphasis: Tensor
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "inputs": self.inputs.state(),
-            "body": self.body.state(),
-            "unit": self.unit,
-            "kept": self.kept,
+    def __init__(self, unit: float) -> None:
+        super().__init__()
+        self.unit = unit
+        # Between equal weight on every score and on every level: the tails matter, but hold few rows.
+        emphasis = np.sqrt(MASSES)
+        constants = {
+            "slopes": SLOPES,
+            "sums": unit * SUMS,
+            "levels": LEVELS,
+            "emphasis": emphasis / (unit * emphasis @ np.exp(-(SCORES**2) / 2)),
         }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Distribution:
-        inputs, body = Inputs.from_state(state["inputs"]), Body.from_state(state["body"])
-        return cls(inputs, body, state["unit"], state["kept"])
+    def forward(self, outputs: Tensor, anchors: Tensor) -> Tensor:
+        """Map `(..., SHAPE_OUTPUTS + anchors)` and anchors `(..., anchors)` to quantiles `(..., levels)`."""
+        shift, shape, gates = outputs.split([1, SHAPE_OUTPUTS - 1, anchors.shape[-1]], -1)
+        median = self.unit * shift
+        if anchors.shape[-1]:
+            median = median + (gates.softmax(-1) * anchors).sum(-1, keepdim=True)
+        return median + (shape @ self.slopes).clamp(*LOG_GAPS).exp() @ self.sums
+
+    def pinball(self, quantiles: Tensor, labels: Tensor) -> Tensor:
+        """Each row's pinball loss, summed over the levels; of order 1 when `unit` is the labels' spread."""
+        margins = quantiles - labels[..., None]
+        # The slope is a constant on either side, so the backward pass is a single product.
+        slopes = margins.detach().sign().mul_(0.5).add_(0.5 - self.levels)
+        return (margins * slopes) @ self.emphasis
 
 
 def fit_distribution(
@@ -86,12 +90,12 @@ def fit_distribution(
 ) -> tuple[Distribution, np.ndarray]:
     """Returns the ensemble, and the out-of-fold quantiles `(held rows, levels)`."""
     anchors, blend, derived = start or Start(np.empty((len(sample), 0)), np.empty(0), 0)
-    inputs = Inputs.fit(sample.features, derived)
+    scaler = Scaler.robust(sample.features.numbers, derived)
     unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
     # Wide tables get fewer waves for each column, which bounds the cost of a step.
-    frequencies = min(recipe.frequencies, max(400 // max(inputs.width, 1), 2))
-    body = Body(
-        inputs.width,
+    frequencies = min(recipe.frequencies, max(400 // max(scaler.width, 1), 2))
+    network = TabularNetwork(
+        scaler.width,
         sample.features.cardinalities,
         SHAPE_OUTPUTS + anchors.shape[1],
         len(folds),
@@ -102,47 +106,48 @@ def fit_distribution(
         # Fine detail takes rows to learn; with few, fast waves only fit the noise.
         fastest=float(np.clip(math.sqrt(len(sample)) / 2, 4, 60)),
     )
-    body.biases[-1].data[:, SHAPE_OUTPUTS:, 0] = torch.tensor(blend).log()
-    rows = _Rows(sample, anchors, inputs, unit, task.device)
-    with torch.enable_grad():
-        body = _train(body.to(task.device), rows, folds, task, recipe)
-    fitted = Distribution(
-        inputs, body.cpu(), unit, [member for member, fold in enumerate(folds) if fold.kept]
+    network.biases[-1].data[:, SHAPE_OUTPUTS:, 0] = torch.tensor(blend).log()
+    numbers, categories = network_inputs(scaler, sample.features, task.device)
+    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    labels, anchor_rows, weight_rows = (
+        torch.tensor(values, dtype=torch.float32, device=task.device)
+        for values in (sample.labels, anchors, weights)
     )
-    held = [
-        fitted.quantiles(sample.features[fold.held], anchors[fold.held], [member])
-        for member, fold in enumerate(folds)
-    ]
-    return fitted, in_row_order(folds, held)
+    head = Quantiles(unit).to(task.device)
 
-
-class _Rows:
-    """The sample on the device."""
-
-    def __init__(
-        self, sample: Sample, anchors: np.ndarray, inputs: Inputs, unit: float, device: torch.device
-    ) -> None:
-        self.numbers, self.categories = inputs.tensors(sample.features, device=device)
-        weights = np.ones(len(sample)) if sample.weights is None else sample.weights
-        self.labels, self.anchors, self.weights = (
-            torch.tensor(values, dtype=torch.float32, device=device)
-            for values in (sample.labels, anchors, weights)
-        )
-        self.head = Quantiles(unit).to(device, torch.float32)
-
-    def losses(self, body: Body, rows: Tensor) -> Tensor:
+    def losses(network: TabularNetwork, rows: Tensor) -> Tensor:
         """Each member's mean loss on its own `rows`, `(members, batch)`."""
-        quantiles = self.head(body(self.numbers[rows], self.categories[rows]), self.anchors[rows])
-        return (self.head.pinball(quantiles, self.labels[rows]) * self.weights[rows]).mean(1)
+        quantiles = head(network(numbers[rows], categories[rows]), anchor_rows[rows])
+        return (head.pinball(quantiles, labels[rows]) * weight_rows[rows]).mean(1)
+
+    with torch.enable_grad():
+        trained = _train(network.to(task.device), losses, len(sample), folds, task, recipe).trained(scaler)
+
+    def out_of_fold(member: int, rows: np.ndarray) -> np.ndarray:
+        alone = Distribution(trained.only([member]), unit)
+        chunks = np.array_split(rows, len(rows) // CHUNK + 1)
+        return np.concatenate(
+            [alone(sample.features[chunk], anchors[chunk] if start else None) for chunk in chunks]
+        )
+
+    held = [out_of_fold(member, fold.held) for member, fold in enumerate(folds) if len(fold.held)]
+    kept = [member for member, fold in enumerate(folds) if fold.kept]
+    return Distribution(trained.only(kept), unit), in_row_order(folds, held)
 
 
-def _train(body: Body, rows: _Rows, folds: list[Fold], task: Task, recipe: Recipe) -> Body:
+def _train(
+    network: TabularNetwork,
+    losses: Callable[[TabularNetwork, Tensor], Tensor],
+    count: int,
+    folds: list[Fold],
+    task: Task,
+    recipe: Recipe,
+) -> TabularNetwork:
     """The running average of the weights, from the moment when it was best on the held rows.
 
     All members stop together. One choice made on all rows leaks next to nothing into the out-of-fold
     predictions, and it also serves a member that holds no rows out.
     """
-    count = len(rows.labels)
     # Large data seldom stop early and take larger batches, so their steps grow more slowly.
     steps = recipe.effort * math.sqrt(count) * min(25_000 / count, 1) ** 0.15
     stride = math.ceil(min(steps, MOST_STEPS) / CHECKS)
@@ -154,17 +159,17 @@ def _train(body: Body, rows: _Rows, folds: list[Fold], task: Task, recipe: Recip
     held_rows = [np.resize(random.permutation(fold.held), held_size) for fold in folds]
     held = torch.as_tensor(np.array(held_rows), device=task.device)
 
-    descent = Descent(body, stride * CHECKS, recipe.pace)
-    average = copy.deepcopy(body).requires_grad_(False)
-    pairs = list(zip(average.parameters(), (weight.detach() for weight in body.parameters()), strict=True))
-    best, least, best_check = copy.deepcopy(average), float(rows.losses(average, held)[judges].mean()), 0
+    optimiser = Muon(network, stride * CHECKS, recipe.pace)
+    average = copy.deepcopy(network).requires_grad_(False)
+    pairs = list(zip(average.parameters(), (weight.detach() for weight in network.parameters()), strict=True))
+    best, least, best_check = copy.deepcopy(average), float(losses(average, held)[judges].mean()), 0
     for check in range(CHECKS):
         drawn = np.array([[next(stream) for stream in streams] for _ in range(stride)])
         for batch in torch.as_tensor(drawn, device=task.device):
-            descent.step(rows.losses(body, batch).sum())
+            optimiser.step(losses(network, batch).sum())
             for mean, weight in pairs:
-                mean.lerp_(weight, max(1 / stride, 4 / (descent.done + 3)))
-        loss = float(rows.losses(average, held)[judges].mean())
+                mean.lerp_(weight, max(1 / stride, 4 / (optimiser.done + 3)))
+        loss = float(losses(average, held)[judges].mean())
         # The latest rows may hold news that no earlier member can vouch for, and that takes time to learn.
         if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
             best, least, best_check = copy.deepcopy(average), loss, check

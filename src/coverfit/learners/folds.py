@@ -54,3 +54,8 @@ def _forward_chain(times: np.ndarray) -> list[Fold]:
         for cut, end in zip(cuts, ends, strict=True)
     ]
     return [*chain, Fold(rows, rows[:0], kept=True)]
+
+
+def latest_rows(times: np.ndarray, size: int) -> np.ndarray:
+    """A mask for the latest `size` rows, and any that share a time with one of them."""
+    return times >= np.partition(times, -size)[-size]

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 import torch
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, lsmr
 from torch import Tensor
 
-from coverfit.learners.direct import Budget, as_batch, train
-from coverfit.learners.standard import Standard
 from coverfit.learners.task import Sample, Task
+from coverfit.learners.under_count import Budget, as_batch, train
+from coverfit.model.formulas.predictions import Linear, level_codes
+from coverfit.model.formulas.scalers import Scaler
 from coverfit.nn.implicit import Batch, Objective
-from coverfit.tables.features import Features
 
 STEPS = 400
 JUMPS = 600
@@ -23,37 +20,15 @@ MOST_JUMP_ROWS = 2_000_000  # jumps times rows
 BATCH_SIZE = 8192
 
 
-@dataclass(frozen=True)
-class LinearShape:
-    standard: Standard
-    flagged: np.ndarray  # the number columns that get a term for being missing
-    slopes: np.ndarray  # (number columns + flagged, ends, shares)
-    levels: np.ndarray  # (1 + all categories, ends, shares): the intercept, then a level for each category
-
-    def predict(self, features: Features) -> np.ndarray:
-        raw = np.tensordot(_numbers(features, self.standard, self.flagged), self.slopes, 1)
-        for codes in _level_codes(features).T:
-            raw += self.levels[codes]
-        return raw
-
-    def state(self) -> dict[str, Any]:
-        return vars(self) | {"standard": self.standard.state()}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> LinearShape:
-        return cls(Standard(**state["standard"]), state["flagged"], state["slopes"], state["levels"])
-
-
-def fit_linear(sample: Sample, task: Task) -> LinearShape:
+def fit_linear(sample: Sample, task: Task) -> Linear:
     """Start at least squares, and descend in whitened columns and in units of the residuals.
 
     A steep slope or nearly collinear columns then take no more steps than an easy problem.
     """
     features = sample.features
-    standard = Standard.fit(features)
-    missing = np.isnan(features.numbers)
-    flagged = np.flatnonzero(missing.any(0) & ~missing.all(0))
-    numbers, codes = _numbers(features, standard, flagged), _level_codes(features)
+    scaler = Scaler.standard(features.numbers)
+    numbers = scaler.with_flags(features.numbers)
+    codes = np.column_stack([np.zeros(len(features), np.int64), level_codes(features)])  # the intercept first
     whitening = _whitening(numbers)
     numbers = numbers @ whitening
     line = _Line(numbers, codes, 1 + sum(features.cardinalities), sample, task.promise.shape)
@@ -65,7 +40,7 @@ def fit_linear(sample: Sample, task: Task) -> LinearShape:
     if task.promise.holds_on == "training" and task.solver != "alternating":
         _search(line, as_batch(sample, inputs, torch.device("cpu")), task)
     slopes, levels = (part.numpy().reshape(len(part), *task.promise.shape) for part in line.coefficients())
-    return LinearShape(standard, flagged, np.tensordot(whitening, slopes, 1), levels)
+    return Linear(scaler, np.tensordot(whitening, slopes, 1), levels)
 
 
 class _Line(torch.nn.Module):
@@ -135,13 +110,3 @@ def _whitening(numbers: np.ndarray) -> np.ndarray:
         variances, directions = np.linalg.eigh(numbers.T @ numbers / len(numbers))
     kept = variances > 1e-12 * variances.max(initial=0)
     return directions[:, kept] / np.sqrt(variances[kept])
-
-
-def _numbers(features: Features, standard: Standard, flagged: np.ndarray) -> np.ndarray:
-    return np.hstack([standard.numbers(features), np.isnan(features.numbers[:, flagged])])
-
-
-def _level_codes(features: Features) -> np.ndarray:
-    """Each row's positions in the levels, `(rows, 1 + text columns)`; the first is the intercept."""
-    starts = np.cumsum([1, *features.cardinalities])[:-1]
-    return np.hstack([np.zeros((len(features), 1), np.int64), features.categories + starts])

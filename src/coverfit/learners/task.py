@@ -1,17 +1,22 @@
-"""What a learner is given, and what it gives back."""
+"""What a learner is given: rows and a loss, on the scale of `LabelScale`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from coverfit.nn.losses import Loss
-from coverfit.promise.terms import Promise
-from coverfit.tables.features import Features
+from coverfit.model.encoding import Features
+from coverfit.model.formulas.scalers import LabelScale
+from coverfit.nn.losses import NAMES, Loss, check_finite, check_gradient, named_loss
+from coverfit.promise.promise import Promise
+
+_LARGEST_EXPONENT = 30.0  # far beyond any useful relative error, and still finite in float32
+
 
 Progress = Callable[[str, float], None]  # a stage's name, and the share of that stage that is done
 
@@ -33,26 +38,64 @@ class Sample:
         weights, times = (None if values is None else values[rows] for values in (self.weights, self.times))
         return Sample(self.features[rows], self.labels[rows], self.groups[rows], weights, times)
 
+    def with_numbers(self, *columns: np.ndarray) -> Sample:
+        return replace(self, features=self.features.with_numbers(*columns))
+
 
 @dataclass(frozen=True)
 class Task:
     promise: Promise
     shares: tuple[float, ...]  # ascending; a count appears as its share
     loss: Loss  # on scaled labels, and of order 1
+    scale: LabelScale = LabelScale(0.0, 1.0, logarithmic=False)  # noqa: RUF009 (immutable)
     seed: int = 0
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     progress: Progress = lambda stage, done: None
     solver: str = "auto"
 
 
-class Shape(Protocol):
-    """A fitted learner: a bound's shape, before the offsets that make the count."""
+def scaled_loss(
+    scale: LabelScale, loss: Loss, promise: Promise, shares: tuple[float, ...], labels: np.ndarray
+) -> Loss:
+    """`loss` for scaled bounds and labels, with slopes of order 1. `labels` are in their own units."""
+    if loss.name in NAMES and not scale.logarithmic:
+        return named_loss(loss.name, promise.side, shares)
+    check_gradient(loss, torch.tensor(labels), promise.shape)
+    lowest, highest = float(labels.min()), float(labels.max())
+    # Bounds end up inside the limits, and a loss may be undefined on or beyond them.
+    inset = 0 if scale.logarithmic else 1e-6 * scale.spread
+    low, high = promise.limits[0] + inset, promise.limits[1] - inset
 
-    def predict(self, features: Features) -> np.ndarray:
-        """Raw bounds `(rows, ends, shares)` on the scaled labels.
+    def in_own_units(bounds: Tensor, scaled_labels: Tensor) -> Tensor:
+        own = _own_units(scale, bounds).clamp(low, high)
+        if own.requires_grad:  # a root's slope at an exact hit is no reason to give up
+            own.register_hook(lambda slopes: slopes.nan_to_num(0, 0, 0))
+        losses = loss(own, _own_units(scale, scaled_labels).clamp(lowest, highest))
+        if losses.device.type == "cpu":
+            check_finite(losses, loss.name)
+        return losses
 
-        Computed in float64, so that a row's bound does not depend on the batch or the device.
-        """
+    some = torch.from_numpy(scale.scaled(labels[:: len(labels) // 256 + 1]))
+    trial = ((some + some.median()) / 2)[:, None, None].repeat(1, *promise.shape).requires_grad_()
+    (slopes,) = torch.autograd.grad(in_own_units(trial, some).sum(), trial)
+    size = float(slopes.abs().mean()) or 1.0
+    return Loss(loss.name, lambda *pair: (in_own_units(*pair) / size).to(pair[0].dtype), loss.rowwise)
 
-    def state(self) -> dict[str, Any]:
-        """JSON values and NumPy arrays, nested freely, from which `from_state` rebuilds the shape."""
+
+def _own_units(scale: LabelScale, scaled: Tensor) -> Tensor:
+    moved = scale.spread * scaled.double()
+    if scale.logarithmic:
+        return (scale.centre + moved.clamp(max=_LARGEST_EXPONENT)).exp()
+    return scale.centre + moved
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Draw from `seed` on the CPU and on `device`, and leave every generator as it was."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtr
 
+from coverfit.learners.boosters import cross_fit, fit_centres
 from coverfit.learners.boosting import Count, boost
-from coverfit.learners.centres import Centres, fit_centres
 from coverfit.learners.cheapest import floor_scores
-from coverfit.learners.chunks import in_chunks, with_columns
 from coverfit.learners.folds import Fold, held_rows, make_folds
-from coverfit.learners.forest import Forest, cross_fit
 from coverfit.learners.task import Sample, Task
-from coverfit.tables.features import Features
+from coverfit.model.formulas.forest import Forest
+from coverfit.model.formulas.predictions import Centres, Trees
+from coverfit.model.graph import Graph
 
 SPREAD_SETTINGS = {
     "objective": "gamma",
@@ -40,55 +39,17 @@ TRAINING_ROUNDS = 200
 NO_FLOOR = -1e8
 
 
-@dataclass(frozen=True)
-class TreesShape:
-    """An end lies at `centre + sign * spread * max(score + offset, floor)`."""
-
-    centres: Centres
-    log_spreads: Forest | None
-    unit: float  # multiplies the spreads
-    scores: Forest | None  # None where no round of boosting paid
-    offsets: np.ndarray  # (shares,)
-    floors: np.ndarray  # (ends, shares)
-    signs: list[float]
-
-    def predict(self, features: Features) -> np.ndarray:
-        return in_chunks(lambda rows: self._bounds(features[rows]), len(features), self.floors.shape)
-
-    def _bounds(self, features: Features) -> np.ndarray:
-        centres = self.centres.predict(features)
-        features = with_columns(features, centres)
-        spreads = np.full(len(features), self.unit)
-        if self.log_spreads is not None:
-            spreads *= np.exp(self.log_spreads.predict(features))
-        scores = _scores(self.scores, with_columns(features, spreads), self.floors.shape)
-        steps = np.array(self.signs)[:, None] * spreads[:, None, None]
-        return centres[:, None, None] + steps * np.maximum(scores + self.offsets, self.floors)
-
-    def state(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name) for name in ("centres", "log_spreads", "scores")}
-        return vars(self) | {name: part and part.state() for name, part in parts.items()}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> TreesShape:
-        parts: dict[str, Any] = {
-            name: state[name] and Forest.from_state(state[name]) for name in ("log_spreads", "scores")
-        }
-        parts["centres"] = Centres.from_state(state["centres"])
-        return cls(**state | parts)
-
-
-def fit_trees(sample: Sample, task: Task) -> TreesShape:
+def fit_trees(sample: Sample, task: Task) -> Trees:
     return (
         _fit_for_training(sample, task) if task.promise.holds_on == "training" else _fit_for_new(sample, task)
     )
 
 
-def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
+def _fit_for_new(sample: Sample, task: Task) -> Trees:
     """Each stage learns from the out-of-fold predictions of the one before, which err as on new rows."""
     folds = make_folds(sample, task.seed)
     trees, centres = fit_centres(sample, folds, task, rounds=250, rate=0.2)
-    sample = _extended(sample[held_rows(folds)], centres)
+    sample = sample[held_rows(folds)].with_numbers(centres)
 
     errors = np.abs(sample.labels - centres)
     unit = max(float(errors.mean()), 1e-9)
@@ -98,7 +59,7 @@ def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
     )
     held = held_rows(folds)
     centres, spreads = centres[held], unit * np.exp(logarithms)
-    sample = _extended(sample[held], spreads)
+    sample = sample[held].with_numbers(spreads)
 
     signs = task.promise.signs
     chances = ndtr(floor_scores(task.shares, len(signs)))
@@ -115,29 +76,22 @@ def _fit_for_new(sample: Sample, task: Task) -> TreesShape:
     return _assemble(trees, log_spreads, unit, text, count)
 
 
-def _fit_for_training(sample: Sample, task: Task) -> TreesShape:
+def _fit_for_training(sample: Sample, task: Task) -> Trees:
     """Start from a plain fit of all rows, and narrow the kernel until it sees the count itself."""
     rows = np.arange(len(sample))
     trees, centres = fit_centres(sample, [Fold(rows, rows, kept=True)], task, rounds=100, rate=0.15)
     unit = max(float(np.abs(sample.labels - centres).mean()), 1e-9)
     spreads = np.full(len(sample), unit)
     floors = np.full((len(task.promise.signs), len(task.shares)), NO_FLOOR)
-    count = Count(_extended(_extended(sample, centres), spreads), centres, spreads, floors, task)
+    count = Count(sample.with_numbers(spreads, centres), centres, spreads, floors, task)
     text, _ = boost(count, TRAINING_SETTINGS, TRAINING_ROUNDS, narrowing=0.1)
     return _assemble(trees, None, unit, text, count)
 
 
-def _assemble(trees: Centres, log_spreads: Forest | None, unit: float, text: str, count: Count) -> TreesShape:
-    forest = Forest([text]) if text else None
-    offsets, _ = count.offsets(_scores(forest, count.sample.features, count.floors.shape))
-    return TreesShape(trees, log_spreads, unit, forest, offsets, count.floors, list(count.task.promise.signs))
-
-
-def _scores(forest: Forest | None, features: Features, shape: tuple[int, ...]) -> np.ndarray:
-    return (
-        np.zeros((len(features), *shape)) if forest is None else forest.predict(features).reshape(-1, *shape)
-    )
-
-
-def _extended(sample: Sample, column: np.ndarray) -> Sample:
-    return replace(sample, features=with_columns(sample.features, column))
+def _assemble(trees: Centres, log_spreads: Forest | None, unit: float, text: str, count: Count) -> Trees:
+    forest, features = Forest([text]) if text else None, count.sample.features
+    scores = np.zeros((len(features), count.floors.size))
+    if forest is not None:
+        scores = Graph.of(lambda traced, _: forest(traced), features)(features)
+    offsets, _ = count.offsets(scores.reshape(-1, *count.floors.shape))
+    return Trees(trees, log_spreads, unit, forest, offsets, count.floors, count.task.promise.signs)

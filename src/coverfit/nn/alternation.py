@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.nn import shapes
+from coverfit.nn import alignment
 from coverfit.nn.loaders import each_row_once, keeping_modes, like_model, unpacked
 from coverfit.nn.losses import check_finite, loss_name
 from coverfit.promise.bounds import covers
-from coverfit.promise.ranks import rank
-from coverfit.promise.terms import Promise
+from coverfit.promise.promise import Promise
+from coverfit.promise.ranks import rows_to_cover
 
 _REACH = 2.5  # how far `P_M` can travel in a round, in distances between the two points
 _COOLING = 0.75  # a faster fall of the rate would stop a large network before it has learned
@@ -130,10 +130,10 @@ class _Scheme:
         if not self.rows:
             raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
         shares = promise.shares_among(self.rows)
-        self.required = rank(self.rows, shares[0], "training")
+        self.required = rows_to_cover(self.rows, shares[0], "training")
         self.name, self.loss = (
             loss_name(loss, promise.side),
-            partial(shapes.batch_loss, loss, promise.side, shares),
+            partial(alignment.batch_loss, loss, promise.side, shares),
         )
         self.batches = _endless(loader if next(iter(loader), None) is not None else self.all_rows)
 
@@ -192,7 +192,7 @@ class _Scheme:
 
     def _predict(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, label, _ = unpacked(batch)
-        bounds, labels = shapes.aligned(self.model(like_model(inputs, self.model)), label, 1, 1)
+        bounds, labels = alignment.aligned(self.model(like_model(inputs, self.model)), label, 1, 1)
         if labels.shape[1] > 1:
             raise CoverfitError("The alternating scheme fits one label a row. For several, use CoverLoss.")
         return bounds, label.to(bounds.device)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coverfit.errors import CoverfitError
-from coverfit.nn import shapes
+from coverfit.errors import CoverfitError, check_choice
+from coverfit.nn import alignment
 from coverfit.nn.losses import loss_name, not_finite
-from coverfit.nn.running import RunningOffset
-from coverfit.promise.terms import DEFAULT_COVER, SIGNS, check_choice, listed_shares
+from coverfit.nn.running_offset import RunningOffset
+from coverfit.promise.promise import DEFAULT_COVER, SIGNS, listed_shares
 
 
 class CoverLoss(torch.nn.Module):
@@ -51,7 +51,7 @@ class CoverLoss(torch.nn.Module):
 
     def forward(self, prediction: Tensor, label: Tensor, groups: Tensor | None = None) -> Tensor:
         ends, running = len(SIGNS[self.side]), self.running
-        rows, outputs = shapes.layout(prediction, label, ends, len(self.shares))
+        rows, outputs = alignment.layout(prediction, label, ends, len(self.shares))
         # Every view is one more node in the graph, so keep to the label's shape where that will do.
         shape = label.shape if label.ndim and prediction.numel() == label.numel() else (rows, ends, outputs)
         bounds = prediction if prediction.shape == shape else prediction.reshape(shape)
@@ -63,7 +63,7 @@ class CoverLoss(torch.nn.Module):
         groups = group_numbers(groups, self.groups, rows, checked=checked)
         if checked and self.name == "relative" and label.min() <= 0:
             raise CoverfitError("loss='relative' divides by the label, so labels must be positive.")
-        value = shapes.batch_loss(
+        value = alignment.batch_loss(
             self.loss, self.side, self.shares, running.forward(bounds, label, groups), label
         )
         if checked and not math.isfinite(value.item()):

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coverfit.nn import shapes
+from coverfit.nn import alignment
 from coverfit.nn.frozen import copied
 from coverfit.nn.losses import Loss
-from coverfit.nn.running import BANDWIDTH, RunningOffset
+from coverfit.nn.running_offset import BANDWIDTH, RunningOffset
 from coverfit.promise.order import quantile
-from coverfit.promise.terms import Promise
+from coverfit.promise.promise import Promise
 
 _WARM_SHARE = 0.3  # of the steps, spent on the unconstrained fit
 _FINAL_BANDWIDTH = 0.003  # for training counts, where only the rows at the boundary matter in the end
@@ -79,11 +79,13 @@ class Objective:
     def judge(self, raw: Tensor, batch: Batch) -> Judgement:
         """The loss once the count is kept on these rows: what the best iterate is chosen by."""
         side, training = self.promise.side, self.promise.holds_on == "training"
-        needs = shapes.needs(raw, batch.labels[:, None], side)
+        needs = alignment.needs(raw, batch.labels[:, None], side)
         ends = [
             self.exact_offsets(needs, batch, [far] * len(self.shares)) for far in sorted({False, training})
         ]
-        losses = [self.loss.mean(shapes.moved(raw, end, side), batch.labels, batch.weights) for end in ends]
+        losses = [
+            self.loss.mean(alignment.moved(raw, end, side), batch.labels, batch.weights) for end in ends
+        ]
         value = float(torch.minimum(losses[0], losses[-1]).sum())
         if training and batch.weights is None and not self.promise.by:
             covered = (needs <= ends[0] + 1e-7 * needs.std(0, correction=0)).sum(0)
@@ -92,7 +94,7 @@ class Objective:
         return Judgement(value, (losses[-1] < losses[0]).tolist())
 
 
-class Descent:
+class ImplicitSolver:
     """Adam on a module that returns raw bounds `(rows, ends, shares)`: unconstrained, then under the count.
 
     `group_counts` is given for mini-batches, whose offsets are running ones. Without it, each batch must
@@ -191,9 +193,9 @@ class Descent:
             shrink = 1 if self.forecasts else (_FINAL_BANDWIDTH / BANDWIDTH) ** fraction
             if (self.done - self.warm_steps) % 50 == 0:
                 self._far = self.objective.judge(raw.detach(), batch).far
-            needs = shapes.needs(raw, batch.labels[:, None], promise.side)
+            needs = alignment.needs(raw, batch.labels[:, None], promise.side)
             offsets = self.objective.exact_offsets(needs, batch, self._far, BANDWIDTH * shrink)
-            bounds = shapes.moved(raw, offsets, promise.side)
+            bounds = alignment.moved(raw, offsets, promise.side)
         value = self.objective.loss.mean(bounds, batch.labels, batch.weights).sum()
         if self.median is None:
             return value

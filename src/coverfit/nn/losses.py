@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError
-from coverfit.promise.terms import SIGNS
+from coverfit.promise.promise import SIGNS
+from coverfit.wording import setting
 
 # Each takes the margin (how far an end lies on the covered side of the label) and the label.
 _BY_MARGIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -62,11 +63,15 @@ def loss_name(loss: Any, side: str) -> str:
         return f"{name}()"
     if not isinstance(loss, str) or loss not in NAMES:
         raise CoverfitError(
-            f"loss must be one of {', '.join(map(repr, NAMES))}, a torch loss such as torch.nn.L1Loss(), "
+            f"{setting('loss')} must be one of {', '.join(map(repr, NAMES))}, a torch loss such as "
+            "torch.nn.L1Loss(), "
             f"or a function f(prediction, label); got {loss!r}."
         )
     if loss == "width" and side != "both":
-        raise CoverfitError("loss='width' measures an interval. Use side='both', or loss='padding'.")
+        raise CoverfitError(
+            f"{setting('loss', 'width')} measures an interval. Use {setting('side', 'both')}, or "
+            f"{setting('loss', 'padding')}."
+        )
     return loss if loss != "auto" else "width" if side == "both" else "squared"
 
 

@@ -1,16 +1,18 @@
 """From raw bounds and offsets to final bounds, and back from a label to the offset that it needs.
 
 `finish_share` and `needs` are inverses: a row is covered exactly when its offset is at least its need.
+`finish` changes no array in place, so that an export can trace it.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from coverfit.promise.terms import Promise, exact
+from coverfit.promise.promise import Promise, exact
 
 _LARGEST_EXPONENT = 700.0
 
@@ -28,36 +30,29 @@ class Offsets:
         """The largest of each row's offsets, `(rows, shares)`; `(1, shares)` without groups."""
         if groups is None or groups.shape[1] == 0:
             return self.tables[0][-1:]
-        return np.max([table[codes] for table, codes in zip(self.tables, groups.T, strict=True)], axis=0)
-
-    def state(self) -> list[np.ndarray]:
-        return list(self.tables)
-
-    @classmethod
-    def from_state(cls, state: Any) -> Offsets:
-        return cls(tuple(state))
+        return reduce(np.maximum, (table[groups[:, column]] for column, table in enumerate(self.tables)))
 
 
 def finish(promise: Promise, raw: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Final bounds `(rows, ends, shares)` from raw ones and the rows' offsets `(rows or 1, shares)`."""
-    bounds = np.empty(raw.shape)
+    bounds: list[np.ndarray] = []
     for share in range(raw.shape[2]):
-        previous = bounds[:, :, share - 1] if share else None
-        bounds[:, :, share] = finish_share(promise, raw[:, :, share], offsets[:, share], previous)
-    return bounds
+        bounds.append(
+            finish_share(promise, raw[:, :, share], offsets[:, share], bounds[-1] if share else None)
+        )
+    return np.stack(bounds, 2) if bounds else raw
 
 
 def finish_share(
     promise: Promise, raw: np.ndarray, offsets: np.ndarray, previous: np.ndarray | None = None
 ) -> np.ndarray:
     """One share's bounds `(rows, ends)`. They contain `previous`, those of the next smaller share."""
-    bounds = np.empty(raw.shape)
-    anchors = _anchors(promise, raw, previous)
+    ends, anchors = [], _anchors(promise, raw, previous)
     for end, sign in enumerate(promise.signs):
         value = _snap(promise, _from_raw(promise, raw[:, end] + sign * offsets), -sign)
         value = _outermost(sign, value, anchors[end])
-        np.clip(value, *promise.limits, out=bounds[:, end])
-    return np.add(bounds, 0.0, out=bounds)  # no negative zeros
+        ends.append(np.clip(value, *promise.limits))
+    return np.stack(ends, 1) + 0.0  # no negative zeros
 
 
 def needs(
@@ -112,7 +107,7 @@ def _snap(promise: Promise, values: np.ndarray, direction: float) -> np.ndarray:
     numerator, denominator = map(float, exact(promise.round_to).as_integer_ratio())
     steps = np.rint(values / promise.round_to)
     # Dividing whole numbers gives the decimal itself: 3 / 10 is 0.3, and 3 * 0.1 is not.
-    steps += direction * (direction * (values - steps * numerator / denominator) > 0)
+    steps = steps + direction * (direction * (values - steps * numerator / denominator) > 0)
     return steps * numerator / denominator
 
 

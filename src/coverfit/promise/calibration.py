@@ -10,11 +10,12 @@ import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.promise.bounds import Offsets, finish, finish_share, needs, resting_offset, to_raw
-from coverfit.promise.order import Part, Population, Reduce, alone
-from coverfit.promise.placement import Noise, least_loss, safe_gap
+from coverfit.promise.margins import Noise, least_loss, safe_gap
+from coverfit.promise.order import Population, Reduce, Values, alone
+from coverfit.promise.promise import Promise
+from coverfit.promise.ranks import Targets, codes
 from coverfit.promise.rows import Rows, mapped
-from coverfit.promise.targets import Targets, codes
-from coverfit.promise.terms import Promise, percent
+from coverfit.wording import percent, setting
 
 # Final bounds (rows, ends, shares) and labels to losses (rows, shares).
 RowLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -137,20 +138,20 @@ class _Share:
         return least_loss(lambda offsets: self._loss_at(offsets, column), low, high, tolerance)
 
     def _loss_at(self, offsets: np.ndarray, column: int | None) -> np.ndarray:
-        def losses(batch: Rows) -> Part:
+        def losses(batch: Rows) -> Values:
             assert self.loss is not None
             groups = codes(batch, column)
             moved = offsets if groups is None else offsets[groups]
             bounds = finish_share(self.promise, self._raw(batch), moved, self._previous(batch))
             every_share = np.repeat(bounds[:, :, None], self.promise.shape[1], axis=2)
-            return Part(self.loss(every_share, batch.labels)[:, self.index], groups, batch.weights)
+            return Values(self.loss(every_share, batch.labels)[:, self.index], groups, batch.weights)
 
         return Population(mapped(losses, self.batches), len(offsets), self.reduce).sum(
             lambda part: part.values
         )
 
     def _population(self, groups: Callable[[Rows], np.ndarray | None], size: int) -> Population:
-        parts = mapped(lambda pair: Part(pair[1], groups(pair[0]), pair[0].weights), self.with_needs)
+        parts = mapped(lambda pair: Values(pair[1], groups(pair[0]), pair[0].weights), self.with_needs)
         return Population(parts, size, self.reduce)
 
     def _raw(self, batch: Rows) -> np.ndarray:
@@ -171,11 +172,12 @@ class _Share:
 
     def _out_of_reach(self) -> InfeasibleError:
         rounded = self.promise.logarithmic and self.promise.round_to is not None
+        finer = f", use a finer {setting('round_to')}" if rounded else ""
         return InfeasibleError(
             f"No bound within the limits {self.promise.limits} covers "
             f"{percent(round(self.targets.shares[self.index], 6))} of the rows"
             f"{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
-            f"Widen the limits{', use a finer round_to' if rounded else ''}, or promise less."
+            f"Widen the limits{finer}, or promise less."
         )
 
 

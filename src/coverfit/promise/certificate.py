@@ -1,21 +1,22 @@
-"""The record of what was promised and what was counted."""
+"""The record of what was promised and what was counted, and its plain sentences."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from coverfit.errors import InfeasibleError
 from coverfit.promise.bounds import covers
 from coverfit.promise.calibration import Calibration
-from coverfit.promise.order import WEIGHT_SLACK, Part, Population, Reduce, alone
+from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alone
+from coverfit.promise.promise import Promise
+from coverfit.promise.ranks import codes
 from coverfit.promise.rows import Rows, mapped
-from coverfit.promise.targets import codes
-from coverfit.promise.terms import Promise
-from coverfit.promise.wording import describe
+from coverfit.wording import MOST_NAMES, join, percent
+
+_WHERE = {"upper": "at or below the bound", "lower": "at or above the bound", "both": "inside the interval"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Certificate:
     promise: Promise
     tallies: tuple[Tally, ...]
     time: str | None = None
+    findings: tuple[str, ...] = ()  # what fitting found in the rows, and did about it
 
     @property
     def overall(self) -> tuple[Tally, ...]:
@@ -75,17 +77,44 @@ class Certificate:
     def tied(self) -> bool:
         return any(tally.tied for tally in self.tallies)
 
+    @property
+    def details(self) -> list[str]:
+        """The counts, and whatever qualifies them."""
+        promise, lines = self.promise, []
+        kind = "training rows" if self.holds_on == "training" else "calibration rows, kept out of training,"
+        for tally in self.overall:
+            share = f" for {percent(tally.share)}" if tally.share and len(promise.shares) > 1 else ""
+            weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} of their weight"
+            lines.append(
+                f"Counted{share}: {tally.covered:,} of {tally.rows:,} {kind} are covered{weight} "
+                f"({tally.required:,} required)."
+            )
+        for column in promise.by:
+            groups = {str(tally.group): tally.pooled for tally in self.tallies if tally.column == column}
+            pooled = [name for name, is_pooled in groups.items() if is_pooled]
+            line = (
+                f"By {column}: {len(groups) - len(pooled):,} of {len(groups):,} have a promise of their own."
+            )
+            lines.append(
+                line + (f" Too few rows, so pooled and without one: {join(pooled)}." if pooled else "")
+            )
+        if limited := [tally for tally in self.tallies if tally.by_limit]:
+            lines.append(
+                f"A limit alone keeps the promise{_place(limited)}: enough labels lie at or beyond it."
+            )
+        if tied := [tally for tally in self.tallies if tally.tied]:
+            lines.append(
+                f"Ties decide the count{_place(tied)}: some rows are equal, or too close to tell apart, "
+                "so it is the smallest one above the required count."
+            )
+        if self.time is not None and self.holds_on == "new":
+            lines.append(
+                f"These are the latest rows by {self.time}. To outlast drift, the promise needs update."
+            )
+        return [*lines, *self.findings]
+
     def __repr__(self) -> str:
-        return describe(self.promise, self.tallies, self.time)
-
-    def state(self) -> dict[str, Any]:
-        tallies = [list(astuple(tally)) for tally in self.tallies]
-        return {"promise": self.promise.state(), "tallies": tallies, "time": self.time}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Certificate:
-        tallies = tuple(Tally(*values) for values in state["tallies"])
-        return cls(Promise.from_state(state["promise"]), tallies, state["time"])
+        return "\n".join([f"Promise: {sentence(self.promise)}", *self.details])
 
 
 def certify(
@@ -94,6 +123,7 @@ def certify(
     names: Sequence[Sequence[str]] = (),
     *,
     time: str | None = None,
+    findings: Sequence[str] = (),
     reduce: Reduce = alone,
 ) -> Certificate:
     """Recount from final bounds, and raise unless every count is the one that calibration intended.
@@ -108,7 +138,7 @@ def certify(
         for column, groups in columns:
             counted = Population(_parts(misses, share, column, weighted), len(groups), reduce)
             tallies += _tallies(calibration, share, column, groups, counted)
-    return Certificate(promise, tuple(tallies), time)
+    return Certificate(promise, tuple(tallies), time, tuple(findings))
 
 
 def _tallies(
@@ -159,9 +189,9 @@ def _tallies(
 
 def _parts(
     misses: Iterable[tuple[Rows, np.ndarray]], share: int, column: int | None, weighted: bool
-) -> Iterable[Part]:
+) -> Iterable[Values]:
     return mapped(
-        lambda pair: Part(pair[1][:, share], codes(pair[0], column), pair[0].weights if weighted else None),
+        lambda pair: Values(pair[1][:, share], codes(pair[0], column), pair[0].weights if weighted else None),
         misses,
     )
 
@@ -169,3 +199,29 @@ def _parts(
 def _one_or_all(counts: Iterable[int]) -> int | tuple[int, ...]:
     found = tuple(counts)
     return found[0] if len(found) == 1 else found
+
+
+def sentence(promise: Promise) -> str:
+    """The promise alone. It always says which rows it is about."""
+    where = _WHERE[promise.side]
+    if promise.count is not None:
+        return f"{promise.count:,} of the training rows lie {where}. This is a count, not a forecast."
+    percents = [percent(share) for share in promise.shares]
+    shares = (
+        join(percents)
+        if len(percents) <= MOST_NAMES
+        else f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
+    )
+    within = f", for each {join(promise.by, 'and each')}" if promise.by else ""
+    weight = "the weight of " if promise.weighted else ""
+    if promise.holds_on == "training":
+        return f"{shares} of {weight}the training rows lie {where}{within}. This is a count, not a forecast."
+    rows = f"At least {shares} of {weight}new rows like the given ones"
+    if promise.confidence is None:
+        return f"{rows} can be expected to lie {where}{within}."
+    return f"{rows} will lie {where}{within}, with {percent(promise.confidence)} confidence."
+
+
+def _place(tallies: Sequence[Tally]) -> str:
+    names = list(dict.fromkeys(f"{tally.column} {tally.group}" for tally in tallies if tally.column))
+    return f" for {join(names)}" if names else ""

@@ -22,7 +22,7 @@ def alone(values: np.ndarray, operation: str) -> np.ndarray:
     return values
 
 
-class Part(NamedTuple):
+class Values(NamedTuple):
     values: np.ndarray  # (rows,) float64
     groups: np.ndarray | None = None  # (rows,) codes from 0; None puts every row in group 0
     weights: np.ndarray | None = None
@@ -41,7 +41,7 @@ class Population:
     Every result is an array over the groups, and the same in every process.
     """
 
-    parts: Iterable[Part]
+    parts: Iterable[Values]
     group_count: int = 1
     reduce: Reduce = alone
 
@@ -57,7 +57,7 @@ class Population:
                 _raise_to(heaviest, part.groups, part.weights)
         return Totals(rows, weight, self.reduce(heaviest, "max"))
 
-    def sum(self, term: Callable[[Part], np.ndarray | None], *, weighted: bool = True) -> np.ndarray:
+    def sum(self, term: Callable[[Values], np.ndarray | None], *, weighted: bool = True) -> np.ndarray:
         """The sum of `term` over each group's rows; None stands for ones."""
         total = np.zeros(self.group_count)
         for part in self.parts:
@@ -125,7 +125,7 @@ class Population:
             prefixes = prefixes << np.uint64(bits) | digits.astype(np.uint64)
         return np.where(prefixes & _SIGN_BIT, prefixes ^ _SIGN_BIT, ~prefixes).view(np.float64)
 
-    def _max(self, term: Callable[[Part], np.ndarray]) -> np.ndarray:
+    def _max(self, term: Callable[[Values], np.ndarray]) -> np.ndarray:
         largest = np.full(self.group_count, -np.inf)
         for part in self.parts:
             _raise_to(largest, part.groups, term(part))
@@ -145,7 +145,7 @@ def quantile(
     With `following`, the next larger value where there is one: the far end of the gap with that count.
     """
     group_count = 1 if groups is None else int(groups.max(initial=0)) + 1
-    population = Population([Part(values, groups, weights)], group_count)
+    population = Population([Values(values, groups, weights)], group_count)
     found = population.select(share * population.totals.weight * WEIGHT_SLACK)
     if not following:
         return found
@@ -153,7 +153,7 @@ def quantile(
     return np.where(np.isposinf(above), found, above)
 
 
-def of_rows(per_group: np.ndarray, part: Part) -> np.ndarray:
+def of_rows(per_group: np.ndarray, part: Values) -> np.ndarray:
     """Each row's entry of an array over the groups."""
     return per_group[0 if part.groups is None else part.groups]
 

@@ -1,4 +1,15 @@
-"""The state that updates move, for every group and share. `steps` has the rule for one batch.
+"""How outcomes move the offsets: quantile tracking with a step that sets its own size.
+
+With `unit = share * (1 - share)` and `allowed = (1 - share) * rows`, a batch moves the level by
+
+    spread * (misses - allowed) / max(unit * rows / gain, inertia)
+
+`spread / unit` estimates the offset that a unit of miss rate is worth, so this is part of a Newton step.
+`gain` grows from `GAIN` to 1 for a batch as large as the calibration rows, which it can then replace.
+`inertia` is large while misses look like chance, and falls when they come in runs.
+
+Steps of changing size do not add up to the misses, so the level alone can stay off the share for good.
+The offset is the level plus a margin, which a slow, even sum of the offset's own excess misses sets.
 
 Rows are judged by the offsets in force, not by those they were predicted with. A late outcome therefore
 never asks again for a correction that is already made, and no delay can make the offsets swing.
@@ -8,17 +19,120 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from coverfit.promise.bounds import Offsets, finish, needs
 from coverfit.promise.calibration import Calibration
-from coverfit.promise.order import Part
-from coverfit.promise.placement import Noise
+from coverfit.promise.margins import Noise
+from coverfit.promise.order import Population, Values
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.steps import Cells, stepped, with_distances
-from coverfit.promise.terms import Promise
+
+GAIN = 0.4  # the part of a Newton step that a small batch may take
+# These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
+CALM_INERTIA = (150.0, 600.0)  # between these, the offset stays as steady as calibration left it
+LEAST_INERTIA = 3.0
+RUN_MEMORY = 8.0
+SURPRISE_MEMORY = 60.0
+SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
+DISTANCE_ROWS = 400  # about how many of the latest rows set the spread
+OUTLIER = 5.0  # usual distances; a wild label counts as one miss, and must not set the step
+REPAYMENT = 0.07  # the margin's step beside the level's largest
+# These are in spreads. A debt that chance could run up gives no margin.
+FORGIVEN = 0.05
+DEBT_RANGE = (-1.0, 4.0)
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The state for one share, as arrays over groups of rows."""
+
+    offset: np.ndarray
+    level: np.ndarray
+    debt: np.ndarray
+    distance: np.ndarray  # the recent mean of |need - level|
+    run: np.ndarray  # recent misses beyond those allowed
+    run_variance: np.ndarray  # what chance would give `run`
+    surprise: np.ndarray  # the recent mean of run ** 2 / run_variance
+    support: np.ndarray  # the calibration rows that would give an offset as steady as this one
+    calibrated: np.ndarray  # the support before any update
+
+    @classmethod
+    def start(cls, offsets: np.ndarray, needs: Values) -> Levels:
+        """From the calibrated offsets and the needs behind them. The last cell holds all rows."""
+        apart = np.abs(needs.values - offsets[needs.groups])
+        usual = Population([Values(np.where(np.isfinite(apart), apart, 0), needs.groups)], len(offsets))
+        total, rows = _distances(needs, offsets, usual.select(0.95 * usual.totals.weight))
+        # One more row, at the distance of all rows, gives an empty cell a step too.
+        distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
+        zeros, support = np.zeros(len(offsets)), usual.totals.weight + 1
+        return cls(offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, support, support)
+
+    def most_gain(self, rows: np.ndarray) -> np.ndarray:
+        return np.minimum(GAIN + (1 - GAIN) * rows / self.calibrated, 1)
+
+
+def with_distances(cells: Levels, needs: Values) -> Levels:
+    total, rows = _distances(needs, cells.level, cells.distance)
+    fresh = np.minimum(rows / DISTANCE_ROWS, cells.most_gain(rows))
+    return replace(cells, distance=cells.distance + fresh * (total / np.maximum(rows, 1) - cells.distance))
+
+
+def stepped(cells: Levels, share: float, needs: Values, extremes: np.ndarray, noise: Noise) -> Levels:
+    """The state after a batch. `extremes` are the least and largest finite needs ever seen."""
+    batch, unit = Population([needs], len(cells.level)), share * (1 - share)
+    rows = batch.totals.weight
+    excess, variance = share * rows - batch.count_up_to(cells.level), unit * rows
+    cells = _with_surprise(cells, excess, variance)
+    least = np.maximum(variance / cells.most_gain(rows), LEAST_INERTIA)
+    calm = np.clip(unit * cells.calibrated / 2, *CALM_INERTIA)
+    alarm = np.log(np.clip(cells.surprise, *SURPRISES) / SURPRISES[0]) / np.log(SURPRISES[1] / SURPRISES[0])
+    inertia = np.maximum(least, calm * (LEAST_INERTIA / calm) ** alarm)
+    spread = cells.distance / -np.log(unit)  # exact for logistic needs
+
+    # No step passes the offset that suits the batch itself, which matters where needs tie or crowd.
+    # One miss may always raise it, or a batch of one row could only ever be covered after the fact.
+    lowest = np.minimum(_clear(batch.select(share * rows), noise), cells.level)
+    highest = np.maximum(_clear(batch.select(share * (rows + 1)), noise), cells.level + spread / inertia)
+    step = spread * excess / inertia
+    level = np.clip(cells.level + step, lowest, highest)
+    # Past every need seen, a limit holds the bounds, and further steps would only have to be undone.
+    level = np.clip(level, extremes[0], np.maximum(_clear(extremes[1], noise), cells.level))
+
+    # What a tie or a limit keeps the level from mending is neither owed nor a credit.
+    stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
+    owed = share * rows - batch.count_up_to(cells.offset)
+    debt = cells.debt + owed / np.maximum(least / REPAYMENT, inertia)
+    no_larger = np.clip(debt, np.minimum(cells.debt, 0), np.maximum(cells.debt, 0))
+    debt = np.clip(np.where(stuck, no_larger, debt), *DEBT_RANGE)
+    margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
+
+    gain = variance / inertia
+    support = 1 / ((1 - gain) ** 2 / cells.support + gain * unit / inertia)
+    return replace(cells, offset=level + margin, level=level, debt=debt, support=support)
+
+
+def _clear(needs: np.ndarray, noise: Noise) -> np.ndarray:
+    """Offsets that cover these needs despite rounding."""
+    return needs + noise.around(np.where(np.isfinite(needs), needs, 0))
+
+
+def _with_surprise(cells: Levels, excess: np.ndarray, variance: np.ndarray) -> Levels:
+    kept = np.exp(-variance / RUN_MEMORY)
+    run, run_variance = kept * cells.run + excess, kept**2 * cells.run_variance + variance
+    fresh = np.minimum(variance / SURPRISE_MEMORY, GAIN)
+    surprise = cells.surprise + fresh * (run**2 / np.maximum(run_variance, 1) - cells.surprise)
+    return replace(cells, run=run, run_variance=run_variance, surprise=surprise)
+
+
+def _distances(needs: Values, levels: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per cell, the sum and number of the finite needs' distances from the level, with outliers cut short."""
+    assert needs.groups is not None
+    finite = np.isfinite(needs.values)
+    cell, most = needs.groups[finite], np.where(usual > 0, OUTLIER * usual, np.inf)
+    distances = np.minimum(np.abs(needs.values[finite] - levels[cell]), most[cell])
+    return np.bincount(cell, distances, len(levels)), np.bincount(cell, minlength=len(levels))
 
 
 @dataclass(frozen=True)
@@ -29,7 +143,7 @@ class Tracker:
     """
 
     own: tuple[np.ndarray, ...]  # per `by` column, the groups with a promise of their own
-    cells: tuple[Cells, ...]  # per share
+    cells: tuple[Levels, ...]  # per share
     extremes: np.ndarray  # (shares, 2): the least and largest finite needs so far
     weight_sums: np.ndarray  # of the outcomes' weights and of their squares
 
@@ -43,7 +157,7 @@ class Tracker:
         for index, decisions in enumerate(calibration.decisions):
             offsets = np.concatenate([*(table[:, index] for table in tables), decisions[0].offsets])
             need = needs(promise, rows.bounds[:, :, index], rows.labels)
-            cells.append(Cells.start(offsets, Part(_each_cell(need, cell_of), cell_of)))
+            cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of)))
             extremes.append(_extremes(need, offsets))
         return cls(own, tuple(cells), np.array(extremes), np.zeros(2))
 
@@ -59,7 +173,7 @@ class Tracker:
 
     @property
     def support(self) -> np.ndarray:
-        """`Cells.support` for all rows and then each column's groups, as in the certificate, by share."""
+        """`Levels.support` for all rows and then each column's groups, as in the certificate, by share."""
         every = np.stack([cells.support for cells in self.cells], axis=1)
         return np.concatenate([every[-1:], *(part[:-1] for part in self._by_column(every))])
 
@@ -79,18 +193,10 @@ class Tracker:
             alone = needs(promise, raw, rows.labels)
             need = needs(promise, raw, rows.labels, smaller[:, :, index - 1]) if index else alone
             extremes[index] = _extremes(alone, extremes[index])
-            before = with_distances(self.cells[index], Part(_each_cell(alone, cell_of), cell_of))
-            batch = Part(_each_cell(need, cell_of), cell_of, weights)
+            before = with_distances(self.cells[index], Values(_each_cell(alone, cell_of), cell_of))
+            batch = Values(_each_cell(need, cell_of), cell_of, weights)
             cells.append(stepped(before, share, batch, extremes[index], noise))
         return replace(self, cells=tuple(cells), extremes=extremes, weight_sums=weight_sums)
-
-    def state(self) -> dict[str, Any]:
-        return vars(self) | {"cells": np.array(self.cells)}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Tracker:
-        cells = tuple(Cells(*arrays) for arrays in state["cells"])
-        return cls(tuple(state["own"]), cells, state["extremes"], state["weight_sums"])
 
     def _by_column(self, values: np.ndarray) -> Iterator[np.ndarray]:
         start = 0

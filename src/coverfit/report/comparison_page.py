@@ -6,14 +6,12 @@ import os
 from functools import partial
 
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.numbers import amount
-from coverfit.promise.terms import percent
-from coverfit.promise.wording import sentence
+from coverfit.promise.certificate import sentence
 from coverfit.report.comparison_plots import METHODS_HEIGHT, plot_costs, plot_methods
-from coverfit.report.parts import Banner, Section, detailed, title_of
+from coverfit.report.page_parts import Banner, Section, detailed, title_of
 from coverfit.report.rendering import picture, write_page
-from coverfit.studies.comparison import Comparison
-from coverfit.studies.contest import OURS, Contest
+from coverfit.studies.comparison import OURS, Comparison, Contest
+from coverfit.wording import amount, percent
 
 
 def write_comparison(comparison: Comparison, path: str | os.PathLike[str]) -> None:
@@ -41,7 +39,7 @@ def _banner(comparison: Comparison) -> Banner:
     winners = {contest.winner for contest in contests}
     tone = "good" if winners == {OURS} else "open" if winners <= {OURS, None} else "bad"
     if len(contests) == 1:
-        headline, _, rest = comparison.conclusion(contests[0]).partition(": ")
+        headline, rest = comparison.outcome(contests[0])
         return Banner(tone, headline, [f"At equal coverage, {rest}", comparison.setting])
     headline = {"good": "coverfit wins", "bad": "A simpler method wins at some share"}.get(
         tone, "coverfit wins at some shares" if OURS in winners else "No clear winner"

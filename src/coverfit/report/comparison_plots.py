@@ -5,13 +5,11 @@ from __future__ import annotations
 from matplotlib.axes import Axes
 
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.numbers import amount
-from coverfit.evaluation.summary import loss_words
-from coverfit.promise.terms import percent
+from coverfit.evaluation.evaluation import loss_words
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
-from coverfit.studies.comparison import Comparison
-from coverfit.studies.contest import OURS
+from coverfit.studies.comparison import OURS, Comparison
+from coverfit.wording import amount, percent
 
 METHODS_HEIGHT = 2.3
 _BASELINES = {"constant": (GREY, "s"), "shifted mean": ("#2a9078", "^"), "quantile": (ORANGE, "D")}

@@ -13,10 +13,9 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.coverage import Coverage
 from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.numbers import share_text
-from coverfit.promise.terms import percent
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
+from coverfit.wording import percent, share_text
 
 MOST_NAMED = 30  # more groups are drawn as a cloud
 MOST_DOTS = 2_000

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.evaluation import Evaluation
-from coverfit.promise.terms import percent
+from coverfit.wording import percent
 
 # Blue and orange stay apart for colour-blind readers.
 BLUE = "#1f66b3"

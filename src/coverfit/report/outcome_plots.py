@@ -12,9 +12,9 @@ from matplotlib.ticker import NullFormatter
 
 from coverfit.evaluation.evaluation import Evaluation
 from coverfit.evaluation.measuring import miss_distances
-from coverfit.evaluation.numbers import amount
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE, PALE_BLUE
+from coverfit.wording import amount
 
 MOST_DOTS = 1_200
 MOST_INTERVALS = 300  # each has a bar of its own

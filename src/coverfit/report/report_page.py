@@ -8,25 +8,16 @@ from typing import Any
 
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
-from coverfit.evaluation import summary
-from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.numbers import amount, share_text
-from coverfit.evaluation.results import ShareResult
-from coverfit.evaluation.verdict import Verdict
+from coverfit.evaluation.evaluation import Evaluation, ShareResult, range_text
+from coverfit.evaluation.verdict import HEADLINES, Verdict
 from coverfit.files import check_writable
-from coverfit.fitting.checking import verdict_on
-from coverfit.fitting.observed import Observed
-from coverfit.promise.terms import percent
-from coverfit.promise.wording import sentence
-from coverfit.report.parts import MOST_DETAILED, Banner, detailed, title_of
+from coverfit.promise.certificate import sentence
+from coverfit.report.page_parts import MOST_DETAILED, Banner, detailed, title_of
 from coverfit.report.rendering import write_page
 from coverfit.report.sections import sections_of, shares_section
+from coverfit.wording import amount, counted, percent, share_text
 
-_HEADLINES = {
-    "holds": ("good", "The promise holds"),
-    "broken": ("bad", "The promise is broken"),
-    "too few rows": ("open", "Too few rows to tell"),
-}
+_TONES = {"holds": "good", "broken": "bad", "too few rows": "open"}
 
 
 def write_report(
@@ -40,10 +31,7 @@ def write_report(
         raise CoverfitError(f"write_report takes a fitted BoundRegressor first; got {type(model).__name__}.")
     check_writable(path)
     evaluation = model.evaluate(X, y, sample_weight)
-    verdict = None
-    if evaluation.promise.holds_on == "new":
-        observed = Observed.of(X, y, sample_weight, model.encoder_.columns)
-        verdict = verdict_on(model.model_, model.certificate_, [observed])
+    verdict = model.check(X, y, sample_weight) if evaluation.promise.holds_on == "new" else None
     several = len(evaluation.results) > 1
     write_page(
         path,
@@ -60,7 +48,7 @@ def write_report(
             )
             for result in detailed(evaluation.results)
         ],
-        certificate=repr(model.certificate_).split("\n")[1:],
+        certificate=model.certificate_.details,
     )
     return verdict
 
@@ -71,19 +59,16 @@ def _banner(verdict: Verdict | None, evaluation: Evaluation) -> Banner:
             "This model counts its training rows and promises nothing about others, so there is no verdict."
         )
         return Banner("open", "A count, not a forecast", [text])
-    tone, headline = _HEADLINES[verdict.status]
-    text = str(verdict)
-    if len(verdict.overall) > MOST_DETAILED:
-        text = text.replace("; ".join(map(str, verdict.overall)), "the counts are under “Every share”")
-    # The headline says the first words, and each count reads better on a line of its own.
-    text = text.removeprefix(headline).lstrip(":, ").replace("); ", ").\n")
+    counts = "the counts are under “Every share”" if len(verdict.overall) > MOST_DETAILED else ""
+    # Each count reads better on a line of its own.
+    text = ": ".join(filter(None, [verdict.shortfall, "\n".join(verdict.details(".\n", counts))]))
     lines = [line[:1].upper() + line[1:] for line in text.split("\n")]
     if verdict.status == "holds" and evaluation.promise.confidence is None and _looks_short(evaluation):
         lines.append(
             "Some ranges below end under the promise. The verdict also allows for the luck of the rows that "
             "calibrated the model. To guard against that luck, fit with a confidence such as 95%."
         )
-    return Banner(tone, headline, lines)
+    return Banner(_TONES[verdict.status], HEADLINES[verdict.status], lines)
 
 
 def _looks_short(evaluation: Evaluation) -> bool:
@@ -97,9 +82,9 @@ def _looks_short(evaluation: Evaluation) -> bool:
 def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, str]]:
     """The headline figures: for each a name, a value and a remark."""
     overall, misses, side = result.overall, result.misses, evaluation.promise.side
-    remark = f"{overall.covered:,} of {summary.rows_text(overall.rows)}"
+    remark = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
     if evaluation.promise.holds_on == "new":
-        remark += f"; {summary.range_text(overall)} allowing for chance"
+        remark += f"; {range_text(overall)} allowing for chance"
     tiles = [
         ("Covered" if evaluation.weights is None else "Weight covered", share_text(overall.coverage), remark)
     ]

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from coverfit.evaluation import summary
 from coverfit.evaluation.coverage import Coverage
-from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.numbers import share_text
-from coverfit.evaluation.results import ShareResult
-from coverfit.promise.terms import percent
+from coverfit.evaluation.evaluation import (
+    Evaluation,
+    ShareResult,
+    cost_text,
+    misses_text,
+    range_text,
+    slices_text,
+    spread_text,
+)
 from coverfit.report import coverage_plots, drawing, outcome_plots
-from coverfit.report.parts import Section
+from coverfit.report.page_parts import Section
 from coverfit.report.rendering import picture
+from coverfit.wording import percent, share_text
 
 MOST_TABLE_ROWS = 500
 _RANGES = "where the coverage of many such rows would lie, with 95% confidence"
@@ -26,7 +31,7 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
     if timeline := evaluation.timeline:
         yield Section(
             f"Coverage by {timeline.unit}",
-            summary.spread_text(result.periods),
+            spread_text(result.periods),
             picture(
                 "Coverage over time", partial(coverage_plots.plot_periods, evaluation, share=result.share)
             ),
@@ -39,7 +44,7 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
         draw = partial(outcome_plots.plot_misses, evaluation, share=result.share)
         yield Section(
             "How bad the misses are",
-            summary.misses_text(evaluation, result),
+            misses_text(evaluation, result),
             picture("Missed rows by the size of the miss", draw, drawing.rows_height(6)),
             f"Sizes are in the units of {evaluation.target or 'the outcome'}.",
         )
@@ -65,7 +70,7 @@ def _bounds(evaluation: Evaluation, result: ShareResult) -> Section:
     draw = partial(outcome_plots.plot_bounds, evaluation, share=result.share)
     return Section(
         f"{_noun(evaluation).capitalize()}s against outcomes",
-        summary.cost_text(evaluation, result),
+        cost_text(evaluation, result),
         picture("Each row's outcome beside its bound", draw),
         f"Each dot is a row's outcome{sample}. Dots in the blue area are covered. "
         "Any that are off the scale show as triangles.",
@@ -92,7 +97,7 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
     cut = f" for the {MOST_TABLE_ROWS} least covered" if len(groups) > MOST_TABLE_ROWS else ""
     return Section(
         f"Coverage by {column}",
-        summary.spread_text(groups),
+        spread_text(groups),
         picture(f"Coverage by {column}", draw, coverage_plots.groups_height(len(groups))),
         " ".join(caption),
         _table(evaluation, column, groups[:MOST_TABLE_ROWS]),
@@ -101,7 +106,7 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
 
 
 def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
-    title, finding = "Where it is weakest", summary.slices_text(result)
+    title, finding = "Where it is weakest", slices_text(result)
     if not result.slices:
         return Section(title, finding)
     advice = " To make the promise hold in a slice, fit with a column that marks it as a group (by)."
@@ -120,9 +125,7 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
 
 
 def _table(evaluation: Evaluation, first: str, parts: Sequence[Coverage]) -> list[list[str]]:
-    rows = [
-        [part.name, f"{part.rows:,}", share_text(part.coverage), summary.range_text(part)] for part in parts
-    ]
+    rows = [[part.name, f"{part.rows:,}", share_text(part.coverage), range_text(part)] for part in parts]
     table = [[first, "Rows", "Covered", "Allowing for chance"], *rows]
     return table if _forecasts(evaluation) else [row[:-1] for row in table]
 

@@ -8,24 +8,25 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
-from coverfit.fitting.model import Model
-from coverfit.fitting.observed import Observed
+from coverfit.evaluation.periods import Clock
+from coverfit.fitting.outcomes import check_updatable
+from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.scoring import loss_of
 from coverfit.fitting.settings import Settings
-from coverfit.fitting.updating import check_updatable
+from coverfit.frames.observed import Observed
+from coverfit.model.encoding import as_times
+from coverfit.model.groups import Groups
 from coverfit.nn.losses import Loss
 from coverfit.promise.bounds import covers, finish
+from coverfit.promise.promise import Promise, exact
 from coverfit.promise.rows import Rows
-from coverfit.promise.terms import Promise, exact
 from coverfit.promise.tracking import Tracker
 from coverfit.studies.backtest_result import Backtest, Stretch
-from coverfit.studies.clock import Clock
-from coverfit.tables.groups import Groups
+from coverfit.wording import setting
 
 DAILY_FROM = 10  # days of replay; a shorter one is updated more often
 NUMERIC_UPDATES = 400
@@ -57,10 +58,9 @@ def backtest(
         refit: The time between fits on all the outcomes known by then. None fits once.
         start: The share or number of rows that come before the replay.
     """
-    settings = _settings(model)
-    assert settings.time is not None
     given = Observed.of(X, y, sample_weight)
-    clock, order = Clock.of(given.table.frame, settings.time)
+    settings = _settings(model, given)
+    clock, order = Clock.of(as_times(given.table.column(str(settings.time))))
     history, first = given[order], _first_replayed(clock, start)
     settings.promise.check_labels(float(history.labels.min()))
     replayed = clock.since(first)
@@ -80,12 +80,10 @@ def backtest(
     for begin, end, known in zip(
         fit_rows + first, [*fit_rows[1:] + first, len(history)], fit_known, strict=True
     ):
-        fitted = _fitted(model, history[:known])
+        fitted = fit_in_memory(settings, history[:known]).model
         assert fitted.history is not None
         later = history[known:end]
-        rows = Rows(
-            fitted.raw(later.table), later.labels, fitted.groups.codes(later.table.frame), later.weights
-        )
+        rows = later.rows(fitted.predictor.raw(later.table), fitted.groups)
         due = (update_rows >= begin) & (update_rows < end)
         moved = replay(
             fitted.promise, fitted.history.tracker, rows, update_rows[due] - known, update_known[due] - known
@@ -98,7 +96,7 @@ def backtest(
     scored = _Scored(settings.promise, loss, bounds[:, first:], history[first:])
     period_rows, period_times = replayed.periods(period)
     periods = np.split(np.arange(len(replayed.times)), period_rows[1:])
-    as_given = _as_given(bounds, order, settings, sample_weight)
+    as_given = [fitted.as_asked(_in_given_order(each, order, given)) for each in bounds]
     return Backtest(
         periods=scored.of(list(zip(clock.names(period_times, period.unit), periods, strict=True))),
         groups=scored.of(_groups(history[first:], settings.promise.by)),
@@ -122,16 +120,11 @@ def replay(
 ) -> np.ndarray:
     """Final bounds for `rows` in time order. From row `starts[i]` on, the first `known[i]` are counted."""
 
-    def between(begin: int, end: int) -> Rows:
-        return Rows(
-            rows.bounds[begin:end], rows.labels[begin:end], *(_cut(part, begin, end) for part in rows[2:])
-        )
-
     offsets, counted = np.empty((len(rows.labels), promise.shape[1])), 0
     for begin, end, ready in zip([0, *starts], [*starts, len(offsets)], [0, *known], strict=True):
         if ready > counted:
-            tracker, counted = tracker.after(promise, between(counted, ready)), ready
-        offsets[begin:end] = tracker.offsets.of_rows(_cut(rows.groups, begin, end))
+            tracker, counted = tracker.after(promise, rows.take(slice(counted, ready))), ready
+        offsets[begin:end] = tracker.offsets.of_rows(rows.take(slice(begin, end)).groups)
     return finish(promise, rows.bounds, offsets)
 
 
@@ -161,10 +154,10 @@ class _Scored:
         return np.average(per_row, axis=1, weights=None if weights is None else weights[rows])
 
 
-def _settings(model: BoundRegressor) -> Settings:
+def _settings(model: BoundRegressor, given: Observed) -> Settings:
     if not isinstance(model, BoundRegressor):
         raise CoverfitError(f"backtest takes a BoundRegressor first; got {type(model).__name__}.")
-    settings = Settings.of(model.get_params(deep=False))
+    settings = Settings.of(model.get_params(deep=False), given.table.names)
     check_updatable(settings.promise, settings.time)
     if isinstance(settings.learner, FrozenEstimator):
         raise CoverfitError(
@@ -182,7 +175,8 @@ def _first_replayed(clock: Clock, start: Any) -> int:
         or not 0 < float(start) < (rows if isinstance(start, Integral) else 1)
     ):
         raise CoverfitError(
-            f"start must be a share between 0 and 1, or a number of rows below {rows:,}; got {start!r}."
+            f"{setting('start')} must be a share between 0 and 1, or a number of rows below {rows:,}; got "
+            f"{start!r}."
         )
     wanted = int(start) if isinstance(start, Integral) else math.floor(exact(float(start)) * rows)
     # Equal times stay together.
@@ -194,35 +188,23 @@ def _first_replayed(clock: Clock, start: Any) -> int:
     )
 
 
-def _fitted(model: BoundRegressor, known: Observed) -> Model:
-    return clone(model).fit(known.table.native, known.labels, known.weights).model_
-
-
 def _groups(observed: Observed, by: tuple[str, ...]) -> list[tuple[str, np.ndarray]]:
-    groups = Groups.fit(observed.table.frame, by)
+    groups = Groups.fit(observed.table, by)
     return [
         (f"{column} {name}", rows)
-        for column, names, codes in zip(by, groups.names, groups.codes(observed.table.frame).T, strict=True)
+        for column, names, codes in zip(by, groups.names, groups.codes(observed.table).T, strict=True)
         for name, rows in zip(
             names, np.split(np.argsort(codes), np.bincount(codes).cumsum()[:-1]), strict=True
         )
     ]
 
 
-def _as_given(bounds: np.ndarray, order: np.ndarray, settings: Settings, sample_weight: Any) -> np.ndarray:
-    """Both sets of bounds in the order of the user's rows, and in the shape of `predict`."""
-    kept = (
-        np.ones(len(order), bool) if sample_weight is None else np.asarray(sample_weight, float).ravel() > 0
-    )
-    found = np.full((2, len(kept), *bounds.shape[2:]), np.nan)
-    found[:, np.flatnonzero(kept)[order]] = bounds
-    found = found[:, :, 0] if found.shape[2] == 1 else found
-    listed = settings.listed_shares
-    return found[..., 0] if listed is None else found[..., np.searchsorted(settings.promise.shares, listed)]
-
-
-def _cut(values: np.ndarray | None, begin: int, end: int) -> np.ndarray | None:
-    return None if values is None else values[begin:end]
+def _in_given_order(bounds: np.ndarray, order: np.ndarray, given: Observed) -> np.ndarray:
+    """With NaN for the rows of weight 0, which `given` has left out."""
+    kept = given.table.positions
+    found = np.full((given.table.source.rows, *bounds.shape[1:]), np.nan)
+    found[order if kept is None else kept[order]] = bounds
+    return found
 
 
 def _is_auto(value: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.promise.terms import percent
-from coverfit.studies.aligning import aligned
+from coverfit.wording import percent, text_table
 
 # A stub at either end, with under this part of the usual rows, says too little to be named the worst.
 STUB = 0.25
@@ -113,7 +112,7 @@ def _table(share: float, stretches: list[Stretch]) -> list[str]:
         ]
         for part in stretches
     ]
-    return aligned(cells, str.rjust)
+    return text_table(cells, str.rjust)
 
 
 def _figure(loss: float) -> str:

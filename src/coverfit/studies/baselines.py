@@ -2,78 +2,76 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import lightgbm
 import numpy as np
 
-from coverfit.fitting.model import Model
-from coverfit.fitting.observed import Observed
+from coverfit.fitting.pipeline import Fit
 from coverfit.fitting.settings import Settings
-from coverfit.fitting.split import calibration_rows
-from coverfit.learners.task import Progress
+from coverfit.fitting.sources import as_sample
+from coverfit.learners.boosters import QUIET_SETTINGS, as_dataset
+from coverfit.learners.folds import latest_rows
+from coverfit.learners.task import Progress, Sample
+from coverfit.model.formulas.forest import Forest, zeros
+from coverfit.model.formulas.predictions import traced
+from coverfit.model.formulas.scalers import LabelScale
+from coverfit.model.graph import Formula, Graph
+from coverfit.model.model import Model, Predictor
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.order import quantile
-from coverfit.promise.rows import Rows
-from coverfit.tables.encoding import time_values
-from coverfit.tables.features import Features
 
 STOPPING_SHARE = 0.15
 MOST_ROUNDS = 2_000
 PATIENCE = 50
-_BOOSTING = {
-    "learning_rate": 0.05,
-    "num_threads": 1,  # several can crash beside PyTorch
-    "deterministic": True,
-    "force_col_wise": True,
-    "verbosity": -1,
-}
 
 
-@dataclass(frozen=True)
-class _Shape:
-    """Each output is a constant, plus a booster's prediction if it has one."""
-
-    constants: np.ndarray  # (ends, shares)
-    boosters: tuple[lightgbm.Booster, ...] = ()  # none, one for all outputs, or one for each
-
-    def predict(self, features: Features) -> np.ndarray:
-        raw = np.tile(self.constants.ravel(), (len(features), 1))
-        if self.boosters:
-            matrix = _matrix(features)
-            raw += np.column_stack([_predict(booster, matrix) for booster in self.boosters])
-        return raw.reshape(len(features), *self.constants.shape)
-
-
-def fit_baselines(model: Model, settings: Settings, given: Observed, progress: Progress) -> dict[str, Model]:
-    """Models that differ from `model` only in the bound's shape, from the rows that it was `given`."""
-    frame = given.table.frame
-    times = None if settings.time is None else time_values(frame, settings.time)
-    counts = calibration_rows(settings, model.groups.codes(frame), given.weights, times)
-    fitted, counted = given[np.flatnonzero(~counts)], given[np.flatnonzero(counts)]
-    stops = latest_or_random(
-        len(fitted), STOPPING_SHARE, None if times is None else times[~counts], settings.seed
-    )
-    features = model.predictor.encoder.transform(fitted.table.frame)
-    labels = model.predictor.scale.scaled(fitted.labels)
-    weights = np.ones(len(fitted)) if fitted.weights is None else fitted.weights / fitted.weights.mean()
-    trainer = _Trainer(_matrix(features), len(features.cardinalities), labels, weights, stops, settings.seed)
+def fit_baselines(fit: Fit, settings: Settings, progress: Progress) -> dict[str, Model]:
+    """Models that differ from the fit's only in their graph. They learn from and count the same rows."""
+    model, fitted, counted = fit.model, fit.split.fitted, fit.split.counted.sample
+    scale = LabelScale.fit(fitted.sample.labels, model.promise.logarithmic)
+    sample = as_sample(fitted.sample, model.encoder, model.groups, scale, fitted.survey)
+    stops = latest_or_random(len(sample), STOPPING_SHARE, settings.times(fitted.sample.table), settings.seed)
+    levels, features = _levels(model), sample.features
 
     progress("Fitting the baselines", 0)
-    mean = trainer.boost(objective="l2")
-    residuals = labels - _predict(mean, trainer.matrix)
-    levels = _levels(model)
+    mean = _boost(sample, stops, seed=settings.seed, objective="l2")
+    residuals = sample.labels - Graph.of(lambda rows, _: mean(rows), features)(features)[:, 0]
     quantiles = []
     for done, level in enumerate(levels.ravel(), start=1):
         progress("Fitting the baselines", done / (levels.size + 1))
-        quantiles.append(trainer.boost(objective="quantile", alpha=level))
-    shapes = {
-        "constant": _Shape(_constants(model, labels, weights)),
-        "shifted mean": _Shape(_constants(model, residuals, weights), (mean,)),
-        "quantile": _Shape(np.zeros(levels.shape), tuple(quantiles)),
+        quantiles.append(_boost(sample, stops, seed=settings.seed, objective="quantile", alpha=level))
+    constants, shifts = (_constants(model, values, sample.weights) for values in (sample.labels, residuals))
+
+    def calibrated(formula: Formula) -> Model:
+        predictor = Predictor(model.encoder, traced(formula, scale, features))
+        rows = counted.rows(predictor.raw(counted.table), model.groups)
+        return replace(
+            model, predictor=predictor, offsets=calibrate(model.promise, [rows], model.groups.sizes).offsets
+        )
+
+    return {
+        "constant": calibrated(lambda rows, _: zeros(rows)[:, None, None] + constants),
+        "shifted mean": calibrated(lambda rows, _: mean(rows)[:, None] + shifts),
+        "quantile": calibrated(
+            lambda rows, _: np.column_stack([each(rows) for each in quantiles]).reshape(-1, *levels.shape)
+        ),
     }
-    return {name: _calibrated(model, shape, counted) for name, shape in shapes.items()}
+
+
+def _boost(sample: Sample, stops: np.ndarray, **objective: Any) -> Forest:
+    """LightGBM as it comes, at a slow rate, until the rows `stops` gain no more."""
+    learns = stops if stops.all() else ~stops
+    # The usual 20 rows a leaf would leave small data without a single split.
+    leaf = int(np.clip(learns.sum() // 10, 2, 20))
+    settings = QUIET_SETTINGS | {"learning_rate": 0.05, "min_data_in_leaf": leaf} | objective
+    learning = as_dataset(sample[learns], settings)
+    stopping = as_dataset(sample[stops], settings, reference=learning)
+    callbacks: list[Any] = [lightgbm.early_stopping(PATIENCE, verbose=False)]
+    return Forest(
+        [lightgbm.train(settings, learning, MOST_ROUNDS, [stopping], callbacks=callbacks).model_to_string()]
+    )
 
 
 def latest_or_random(rows: int, share: float, times: np.ndarray | None, seed: int) -> np.ndarray:
@@ -82,38 +80,7 @@ def latest_or_random(rows: int, share: float, times: np.ndarray | None, seed: in
     if times is None or times.min() == times.max():
         # A stream of its own, so that these rows are unrelated to those that a fit draws with this seed.
         return np.random.default_rng([seed, rows]).permutation(rows) < size
-    return (times >= np.partition(times, -size)[-size]) & (times > times.min())
-
-
-@dataclass(frozen=True)
-class _Trainer:
-    matrix: np.ndarray
-    categories: int  # the first columns of `matrix`
-    labels: np.ndarray
-    weights: np.ndarray
-    stops: np.ndarray  # the rows that end the boosting
-    seed: int
-
-    def boost(self, **objective: Any) -> lightgbm.Booster:
-        learns = self.stops if self.stops.all() else ~self.stops
-        # The usual 20 rows a leaf would leave small data without a single split.
-        leaf = {"min_data_in_leaf": int(np.clip(learns.sum() // 10, 2, 20)), "seed": self.seed}
-        learning, stopping = (
-            lightgbm.Dataset(
-                self.matrix[rows],
-                self.labels[rows],
-                weight=self.weights[rows],
-                categorical_feature=list(range(self.categories)),
-            )
-            for rows in (learns, self.stops)
-        )
-        return lightgbm.train(
-            _BOOSTING | leaf | objective,
-            learning,
-            MOST_ROUNDS,
-            valid_sets=[stopping],
-            callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
-        )
+    return latest_rows(times, size) & (times > times.min())
 
 
 def _levels(model: Model) -> np.ndarray:
@@ -123,7 +90,7 @@ def _levels(model: Model) -> np.ndarray:
     return np.array([reach if sign > 0 else 1 - reach for sign in model.promise.signs])
 
 
-def _constants(model: Model, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _constants(model: Model, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """The tightest constants `(ends, shares)` that cover each share of `values`."""
 
     def at(level: float) -> float:
@@ -137,20 +104,3 @@ def _constants(model: Model, values: np.ndarray, weights: np.ndarray) -> np.ndar
         for share in model.shares
     ]
     return np.array([min(choices, key=lambda ends: ends[1] - ends[0]) for choices in intervals]).T
-
-
-def _calibrated(model: Model, shape: _Shape, counted: Observed) -> Model:
-    predictor = replace(model.predictor, shape=shape, base=None)
-    codes = model.groups.codes(counted.table.frame)
-    rows = Rows(predictor.raw(counted.table), counted.labels, codes, counted.weights)
-    offsets = calibrate(model.promise, [rows], [len(names) for names in model.groups.names]).offsets
-    return replace(model, predictor=predictor, offsets=offsets)
-
-
-def _matrix(features: Features) -> np.ndarray:
-    # The last column keeps the matrix from being empty when the only feature is a time.
-    return np.column_stack([features.categories, features.numbers, np.zeros(len(features))])
-
-
-def _predict(booster: lightgbm.Booster, matrix: np.ndarray) -> np.ndarray:
-    return np.asarray(booster.predict(matrix, num_threads=1))

@@ -1,26 +1,31 @@
-"""Is the model worth it? Its loss beside simple methods', and what each share costs."""
+"""Is the model worth it? Its loss beside simple methods' on unseen rows, and what each share costs."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from scipy import special
 from sklearn.frozen import FrozenEstimator
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.estimator import BoundRegressor
-from coverfit.evaluation.coverage import STRETCHES, stretches
-from coverfit.fitting.observed import Observed
+from coverfit.evaluation.coverage import RISK, STRETCHES, stretches
+from coverfit.evaluation.measuring import room_of
+from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.progress import progress_bar
-from coverfit.fitting.scoring import loss_of
+from coverfit.fitting.scoring import at_equal_coverage, loss_of
 from coverfit.fitting.settings import Settings
-from coverfit.nn.losses import loss_name
-from coverfit.promise.terms import is_listed, listed_shares
+from coverfit.frames.observed import Observed
+from coverfit.model.model import Model
+from coverfit.nn.losses import Loss, loss_name
+from coverfit.promise.bounds import covers
+from coverfit.promise.promise import is_listed, listed_shares
 from coverfit.studies.baselines import fit_baselines, latest_or_random
-from coverfit.studies.comparison import Comparison
-from coverfit.studies.contest import OURS, Contest, contests
-from coverfit.tables.encoding import time_values
+from coverfit.studies.comparison import OURS, Comparison, Contest, Score
+from coverfit.wording import setting
 
 USUAL_SHARES = (0.8, 0.9, 0.95, 0.99)
 TEST_SHARE = 0.25
@@ -48,28 +53,29 @@ def compare(
         test: `(X, y)` or `(X, y, sample_weight)` to test on, in place of that quarter.
         shares: The other shares to price. Each takes one more fit, and `()` asks for none.
     """
-    settings = _checked_settings(model)
+    given = Observed.of(X, y, sample_weight)
+    settings = _checked_settings(model, given)
     others = _checked_shares(shares)
-    given, unseen, kind = _split(Observed.of(X, y, sample_weight), test, settings)
+    given, unseen, kind = _split(given, test, settings)
     settings.promise.check_labels(float(unseen.labels.min()))
     blocks = _blocks(unseen, settings)
     try:
-        found = _contests(clone(model), given, unseen, blocks)
+        found = _fit_and_contest(settings, given, unseen, blocks)
     except TooFewRowsError as error:
         kept = "" if test is not None else f" (The comparison keeps {len(unseen):,} more rows for its test.)"
         raise TooFewRowsError(f"{error}{kept}") from None
     skipped = {}
     for share in sorted(set(others) - set(settings.promise.shares)):
         try:
-            found += _contests(clone(model).set_params(cover=share), given, unseen, blocks)
+            other = replace(settings, promise=replace(settings.promise, shares=(share,)), listed_shares=None)
+            found += _fit_and_contest(other, given, unseen, blocks)
         except TooFewRowsError:
             skipped[share] = "It needs more rows."
         except InfeasibleError as error:
             skipped[share] = str(error)
-    name = getattr(y, "name", None)
     return Comparison(
         promise=settings.promise,
-        target=name if isinstance(name, str) and name else None,
+        target=given.target,
         loss_name=loss_name(settings.loss, settings.promise.side),
         fitted_rows=len(given),
         test_rows=len(unseen),
@@ -79,24 +85,28 @@ def compare(
     )
 
 
-def _contests(model: BoundRegressor, given: Observed, unseen: Observed, blocks: np.ndarray) -> list[Contest]:
-    ours = model.fit(given.table.native, given.labels, given.weights).model_
-    with progress_bar(model.verbose) as progress:
-        baselines = fit_baselines(ours, Settings.of(model.get_params(deep=False)), given, progress)
-    return contests({OURS: ours} | baselines, loss_of(ours, model.loss, unseen.labels), unseen, blocks)
+def _fit_and_contest(
+    settings: Settings, given: Observed, unseen: Observed, blocks: np.ndarray
+) -> list[Contest]:
+    fit = fit_in_memory(settings, given)
+    with progress_bar(settings.verbose) as progress:
+        baselines = fit_baselines(fit, settings, progress)
+    return contests(
+        {OURS: fit.model} | baselines, loss_of(fit.model, settings.loss, unseen.labels), unseen, blocks
+    )
 
 
-def _checked_settings(model: Any) -> Settings:
+def _checked_settings(model: Any, given: Observed) -> Settings:
     if not isinstance(model, BoundRegressor):
         raise CoverfitError(
             f"compare takes a BoundRegressor first, as in compare(BoundRegressor(0.9), X, y); "
             f"got {type(model).__name__}."
         )
-    settings = Settings.of(model.get_params(deep=False))
+    settings = Settings.of(model.get_params(deep=False), given.table.names)
     if settings.promise.holds_on == "training":
         raise CoverfitError(
             "A comparison is made on unseen rows, of which a training count promises nothing. "
-            "Use holds_on='new' with a share."
+            f"Use {setting('holds_on', 'new')} with a share."
         )
     if isinstance(settings.learner, FrozenEstimator):
         raise CoverfitError(
@@ -108,36 +118,111 @@ def _checked_settings(model: Any) -> Settings:
 
 def _checked_shares(shares: Any) -> list[float]:
     given = list(shares) if is_listed(shares) else [] if shares is None else [shares]
-    try:
-        return listed_shares(given) if given else []
-    except CoverfitError as error:
-        raise CoverfitError(str(error).replace("cover must", "The shares to price must")) from None
+    return listed_shares(given, name="The shares to price") if given else []
 
 
 def _split(given: Observed, test: Any, settings: Settings) -> tuple[Observed, Observed, str]:
     """The rows to fit, the rows to test on, and how those were chosen."""
-    if test is None:
-        times = None if settings.time is None else time_values(given.table.frame, settings.time)
+    unseen, kind = Observed.of_argument("test", test, given.table.names), "given for the test"
+    if unseen is None:
+        times = settings.times(given.table)
         tests = latest_or_random(len(given), TEST_SHARE, times, settings.seed)
         kind = "chosen at random" if times is None else f"the latest by {settings.time}"
         given, unseen = given[np.flatnonzero(~tests)], given[np.flatnonzero(tests)]
-    elif isinstance(test, tuple | list) and len(test) in (2, 3):
-        weights = test[2] if len(test) == 3 else None
-        unseen, kind = Observed.of(test[0], test[1], weights, given.table.frame.columns), "given for the test"
-    else:
-        raise CoverfitError("test must be (X, y), or (X, y, sample_weight).")
     if len(unseen) < FEWEST_TEST_ROWS:
         raise TooFewRowsError(
             f"A comparison needs at least {FEWEST_TEST_ROWS} test rows, and has {len(unseen)}"
-            f"{', a quarter of those given' * (test is None)}. Give more rows."
+            f"{', a quarter of those given' if test is None else ''}. Give more rows."
         )
     return given, unseen, kind
 
 
 def _blocks(unseen: Observed, settings: Settings) -> np.ndarray:
-    if settings.time is not None:
-        ranks = np.unique(time_values(unseen.table.frame, settings.time), return_inverse=True)[1]
+    if (times := settings.times(unseen.table)) is not None:
+        ranks = np.unique(times, return_inverse=True)[1]
         codes = np.unique(stretches(ranks, np.zeros_like(ranks)), return_inverse=True)[1]
         if codes.any():
             return codes
     return np.random.default_rng(settings.seed).permutation(len(unseen)) % STRETCHES
+
+
+def contests(models: Mapping[str, Model], loss: Loss, test: Observed, blocks: np.ndarray) -> list[Contest]:
+    """One for each share. `blocks` codes the rows from 0; rows that may err together share a block.
+
+    The range of a gap comes from leaving out each block in turn and shifting anew (the jackknife), so it
+    allows for the shift, for neighbours in time, and for a loss that is not a mean over rows.
+    """
+    trials = {name: _Trial.of(model, loss, test) for name, model in models.items()}
+    count = int(blocks.max()) + 1
+    without = {
+        name: np.array([trial.among(np.flatnonzero(blocks != block)).losses() for block in range(count)])
+        for name, trial in trials.items()
+    }
+    ours = trials[OURS].losses()
+    scores = {
+        name: trial.scores(name, _gaps(trial.losses(), ours, without[name], without[OURS]))
+        for name, trial in trials.items()
+    }
+    return [
+        Contest(share, {name: found[position] for name, found in scores.items()})
+        for position, share in enumerate(models[OURS].shares)
+    ]
+
+
+def _gaps(theirs: np.ndarray, ours: np.ndarray, their_parts: np.ndarray, our_parts: np.ndarray) -> np.ndarray:
+    """The gap and its range `(3, shares)`. The parts are the losses without each block."""
+    freedom = len(our_parts) - 1
+    reach = special.stdtrit(freedom, 1 - RISK / 2) * np.sqrt(freedom) * np.array([[0], [-1], [1]])
+    # Two methods with the same bounds still differ by the margin that an offset leaves for rounding.
+    noise = 1e-6 * np.sign(reach)
+    if min(their_parts.min(), our_parts.min()) <= 0:
+        return theirs - ours + reach * (their_parts - our_parts).std(0) + noise * np.abs(ours)
+    # A large loss also varies a lot, which would hide even a threefold gap. Ratios are free of that.
+    return theirs * np.exp(reach * np.log(their_parts / our_parts).std(0) + noise) - ours
+
+
+@dataclass(frozen=True)
+class _Trial:
+    model: Model
+    loss: Loss
+    test: Observed
+    raw: np.ndarray  # with each group's offset
+
+    @classmethod
+    def of(cls, model: Model, loss: Loss, test: Observed) -> _Trial:
+        return cls(model, loss, test, model.unfinished(test.table))
+
+    def among(self, rows: np.ndarray) -> _Trial:
+        return replace(self, test=self.test[rows], raw=self.raw[rows])
+
+    def shifted(self) -> np.ndarray:
+        bounds = at_equal_coverage(self.model.promise, self.model.shares, self.raw, self.test)
+        # Where bounds sit on the labels, as on mostly zero ones, rounding noise must not pick the winner.
+        labels = self.test.labels[:, None, None]
+        noise = 1e-9 * (labels if self.model.promise.logarithmic else self.model.label_spread)
+        return np.where(np.abs(bounds - labels) <= noise, labels, bounds)
+
+    def losses(self) -> np.ndarray:
+        return self._mean(self.loss.on_arrays(self.shifted(), self.test.labels))
+
+    def scores(self, method: str, gaps: np.ndarray) -> list[Score]:
+        promise, labels, shifted = self.model.promise, self.test.labels, self.shifted()
+        coverage = self._mean(covers(promise, self.model.bounds(self.test.table), labels))
+        covered, losses = covers(promise, shifted, labels), self.losses()
+        weights = np.ones(len(labels)) if self.test.weights is None else self.test.weights
+        return [
+            Score(
+                method=method,
+                loss=float(losses[share]),
+                room=room_of(promise, shifted[:, :, share], labels, covered[:, share], weights) or 0.0,
+                coverage=float(coverage[share]),
+                shifted_coverage=float(self._mean(covered[:, share])),
+                gap=gap,
+                gap_low=low,
+                gap_high=high,
+            )
+            for share, (gap, low, high) in enumerate(gaps.T.tolist())
+        ]
+
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        return np.average(values, axis=0, weights=self.test.weights)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from coverfit.evaluation.numbers import amount, share_text
-from coverfit.evaluation.summary import loss_words
-from coverfit.promise.terms import Promise, percent
-from coverfit.promise.wording import join, sentence
-from coverfit.studies.aligning import aligned
-from coverfit.studies.contest import OURS, Contest, Score
+from coverfit.evaluation.evaluation import loss_words
+from coverfit.promise.certificate import sentence
+from coverfit.promise.promise import Promise
+from coverfit.wording import amount, join, percent, share_text, text_table
 
+OURS = "coverfit"
 PHRASES = {
     OURS: "coverfit",
     "constant": "a constant",
@@ -20,7 +19,50 @@ PHRASES = {
 }
 UNEQUAL = 0.005  # of the rows: ties that cover this many more are worth a note
 
-Cells = list[list[str]]  # a table, header first
+TextTable = list[list[str]]  # a table, header first
+
+
+@dataclass(frozen=True)
+class Score:
+    """One method at one share, on the test rows."""
+
+    method: str
+    loss: float  # at equal coverage
+    room: float  # at equal coverage: the median width, or the median distance from covered outcomes
+    coverage: float  # as calibrated, before the shift to equal coverage
+    shifted_coverage: float  # above the share only where ties force it
+    gap: float  # this loss minus coverfit's
+    gap_low: float  # the gap's range, with 95% confidence
+    gap_high: float
+
+    @property
+    def standing(self) -> str:
+        """One of "better" and "worse" than coverfit, and "within chance"."""
+        return "worse" if self.gap_low > 0 else "better" if self.gap_high < 0 else "within chance"
+
+
+@dataclass(frozen=True)
+class Contest:
+    share: float
+    scores: dict[str, Score]  # by method, coverfit first
+
+    @property
+    def ours(self) -> Score:
+        return self.scores[OURS]
+
+    @property
+    def baselines(self) -> list[Score]:
+        """From the least loss to the most."""
+        return sorted(
+            (score for score in self.scores.values() if score.method != OURS), key=lambda one: one.loss
+        )
+
+    @property
+    def winner(self) -> str | None:
+        """The best baseline that clearly beats coverfit, coverfit if it clearly beats all, or else None."""
+        if better := [score.method for score in self.baselines if score.standing == "better"]:
+            return better[0]
+        return OURS if all(score.standing == "worse" for score in self.baselines) else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,17 +103,22 @@ class Comparison:
         measure = loss_words(self.loss_name)
         return f"Mean {measure} when each method is moved to cover {percent(contest.share)} of the test rows"
 
-    def conclusion(self, contest: Contest) -> str:
+    def outcome(self, contest: Contest) -> tuple[str, str]:
+        """A headline, and the words that follow it."""
         ours, winner = contest.ours, contest.winner
         if winner == OURS:
             best = contest.baselines[0]
-            return f"coverfit wins: {_less(ours, best)} than the best baseline, {PHRASES[best.method]}."
+            return "coverfit wins", f"{_less(ours, best)} than the best baseline, {PHRASES[best.method]}."
         if winner is not None:
             return (
-                f"{PHRASES[winner].capitalize()} wins: {_less(contest.scores[winner], ours)} than coverfit."
+                f"{PHRASES[winner].capitalize()} wins",
+                f"{_less(contest.scores[winner], ours)} than coverfit.",
             )
         level = [PHRASES[score.method] for score in contest.baselines if score.standing == "within chance"]
-        return f"No clear winner: coverfit is within chance of {join(level)}."
+        return "No clear winner", f"coverfit is within chance of {join(level)}."
+
+    def conclusion(self, contest: Contest) -> str:
+        return ": ".join(self.outcome(contest))
 
     def notes(self, contest: Contest) -> list[str]:
         tied = [
@@ -81,14 +128,14 @@ class Comparison:
         ]
         return [f"Some rows can only be covered together, so these cover more: {join(tied)}."] if tied else []
 
-    def methods_table(self, contest: Contest) -> Cells:
+    def methods_table(self, contest: Contest) -> TextTable:
         rows = [
             [score.method, amount(score.loss), _against(score, contest.ours), share_text(score.coverage)]
             for score in (contest.ours, *contest.baselines)
         ]
         return [["Method", "Loss", "Against coverfit", "Covered before the move"], *rows]
 
-    def costs_table(self) -> Cells:
+    def costs_table(self) -> TextTable:
         room = "Typical width" if self.promise.side == "both" else "Typical room"
         rows = [
             [
@@ -145,14 +192,13 @@ def _against(score: Score, ours: Score) -> str:
     if score.gap == 0:
         return "the same"
     size = _part(abs(score.gap) / ours.loss) if ours.loss > 0 and score.loss >= 0 else amount(abs(score.gap))
-    return f"{size} {'more' if score.gap > 0 else 'less'}" + ", within chance" * (
-        score.standing == "within chance"
-    )
+    text = f"{size} {'more' if score.gap > 0 else 'less'}"
+    return f"{text}, within chance" if score.standing == "within chance" else text
 
 
 def _part(fraction: float) -> str:
     return f"{fraction:.1%}" if fraction < 0.0995 or 0.99 < fraction < 1 else f"{fraction:,.0%}"
 
 
-def _indented(table: Cells) -> list[str]:
-    return [f"  {line}" for line in aligned(table, str.ljust)]
+def _indented(table: TextTable) -> list[str]:
+    return [f"  {line}" for line in text_table(table, str.ljust)]

@@ -11,23 +11,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from coverfit.errors import CoverfitError
-from coverfit.nn import team
-from coverfit.nn.implicit import Descent
-from coverfit.storage.model_file import read_model, write_model
+from coverfit.errors import CoverfitError, log
+from coverfit.model.file import read_state, write_state
+from coverfit.nn import processes
+from coverfit.nn.implicit import ImplicitSolver
 
 
 @dataclass
 class Checkpoint:
     """Only the first process reads and writes it, since every process holds the same weights."""
 
-    path: Path
+    path: Path | None
     seconds: float  # between writes
-    tell: Callable[[str], None]
     written: float = field(default_factory=time.monotonic)
 
-    def resume(self, descent: Descent, fingerprint: str) -> None:
-        saved = team.from_first(read_model(self.path) if team.rank() == 0 and self.path.exists() else None)
+    @property
+    def folder(self) -> Path | None:
+        """Where rows are set down. The system's own temporary folder may lie in memory."""
+        return None if self.path is None else self.path.parent
+
+    def resume(self, solver: ImplicitSolver, fingerprint: str) -> None:
+        saved = None
+        if processes.rank() == 0 and self.path is not None and self.path.exists():
+            saved = read_state(self.path)[1]
+        saved = processes.from_first(saved)
         self.written = time.monotonic()
         if saved is None:
             return
@@ -36,13 +43,17 @@ class Checkpoint:
                 f"{self.path} is from a fit with other rows, options or number of processes. Run that "
                 "command again to finish it, or delete the file to start anew."
             )
-        descent.resume(_converted(saved["descent"], np.ndarray, torch.tensor))
-        self.tell(f"Resuming from {self.path}, at step {descent.done:,} of {descent.steps:,}.")
+        solver.resume(_converted(saved["solver"], np.ndarray, torch.tensor))
+        log.info(f"Resuming from {self.path}, at step {solver.done:,} of {solver.steps:,}.")
 
-    def write_if_due(self, descent: Descent, fingerprint: str) -> None:
-        if team.rank() == 0 and time.monotonic() - self.written >= self.seconds:
-            state = _converted(descent.state(), torch.Tensor, lambda tensor: tensor.cpu().numpy())
-            write_model(self.path, {"fingerprint": fingerprint, "descent": state})
+    def write_if_due(self, solver: ImplicitSolver, fingerprint: str) -> None:
+        if (
+            processes.rank() == 0
+            and self.path is not None
+            and time.monotonic() - self.written >= self.seconds
+        ):
+            state = _converted(solver.state(), torch.Tensor, lambda tensor: tensor.cpu().numpy())
+            write_state(self.path, {"fingerprint": fingerprint, "solver": state})
             self.written = time.monotonic()
 
 

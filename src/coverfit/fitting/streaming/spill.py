@@ -17,7 +17,7 @@ BUCKET_BYTES = 2**26
 class Spill:
     """Blocks of records in a file without a name, which vanishes even if the process is killed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by __exit__)
         self.blocks: list[tuple[int, int]] = []  # each block's first record, and its number of records
         self.rows, self.record = 0, np.dtype([])

@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from coverfit.errors import TooFewRowsError
 from coverfit.fitting.streaming.checkpoint import Checkpoint
 from coverfit.fitting.streaming.spill import Spill
-from coverfit.learners.direct import STAGE, as_batch, descend
-from coverfit.learners.plain_network import EPOCHS, LEARNING_RATE, PlainNetworkShape
+from coverfit.learners.plain_network import EPOCHS, LEARNING_RATE, Head
 from coverfit.learners.task import Sample, Task
-from coverfit.nn import team
-from coverfit.nn.implicit import Batch, Descent, Objective
+from coverfit.learners.under_count import STAGE, as_batch, descend
+from coverfit.nn import processes
+from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
 
 BATCH_SIZE = 1024  # in each process
 MOST_SHARED_BATCH = 4096  # with peers, a larger batch spreads the cost of the all-reduce
@@ -26,7 +26,7 @@ FEWEST_STEPS = 200
 
 
 def train_streaming(
-    shape: PlainNetworkShape,
+    head: Head,
     samples: Iterable[Sample],
     judged: Sample,
     group_counts: list[int],
@@ -34,46 +34,45 @@ def train_streaming(
     checkpoint: Checkpoint,
     fingerprint: str,
 ) -> None:
-    """Fit `shape` in place on this process's `samples`, which are read once and shuffled on disk."""
-    with Spill(checkpoint.path.parent) as spill:
-        _write_shuffled(spill, shape, samples, task.seed)
-        shards = team.gathered(spill.rows)
+    """Fit `head` in place on this process's `samples`, which are read once and shuffled on disk."""
+    with Spill(checkpoint.folder) as spill:
+        _write_shuffled(spill, head, samples, task.seed)
+        shards = processes.gathered(spill.rows)
         if not min(shards):
             raise TooFewRowsError(f"Some of the {len(shards)} processes have no rows to fit. Start fewer.")
         rows = sum(shards)
         most = MOST_SHARED_BATCH if len(shards) > 1 else BATCH_SIZE
         size = int(np.clip(rows // (len(shards) * AMPLE_STEPS), BATCH_SIZE, most))
         steps = max(max(rows, min(EPOCHS * rows, ROWS_TO_SEE)) // (size * len(shards)), FEWEST_STEPS)
-        head = shape.head.to(task.device)
+        head.to(task.device)
         for parameter in head.parameters():
             parameter.requires_grad_(parameter.numel() > 0)  # an empty table would hold up the all-reduce
-        descent = Descent(
+        solver = ImplicitSolver(
             head, Objective(task.promise, task.shares, task.loss), steps, LEARNING_RATE, group_counts
         )
-        checkpoint.resume(descent, fingerprint)
+        checkpoint.resume(solver, fingerprint)
         if len(shards) > 1:
             # PyTorch has renamed this option, and warns of the name that every release knows.
             with warnings.catch_warnings(action="ignore"):
-                descent.forward = DistributedDataParallel(
+                solver.forward = DistributedDataParallel(
                     head, broadcast_buffers=False, gradient_as_bucket_view=True
                 )
-        records = spill.shuffled(size, [task.seed, team.rank()], skip=descent.done)
+        records = spill.shuffled(size, [task.seed, processes.rank()], skip=solver.done)
         batches = (_as_batch(some, task.device) for some in records)
-        judged_rows = as_batch(judged, shape.tensors(judged.features), task.device)
-        for _ in descend(descent, batches, judged_rows, size):
-            task.progress(STAGE, descent.done / steps)
-            checkpoint.write_if_due(descent, fingerprint)
+        judged_rows = as_batch(judged, head.inputs(judged.features), task.device)
+        for _ in descend(solver, batches, judged_rows, size):
+            task.progress(STAGE, solver.done / steps)
+            checkpoint.write_if_due(solver, fingerprint)
     # Unlike hardware could judge another iterate best, and the count must be that of the saved weights.
-    head.load_state_dict(team.from_first(head.cpu().state_dict()))
-    head.eval().requires_grad_(False)
+    head.load_state_dict(processes.from_first(head.cpu().state_dict()))
 
 
-def _write_shuffled(spill: Spill, shape: PlainNetworkShape, samples: Iterable[Sample], seed: int) -> None:
-    random = np.random.default_rng([seed, team.rank()])
+def _write_shuffled(spill: Spill, head: Head, samples: Iterable[Sample], seed: int) -> None:
+    random = np.random.default_rng([seed, processes.rank()])
     for given in samples:
         sample = given[random.permutation(len(given))]
         spill.append(
-            numbers=shape.tensors(sample.features)[0].numpy(),
+            numbers=head.inputs(sample.features)[0].numpy(),
             categories=sample.features.categories,
             labels=sample.labels.astype(np.float32),
             groups=sample.groups.astype(np.int32),

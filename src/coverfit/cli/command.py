@@ -1,0 +1,135 @@
+"""What every command shares: groups of options, plain messages, and the exit status."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import io
+import logging
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from coverfit.errors import CoverfitError, log
+from coverfit.wording import SPELLING
+
+BAD_INPUT = 2
+CRASHED = 70  # Python's own status would be 1, which `check` uses for a broken promise
+CLOSED_PIPE = 141  # what a shell reports for a program that the pipe's signal ended
+RENAMED = {"sample_weight": "weight", "random_state": "seed"}
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """`function` as Typer needs it.
+
+    A parameter whose type is a dataclass stands for one option per field, so that commands share a group
+    of options by naming it. Bad input ends in one message and exit status 2.
+    """
+    parameters = inspect.signature(function, eval_str=True).parameters
+    groups: dict[str, Any] = {
+        name: given.annotation
+        for name, given in parameters.items()
+        if dataclasses.is_dataclass(given.annotation)
+    }
+
+    @functools.wraps(function)
+    def run(**options: Any) -> None:
+        with _reporting():
+            for name, group in groups.items():
+                options[name] = group(
+                    **{field.name: options.pop(field.name) for field in dataclasses.fields(group)}
+                )
+            function(**options)
+
+    flat = [
+        member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, given in parameters.items()
+        for member in (
+            inspect.signature(groups[name], eval_str=True).parameters.values() if name in groups else [given]
+        )
+    ]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {member.name: member.annotation for member in flat}
+    return run
+
+
+def is_first_process() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) == 1 or os.environ.get("RANK", "0") == "0"
+
+
+def tell(message: str) -> None:
+    """A message for the user, on standard error."""
+    print(_printable(message), file=sys.stderr)
+
+
+def show(result: object) -> None:
+    """A command's result, on standard output."""
+    print(_printable(str(result)), flush=True)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a group's name may not suit the terminal
+    told: set[str] = set()
+
+    def tell_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in told and is_first_process():
+            told.add(str(message))
+            tell(f"Warning: {message}")
+
+    # Of a launcher's processes, only the first tells how the work goes.
+    notes, spelling, level = _Notes(), SPELLING.set(_as_option), log.level
+    log.addHandler(notes)
+    log.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = tell_once
+            yield
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(CLOSED_PIPE) from None
+    except CoverfitError as error:
+        tell(f"Error: {error}")
+        raise typer.Exit(BAD_INPUT) from None
+    except OSError as error:
+        tell(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        raise typer.Exit(BAD_INPUT) from None
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception:
+        traceback.print_exc()
+        raise typer.Exit(CRASHED) from None
+    finally:
+        SPELLING.reset(spelling)
+        log.removeHandler(notes)
+        log.setLevel(level)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage())
+
+
+def _as_option(name: str, value: Any) -> str:
+    """A parameter of the library as a user of the command knows it."""
+    if name == "n_samples":  # the words that scikit-learn's checks look for
+        return f"there are {value:,}"
+    option = name if name.startswith("--") else f"--{RENAMED.get(name, name).replace('_', '-')}"
+    return option if value is ... else f"{option} {value}"
+
+
+def _printable(text: str) -> str:
+    """A cell's control characters must not reach the terminal, which would obey them."""
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

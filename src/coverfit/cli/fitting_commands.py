@@ -1,0 +1,158 @@
+"""The commands that fit models: `fit`, `backtest` and `compare`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import coverfit
+from coverfit.cli.command import is_first_process, show, tell
+from coverfit.cli.options import ColumnOptions, DataFiles, FileOptions, ModelOptions, option, share
+from coverfit.errors import CoverfitError, log
+
+
+def fit(
+    data: DataFiles,
+    *,
+    output: Annotated[Path, option("FILE", "The model file to write.", "--output", "-o")],
+    columns: ColumnOptions,
+    settings: ModelOptions,
+    calibration: Annotated[
+        str | None, option("FILE", "Calibrate on these rows, and fit on all of DATA.")
+    ] = None,
+    test: Annotated[
+        str | None, option("FILE", "Print coverage and loss on these rows, which the fit never sees.")
+    ] = None,
+    stream: Annotated[
+        bool | None,
+        typer.Option(
+            help="Train the network on batches from disk. Default: for large Parquet input.",
+            show_default=False,
+        ),
+    ] = None,
+    checkpoint_every: Annotated[
+        float, option("SECONDS", "How often a streaming fit saves its progress. Default: 60.")
+    ] = 60,
+    reading: FileOptions,
+) -> None:
+    """Fit a bound that covers a share of rows, and save the model.
+
+    \b
+    Example: a delay that 90% of each carrier's flights beat, with the least padding
+      coverfit fit flights.csv --target arr_delay --cover 90% --loss padding --by carrier -o delay.coverfit
+    """
+    from coverfit.cli.inputs import Files, estimator_for
+    from coverfit.datafiles.parts import expand
+
+    parameters = settings.parameters()
+    files = Files(expand(data), columns, reading, calibration, test)
+    files.check(output)
+    checkpoint = output.with_name(f"{output.name}.checkpoint")
+    if streams := files.streams(parameters, stream):
+        roles, layout, read, size = files.stream()
+    else:
+        roles, rows = files.read_whole()
+        layout = rows.layout
+    held_out, unseen = (each and each.arguments for each in files.read_others(roles, layout))
+    model = estimator_for(roles, parameters)
+    if streams:
+        if settings.learner == "auto":
+            log.info("The default trees need all rows in memory at once, so the streaming network is used.")
+        model.fit_batches(read, size, held_out, checkpoint=checkpoint, checkpoint_every=checkpoint_every)
+    else:
+        model.fit(*rows.arguments, calibration=held_out)
+    if not is_first_process():
+        return
+    model.layout_ = layout
+    model.save(output)
+    if streams:
+        checkpoint.unlink(missing_ok=True)
+    tell(f"Wrote the model to {output}.\n")
+    show(model.certificate_)
+    if unseen is not None:
+        show(f"\nOn the rows of {test}, which the fit has not seen:\n{model.evaluate(*unseen)}")
+
+
+def backtest(
+    data: DataFiles,
+    *,
+    every: Annotated[
+        str, option("LENGTH", "The period of the report, such as month. Default: about five or more.")
+    ] = "auto",
+    update: Annotated[str, option("LENGTH", "The time between updates. Default: a day.")] = "auto",
+    delay: Annotated[str, option("LENGTH", "How late outcomes are known, such as 2d. Default: 0.")] = "0",
+    refit: Annotated[str | None, option("LENGTH", "The time between fits. Default: fit once.")] = None,
+    start: Annotated[
+        str, option("SIZE", "The share or number of rows before the replay. Default: 40%.")
+    ] = "40%",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    columns: ColumnOptions,
+    settings: ModelOptions,
+    reading: FileOptions,
+) -> None:
+    """Replay history, and compare the updated bound with a fixed one.
+
+    It needs --time. A LENGTH is hour, day, week, month, quarter or year, or a multiple such as "2 weeks".
+    For a time column of numbers, it is a number in that column's units.
+
+    \b
+    Example:
+      coverfit backtest flights.csv --target arr_delay --time sched_dep --every month
+    """
+    from coverfit.cli.inputs import Files, estimator_for
+    from coverfit.datafiles.parts import expand
+
+    if columns.time is None:
+        raise CoverfitError("A backtest needs the column that orders the rows. Name it with --time.")
+    parameters = settings.parameters()
+    before = int(start) if start.isdecimal() else share("--start", start)
+    roles, rows = Files(expand(data), columns, reading).read_whole()
+    X, y, weights = rows.arguments
+    schedule = {"every": every, "update": update, "delay": delay, "refit": refit}
+    result = coverfit.backtest(
+        estimator_for(roles, parameters), X, y, **schedule, start=before, sample_weight=weights
+    )
+    show(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def compare(
+    data: DataFiles,
+    *,
+    columns: ColumnOptions,
+    output: Annotated[Path | None, option("FILE", "Also write an HTML page.", "--output", "-o")] = None,
+    test: Annotated[str | None, option("FILE", "Test on these rows. Default: a quarter of DATA.")] = None,
+    shares: Annotated[
+        str,
+        option("SHARES", "The shares to price, one fit each, or none. Default: 80%,90%,95%,99%.", "--shares"),
+    ] = "80%,90%,95%,99%",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    settings: ModelOptions,
+    reading: FileOptions,
+) -> None:
+    """Compare the model with simple methods, and price each share.
+
+    On unseen rows and at equal coverage, it shows the loss beside that of a constant, a shifted mean model
+    and a calibrated quantile model. It takes the options of `coverfit fit`, and saves no model.
+
+    \b
+    Example:
+      coverfit compare flights.csv --target arr_delay --cover 90% --loss padding -o comparison.html
+    """
+    from coverfit.cli.inputs import Files, estimator_for
+    from coverfit.datafiles.parts import expand
+
+    parameters = settings.parameters()
+    priced = [] if shares.lower() == "none" else [share("--shares", part) for part in shares.split(",")]
+    files = Files(expand(data), columns, reading, test=test)
+    files.check(output)
+    roles, rows = files.read_whole()
+    _, unseen = files.read_others(roles, rows.layout)
+    model = estimator_for(roles, parameters)
+    comparison = coverfit.compare(model, *rows.arguments, test=unseen and unseen.arguments, shares=priced)
+    if output is not None:
+        coverfit.report.write_comparison(comparison, output)
+        tell(f"Wrote the page to {output}.")
+    show(json.dumps(comparison.to_dict(), indent=2) if as_json else comparison)

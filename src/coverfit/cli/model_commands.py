@@ -1,0 +1,259 @@
+"""The commands that use a model file: `predict`, `check`, `report`, `update` and `export`."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import json
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import coverfit
+from coverfit.cli.command import show, tell
+from coverfit.cli.options import DataFiles, FileOptions, ModelFile, OutcomeOptions, option
+from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
+from coverfit.files import replacing
+from coverfit.wording import amount, counted, listed, percent
+
+if TYPE_CHECKING:
+    from coverfit.datafiles.sheet import Sheet
+    from coverfit.datafiles.writing import Extended
+
+EXIT_STATUS = {"holds": 0, "broken": 1, "too few rows": 3}
+SAMPLE_ROWS = 2000  # enough to tell how far an update moved the bounds
+
+
+def predict(
+    model_file: ModelFile,
+    data: DataFiles,
+    *,
+    output: Annotated[
+        Path | None,
+        option(
+            "FILE", "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output.", "--output", "-o"
+        ),
+    ] = None,
+    prefix: Annotated[str, option("TEXT", "Put this before the names of the new columns.")] = "",
+    reading: FileOptions,
+) -> None:
+    """Add a model's bounds to the rows of a file.
+
+    The rows and their cells stay as they are. Parquet input may be larger than memory.
+
+    \b
+    Example:
+      coverfit predict delay.coverfit flights_new.csv -o promises.csv
+    """
+    from coverfit.cli.inputs import check_output
+    from coverfit.datafiles.parts import expand
+    from coverfit.datafiles.reading import read_batches
+    from coverfit.datafiles.writing import writer_for
+
+    paths, write = expand(data), writer_for(output)
+    if output is not None:
+        check_output(output, [model_file, *paths])
+    bounding = _Bounding(coverfit.load(model_file), prefix)
+    with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
+        write(file, bounding.extend(read_batches(paths, reading.for_file())))
+    for warning in bounding.warned.values():
+        warnings.warn(
+            warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning, stacklevel=1
+        )
+    if output is not None:
+        tell(f"Wrote {counted(bounding.rows, 'row')} to {output}, adding {listed(bounding.names)}.")
+
+
+def check(
+    model_file: ModelFile,
+    data: DataFiles,
+    *,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the verdict and its figures as JSON.")
+    ] = False,
+    outcomes: OutcomeOptions,
+    reading: FileOptions,
+) -> None:
+    """Test whether the promise holds on fresh outcomes.
+
+    The exit status is 0 if it holds, 1 if it is broken, 3 if the rows are too few to tell, and 2 for bad
+    input. Parquet input may be larger than memory.
+
+    \b
+    Example:
+      coverfit check delay.coverfit outcomes.csv || echo "Look at the delay model"
+    """
+    from coverfit.cli.inputs import read_outcomes
+    from coverfit.datafiles.parts import expand
+    from coverfit.datafiles.reading import read_batches
+    from coverfit.datafiles.sheet import NoRowsError
+
+    tables, model = read_batches(expand(data), reading.for_file()), coverfit.load(model_file)
+    try:
+        verdict = model.check_batches(rows.arguments for rows in read_outcomes(model, outcomes, tables))
+    except NoRowsError:
+        verdict = model.check_batches([])
+    show(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
+    raise typer.Exit(EXIT_STATUS[verdict.status])
+
+
+def report(
+    model_file: ModelFile,
+    data: DataFiles,
+    *,
+    output: Annotated[Path, option("FILE", "The HTML page to write.", "--output", "-o")],
+    outcomes: OutcomeOptions,
+    reading: FileOptions,
+) -> None:
+    """Write a page on how a model fares on rows with known outcomes.
+
+    It says whether the promise holds, and shows bounds against outcomes, coverage by group and over time,
+    the weakest slices and the size of the misses. The page is one file, and needs no network.
+
+    \b
+    Example:
+      coverfit report delay.coverfit flights_new.csv -o report.html
+    """
+    from coverfit.cli.inputs import check_output, read_outcomes
+    from coverfit.datafiles.parts import expand
+    from coverfit.datafiles.reading import read_table
+
+    paths = expand(data)
+    check_output(output, [model_file, *paths])
+    table, model = read_table(paths, reading.for_file()), coverfit.load(model_file)
+    (rows,) = read_outcomes(model, outcomes, [table])
+    verdict = coverfit.report.write_report(model, *rows.arguments, path=output)
+    tell(f"Wrote the report to {output}.")
+    if verdict is not None:
+        show(verdict)
+
+
+def update(
+    model_file: ModelFile,
+    data: DataFiles,
+    *,
+    output: Annotated[Path, option("FILE", "The model file to write; it may be MODEL.", "--output", "-o")],
+    outcomes: OutcomeOptions,
+    reading: FileOptions,
+) -> None:
+    """Follow drift: give new outcomes to a model fitted with --time.
+
+    Rows that the model has counted before are skipped, so a file that grows can be given again and again.
+    The output is written whole or not at all.
+
+    \b
+    Example:
+      coverfit update delay.coverfit outcomes.csv -o next.coverfit
+    """
+    from coverfit.cli.inputs import check_output, read_outcomes
+    from coverfit.datafiles.parts import Parts, expand
+    from coverfit.datafiles.reading import read_table
+    from coverfit.datafiles.sheet import NoRowsError
+
+    paths = expand(data)
+    check_output(output, paths)
+    # With no outcomes this only refuses a model that cannot follow any, before a file is read.
+    model = coverfit.load(model_file).update_batches([])
+    try:
+        (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading.for_file())])
+    except NoRowsError:
+        tell("There are no outcomes yet, so the model stays as it is.")
+    else:
+        before, batches = copy.copy(model), [rows.arguments]
+        if paths[1:]:  # they may overlap
+            files = Parts(paths).file_of_each_row()
+            batches = [rows.among(files == file) for file in range(len(paths))]
+        model.update_batches(batch for batch in batches if len(batch[0]))
+        _tell_moves(before, model, rows.arguments[0])
+    model.save(output)
+    tell(f"Wrote the model to {output}.")
+
+
+def export(
+    model_file: ModelFile,
+    *,
+    output: Annotated[Path, option("FILE", "The ONNX file to write.", "--output", "-o")],
+) -> None:
+    """Write a model as one ONNX file, which gives the same bounds without coverfit.
+
+    \b
+    Example:
+      coverfit export delay.coverfit -o delay.onnx
+    """
+    from coverfit.cli.inputs import check_output
+
+    check_output(output, [model_file])
+    coverfit.load(model_file).export(output)
+    tell(f"Wrote the ONNX model to {output}.")
+
+
+def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor, X: Any) -> None:
+    new, promise = after.outcomes_ - before.outcomes_, after.certificate_.promise
+    skipped = f", and skipped {len(X) - new:,}" if new < len(X) else ""
+    tell(f"Counted {counted(new, 'new outcome')}{skipped}. The model has had {after.outcomes_:,} in all.")
+    if not new:
+        return
+    with warnings.catch_warnings(action="ignore"):
+        old, now = (each.predict(X[:: len(X) // SAMPLE_ROWS + 1]).mean(0).ravel() for each in (before, after))
+    sides = ("lower", "upper") if promise.side == "both" else (promise.side,)
+    shares = after.cover if isinstance(after.cover, list) else promise.shares
+    for (side, level), move, mean in zip(itertools.product(sides, shares), now - old, now, strict=True):
+        sign = "+" if move > 0 else ""
+        tell(
+            f"On these rows, the mean {side} bound for {percent(level)} moved by {sign}{amount(move)}, to "
+            f"{amount(mean)}."
+        )
+
+
+class _Bounding:
+    """Bounds for one batch after another, with each note and kind of warning told once."""
+
+    def __init__(self, model: coverfit.BoundRegressor, prefix: str) -> None:
+        self.model = model
+        self.names = [prefix + name for name in model.bound_names_]
+        self.rows = 0
+        self.warned: dict[str, Warning | str] = {}
+
+    def extend(self, tables: Iterable[Sheet]) -> Iterator[Extended]:
+        import polars as pl
+
+        from coverfit.datafiles.layout import typed
+        from coverfit.datafiles.roles import model_layout
+        from coverfit.datafiles.writing import Extended
+
+        fitted = model_layout(self.model)
+        for table in tables:
+            self._check_names(table)
+            X, layout = typed(table, self.model.encoder_.columns, fitted)
+            for note in table.notes if self.rows == 0 else ():
+                tell(note)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", CoverfitWarning)
+                bounds = self.model.predict(X).reshape(len(X), -1)
+            for warning in (each.message for each in caught):
+                if isinstance(warning, RowsWarning):
+                    earlier = self.warned.get(warning.topic)
+                    self.warned[warning.topic] = (
+                        warning + earlier if isinstance(earlier, RowsWarning) else warning
+                    )
+                else:
+                    self.warned[str(warning)] = warning
+            self.rows += len(X)
+            columns = layout["columns"]
+            # Only a file that is not split by commas has room for a decimal comma in the new columns.
+            uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
+            categories = frozenset(table.find(name) for name in columns if columns[name]["kind"] == "text")
+            added = pl.DataFrame(bounds, schema=self.names, orient="row")
+            yield Extended(table, added, "," if uses_commas else ".", categories)
+
+    def _check_names(self, table: Sheet) -> None:
+        if taken := [name for name in self.names if name in table.cells.columns]:
+            raise CoverfitError(
+                f"{table.name} already has a column {taken[0]!r}. "
+                "Give the new columns other names with --prefix, as in --prefix new_."
+            )

@@ -1,0 +1,45 @@
+"""Text cells as categories."""
+
+from __future__ import annotations
+
+import unicodedata
+from typing import Any
+
+import polars as pl
+
+from coverfit.datafiles.cells import MISSING, Cells, normalized, trimmed
+
+
+def categories(given: pl.Series, layout: dict[str, Any], new: Cells | None = None) -> pl.Series:
+    """`new` is given when the column is first seen, so that its oddities are told once."""
+    text = normalized(given, "NFC")
+    values = text.drop_nulls().unique().sort()
+    if "words" not in layout:
+        # Among codes of two capitals, NA is Namibia or North America.
+        are_codes = len(values) > 1 and values.str.contains("^[A-Z]{2}$").all()
+        layout["words"] = ["NA"] if are_codes else []
+    absent = values.filter(values.str.to_lowercase().is_in(MISSING) & ~values.is_in(layout["words"]))
+    alike = values.filter(
+        values.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".").is_duplicated()
+    )
+    if new is not None and len(alike := alike.filter(~alike.is_in(absent.to_list()))) > 1:
+        first, second = sorted(alike, key=lambda value: unicodedata.normalize("NFKC", value).lower())[:2]
+        new.note(f"has both {first!r} and {second!r}, which count as different categories.")
+    return text.replace(absent.to_list(), None) if len(absent) else text
+
+
+def as_fitted(given: pl.Series, read: pl.Series, values: list[str]) -> pl.Series:
+    """The categories `read` from the cells `given`, spelled like the `values` of fitting.
+
+    A model fitted on a frame may know "A " or "true", where a file gives "A" or "True".
+    """
+    known = pl.Series(values, dtype=pl.String)
+    spellings = dict(zip(_key(known), known, strict=True))
+    alike = _key(read).replace_strict(spellings, default=None, return_dtype=pl.String)
+    exact = (pl.when(text.is_in(values)).then(text) for text in (given.cast(pl.String), read))
+    return pl.select(pl.when(read.is_not_null()).then(pl.coalesce(*exact, alike, read))).to_series()
+
+
+def _key(text: pl.Series) -> pl.Series:
+    text = normalized(trimmed(text), "NFC").str.replace(r"^(-?\d+)\.0+$", "${1}")
+    return text.str.replace("(?i)^true$", "true").str.replace("(?i)^false$", "false")

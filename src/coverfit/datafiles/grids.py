@@ -1,0 +1,201 @@
+"""The rows of a text file or a workbook, each a list of text cells."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+
+import charset_normalizer
+import fastexcel
+import polars as pl
+
+from coverfit.datafiles.memory import check_size
+from coverfit.datafiles.sheet import ReadOptions
+from coverfit.errors import CoverfitError
+from coverfit.wording import listed
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given more choice, the detector garbles mostly-ASCII files
+SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
+SAMPLE_LINES = 100
+BYTES_PER_CELL = 8  # even a cell of one digit becomes a float64
+EXCEL_ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Num": "#NUM!", "Ref": "#REF!"}
+
+csv.field_size_limit(2**30)
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: Iterator[list[str]]
+    separator: str | None = None
+    plain_utf8: bool = False
+    notes: tuple[str, ...] = ()
+    numeric: tuple[pl.Series, ...] = ()  # per column of a sheet: which cells are numbers, not text
+
+
+def text_grid(path: Path, options: ReadOptions) -> Grid:
+    """Rows come from the `csv` module, because Polars pads a short line without a word."""
+    check_size(str(path), path.stat().st_size)
+    content = path.read_bytes()
+    encoding = _encoding(path, content, options)
+
+    def lines() -> Iterator[str]:
+        try:
+            stream = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+            yield stream.readline().removeprefix("\ufeff")
+            yield from stream
+        except (UnicodeError, LookupError) as error:
+            raise CoverfitError(
+                f"{path} cannot be read as {encoding} text. Name its encoding, as in --encoding cp1250."
+            ) from error
+
+    sample = list(islice(lines(), SAMPLE_LINES))
+    if "\0" in sample[0].strip("\0\r\n"):
+        raise _not_text(path)
+    declared = re.fullmatch(r'"?sep=(.)"?', sample[0].rstrip("\r\n"))
+    separator = options.separator or (declared[1] if declared else _separator(sample))
+    check_size(str(path), BYTES_PER_CELL * (content.count(separator.encode()) + content.count(b"\n")))
+    # Spaces that follow every separator are layout; any others belong to their cells.
+    split_lines = [line for line in sample if separator in line][:2] or [separator]
+    spaced = all(line.count(separator) == line.count(separator + " ") for line in split_lines)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    notes = () if is_utf8 or options.encoding else (f"Read as {encoding} text; --encoding changes that.",)
+    plain = is_utf8 and not content.startswith(codecs.BOM_UTF8)
+    return Grid(_checked(path, reader), separator, plain, notes)
+
+
+def _encoding(path: Path, content: bytes, options: ReadOptions) -> str:
+    if options.encoding:
+        return options.encoding
+    # A one-character sample leaves the choice to strict decoding. With more, the library judges how
+    # language-like the text is, and takes a small UTF-8 table of symbols for Windows text.
+    best = charset_normalizer.from_bytes(content, steps=1, chunk_size=1, cp_isolation=ENCODINGS).best()
+    if best is None:
+        raise _not_text(path)
+    return best.encoding
+
+
+def _not_text(path: Path) -> CoverfitError:
+    return CoverfitError(
+        f"{path} is not UTF-8, UTF-16 or Windows text. Name its encoding, as in --encoding cp1250; "
+        "a workbook or a Parquet file needs its usual ending (.xlsx, .parquet)."
+    )
+
+
+def _separator(lines: list[str]) -> str:
+    def agreeing_rows(separator: str) -> int:
+        widths = Counter(len(row) for row in csv.reader(lines, delimiter=separator) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    # One name above numbers such as 1,5 is a single column with decimal commas.
+    if (
+        "," not in lines[0]
+        and "," in "".join(lines)
+        and all(re.fullmatch(r"(-?\d+(,\d+)?)?\s*", line) for line in lines[1:])
+    ):
+        return ";"
+    best = max(SEPARATORS, key=agreeing_rows)
+    return best if 2 * agreeing_rows(best) > sum(bool(line.strip()) for line in lines[:3]) else ","
+
+
+def _checked(path: Path, reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    done = 0
+    try:
+        for row in reader:
+            yield row
+            done += 1
+    except csv.Error as error:
+        raise CoverfitError(
+            f'{path}, row {done + 1}: a quote (") opens a cell and does not close it ({error}). '
+            "Close it, and double any quote inside the cell."
+        ) from error
+
+
+def excel_grid(path: Path, options: ReadOptions) -> Grid:
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                check_size(str(path), sum(member.file_size for member in archive.infolist()))
+        book = fastexcel.read_excel(path)
+        name = _sheet_name(path, book, options)
+        cells = _sheet_cells(book, name)
+        # Read as floats, the text "5.000" would pass for a number. As a truth value, no text does.
+        truths = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="boolean").to_polars()
+    except (fastexcel.FastExcelError, zipfile.BadZipFile) as error:
+        raise CoverfitError(
+            f"Cannot read {path} as a workbook ({str(error).splitlines()[0]}). "
+            "Save it again as .xlsx or .csv, without a password."
+        ) from error
+    others = [other for other in book.sheet_names if other != name]
+    notes = (f"Read the sheet {name!r}, not {listed(others)}; --sheet changes that.",)
+    return Grid(
+        map(list, cells.iter_rows()),
+        notes=notes if others and not options.sheet else (),
+        numeric=tuple(column.is_not_null() for column in truths),
+    )
+
+
+def _sheet_name(path: Path, book: fastexcel.ExcelReader, options: ReadOptions) -> str:
+    names = book.sheet_names
+    if options.sheet is not None:
+        found = [name for name in names if name.casefold().strip() == options.sheet.casefold().strip()]
+        if not found:
+            raise CoverfitError(f"{path} has no sheet {options.sheet!r}. Its sheets are {listed(names)}.")
+        return found[0]
+    if len(names) == 1:
+        return names[0]
+    sheets = (book.load_sheet(name, header_row=None, dtypes="string") for name in names)
+    sizes = {sheet.name: sheet.height * sheet.width for sheet in sheets if sheet.visible == "visible"}
+    # Notes and lookup lists are small beside the data. Sheets of like size leave the choice open.
+    tables = [name for name, size in sizes.items() if size and 10 * size >= max(sizes.values())]
+    if len(tables) > 1:
+        raise CoverfitError(f"{path} has data in the sheets {listed(tables)}. Choose one with --sheet.")
+    return (tables or names)[0]
+
+
+def _sheet_cells(book: fastexcel.ExcelReader, name: str) -> pl.DataFrame:
+    batch, errors = book.load_sheet(
+        name, header_row=None, skip_rows=0, dtypes="string"
+    ).to_arrow_with_errors()
+    numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_polars()
+    columns = list(map(_cell_text, pl.DataFrame(batch), numbers))
+    failures: dict[int, dict[int, str]] = {}
+    for error in errors.errors if errors else ():
+        row, column = error.offset_position
+        code = re.search(r"Error\((\w+)\)", error.detail)
+        failures.setdefault(column, {})[row] = EXCEL_ERRORS.get(code[1] if code else "", "#VALUE!")
+    for column, cells in failures.items():
+        columns[column].scatter(list(cells), list(cells.values()))
+    return pl.DataFrame(columns)
+
+
+def _cell_text(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    # As text, the library rounds numbers to nine decimals, and puts a time of day on the calendar's day 0.
+    rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
+    text = _with_durations(numbers.cast(pl.String).zip_with(rounded, text).fill_null(""))
+    text = text.str.strip_prefix("1899-12-31 ")
+    if text.str.contains(r"^\d{4}-\d\d-\d\d ").sum() == text.str.ends_with(" 00:00:00").sum():
+        return text.str.strip_suffix(" 00:00:00")
+    return text
+
+
+def _with_durations(text: pl.Series) -> pl.Series:
+    """The library gives 36:00 as noon of the calendar's first day."""
+    if not text.str.starts_with("1900-").any():
+        return text
+    moments = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
+    if (moments.dt.year() > 1900).any():
+        return text
+    # Excel's calendar has a 29 February 1900.
+    leap_day = (moments >= datetime(1900, 3, 1)).cast(pl.Int64)
+    hours = (moments - datetime(1899, 12, 31)).dt.total_hours() + 24 * leap_day
+    return (hours.cast(pl.String) + moments.dt.to_string(":%M:%S%.f")).fill_null(text)

@@ -1,0 +1,190 @@
+"""Cells to typed columns, and the layout that lets a later file be read in the same way.
+
+A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, the name
+of the `weight` column, and under `columns` each column's `kind`, with its `unit` (null for none), `order` of
+day and month, time `zone` or `offset`, whether it `orders_rows`, and the `words` that look missing but are
+categories.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import polars as pl
+
+from coverfit.datafiles.category_cells import as_fitted, categories
+from coverfit.datafiles.cells import MISSING, MISSING_UNLESS_TEXT, Cells, blanked, normalized, trimmed
+from coverfit.datafiles.date_cells import Dates, are_packed_dates, clock_times, durations
+from coverfit.datafiles.number_cells import Marks, Numerals, first_code
+from coverfit.datafiles.sheet import Sheet
+from coverfit.errors import CoverfitError
+from coverfit.frames.series import as_column, polars_kind
+from coverfit.model.encoding import Encoder
+from coverfit.model.table import TRUTHS
+
+Layout = dict[str, Any]
+SAMPLE_CELLS = 1000  # enough to see what most of a column is; every cell is checked afterwards
+NOTABLE_SHARE = 0.1  # of numbers in a column of text
+
+
+def fitted_layout(
+    encoder: Encoder, saved: Layout | None, groups: Mapping[str, Sequence[str]] | None = None
+) -> Layout:
+    """A model's layout, with the `values` of its categories and groups.
+
+    One fitted in Python has saved none, and is read by its encoder's kinds.
+    """
+    saved = saved or {}
+    columns = dict(saved.get("columns", {}))
+    for column in encoder.fitted:
+        values = [*filter(None, column.values or ()), *(groups or {}).get(column.name, ())]
+        words = [value for value in values if value.lower() in MISSING]
+        known = {"kind": column.kind, "zone": column.zone, "unit": None, "words": words, "values": values}
+        columns[column.name] = known | columns.get(column.name, {})
+    return saved | {"columns": columns}
+
+
+def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFrame, Layout]:
+    """The columns `names`, under those names, and `layout` completed by what they showed.
+
+    A column whose kind `layout` gives is read as that kind; any other is read as most of its cells are.
+    """
+    missing = sorted({*layout.get("missing", ()), *table.options.missing})
+    layouts = {name: dict(layout.get("columns", {}).get(name, {})) for name in names}
+    headers = {name: table.find(name) for name in names}
+    _apply_chosen_kinds(table, headers, layouts)
+    columns = {name: _column(table, table.cells[headers[name]], layouts[name], missing) for name in names}
+
+    # Numbers are finished last, since one column's 1,5 settles what another's 1,234 means.
+    marks = Marks.of(table, [column for column in columns.values() if isinstance(column, Numerals)], layout)
+    frame = pl.DataFrame(
+        {
+            name: column.read(marks, missing) if isinstance(column, Numerals) else column
+            for name, column in columns.items()
+        }
+    )
+    return frame, layout | {
+        "separator": table.separator,
+        "decimal": marks.likely,
+        "missing": missing,
+        "columns": {name: {"unit": None} | found for name, found in layouts.items()},
+    }
+
+
+def dates_among(table: Sheet, names: Sequence[str], layout: Layout) -> Iterator[pl.Series]:
+    """Those of the columns that hold dates. No fit needs them, so an unclear one gets only a note."""
+    for name in names:
+        given = table.cells[name]
+        if given.dtype in (pl.Date, pl.Datetime):
+            yield given
+        elif given.dtype == pl.String:
+            sample = blanked(trimmed(given.head(SAMPLE_CELLS)), MISSING)
+            if not Dates(Cells(table, sample, {}, False)).are_dates():
+                continue
+            try:
+                yield typed(table, [name], layout | {"columns": {name: {"kind": "date"}}})[0].to_series()
+            except CoverfitError as error:
+                table.notes.append(f"The dates in {name!r} are not used. {error}")
+
+
+def _apply_chosen_kinds(table: Sheet, headers: dict[str, str], layouts: dict[str, Layout]) -> None:
+    chosen = dict.fromkeys(table.find_all(table.options.text), "text")
+    for header in table.find_all(table.options.number):
+        if chosen.setdefault(header, "number") != "number":
+            raise CoverfitError(f"--text and --number both name {header!r}. Keep one of them.")
+    for name, header in headers.items():
+        if header in chosen and layouts[name].setdefault("kind", chosen[header]) != chosen[header]:
+            raise CoverfitError(
+                f"Column {header!r} cannot be read as {chosen[header]} here. Drop --{chosen[header]}."
+            )
+
+
+def _column(table: Sheet, given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series | Numerals:
+    kind = layout.get("kind")
+    if table.format == "parquet" and not _needs_parsing(given, layout):
+        return _already_typed(given, layout, missing)
+    text = blanked(trimmed(given), ["", *(spelling.strip().lower() for spelling in missing)])
+    if kind in ("text", "empty"):
+        read = categories(text, layout)
+        return as_fitted(given, read, layout["values"]) if layout.get("values") else read
+    plain = blanked(normalized(text, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
+    cells = Cells(table, plain, layout, may_be_text=kind is None and not layout.get("orders_rows"))
+    kind = layout["kind"] = kind or _infer_kind(cells, text)
+    if kind == "number":
+        numeric = table.numeric.get(given.name)
+        return Numerals(cells, None if numeric is None else numeric.gather(table.rows - 1))
+    if kind == "date":
+        return Dates(cells).read()
+    if kind == "time":
+        return cells.checked(clock_times(cells), "a time of day such as 18:30")
+    if kind == "boolean":
+        return cells.checked(_truths(plain, TRUTHS | {"1": True, "0": False}), "true or false")
+    if kind == "duration":
+        return cells.checked(durations(cells), "a duration such as 36:30")
+    return categories(text, layout, cells)
+
+
+def _needs_parsing(given: pl.Series, layout: Layout) -> bool:
+    """Whether a Parquet column holds its values in another type than their own."""
+    kind, orders_rows = layout.get("kind"), bool(layout.get("orders_rows"))
+    if given.dtype.is_integer():
+        return orders_rows and kind != "number" and are_packed_dates(given.cast(pl.String))
+    return polars_kind(given) == "text" and (orders_rows or kind not in (None, "text", "empty"))
+
+
+def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series:
+    if missing:
+        numbers = _as_text(pl.Series(missing).cast(pl.Float64, strict=False)).drop_nulls()
+        spellings = [*missing, *numbers] if given.dtype.is_numeric() else missing
+        given = pl.select(pl.when(~_as_text(given).is_in(spellings)).then(given)).to_series()
+    kind = "empty" if given.dtype.is_float() and not given.is_not_nan().any() else polars_kind(given)
+    if kind == "date" and "kind" not in layout:
+        layout["zone"] = getattr(given.dtype, "time_zone", None)
+    if layout.setdefault("kind", kind) != "text":
+        return given
+    text = _as_text(given)
+    if "words" not in layout:
+        layout["words"] = text.filter(text.str.to_lowercase().is_in(MISSING)).unique().sort().to_list()
+    return text
+
+
+def _infer_kind(cells: Cells, text: pl.Series) -> str:
+    present = cells.text.drop_nulls()
+    if present.is_empty():
+        return "text" if blanked(text, MISSING).count() else "empty"
+    if cells.layout.get("orders_rows") and are_packed_dates(present):
+        return "date"
+    sample = Cells(cells.table, present.gather_every(len(present) // SAMPLE_CELLS + 1), {}, True)
+    numerals = Numerals(sample).readable_somehow()
+    if sample.are_mostly(numerals):
+        code = None if cells.layout.get("orders_rows") else first_code(cells.text)
+        if code is not None:
+            cells.note(f"has codes such as {code!r}, and is read as categories; --number changes that.")
+        return "number" if code is None else "text"
+    if Dates(sample).are_dates():
+        return "date"
+    if sample.are_mostly(durations(sample).is_not_null()) and (durations(cells) > timedelta(days=1)).any():
+        return "duration"
+    if sample.are_mostly(clock_times(sample).is_not_null()):
+        return "time"
+    if _truths(present, TRUTHS).null_count() == 0:
+        return "boolean"
+    if cells.layout.get("orders_rows"):
+        return "date"
+    if numerals.sum() >= NOTABLE_SHARE * len(numerals):
+        word = sample.text.filter(~numerals)[0]
+        cells.note(f"has numbers among text such as {word!r}, and is read as categories.")
+    return "text"
+
+
+def _truths(text: pl.Series, spellings: dict[str, bool]) -> pl.Series:
+    return text.str.to_lowercase().replace_strict(spellings, default=None, return_dtype=pl.Boolean)
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    """In the spelling by which a model knows its categories."""
+    if polars_kind(column) == "text":
+        return column.cast(pl.String)
+    return pl.Series(column.name, as_column(column.name, column).texts(), pl.String)

@@ -1,0 +1,171 @@
+"""A table's own cells, with new columns of numbers beside them, as CSV, TSV, Parquet or a workbook."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import polars as pl
+import pyarrow.parquet as pq
+import xlsxwriter
+
+from coverfit.datafiles.parts import PARQUET_SUFFIXES
+from coverfit.datafiles.sheet import Sheet
+from coverfit.errors import CoverfitError, CoverfitWarning
+
+EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
+FORMULA = r"^\s*([=@]|[+-].*[(|!])"
+
+
+@dataclass(frozen=True)
+class Extended:
+    table: Sheet
+    added: pl.DataFrame
+    decimal: str  # the mark of the table's own numbers
+    categories: frozenset[str]  # the table's columns that are text, however they look
+
+
+Writer = Callable[[BinaryIO, Iterable[Extended]], None]
+
+
+def writer_for(path: Path | None) -> Writer:
+    """The writer that a file's ending asks for. None stands for standard output."""
+    suffix = ".csv" if path is None else path.suffix.lower()
+    if suffix in PARQUET_SUFFIXES:
+        return _write_parquet
+    if suffix == ".xlsx":
+        return _write_excel
+    if suffix in (".csv", ".tsv", ".txt"):
+        return lambda file, batches: _write_text(file, batches, suffix, may_mark=path is not None)
+    raise CoverfitError(
+        f"Cannot tell which format {path} should have. End it in .csv, .tsv, .xlsx or .parquet."
+    )
+
+
+def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_mark: bool) -> None:
+    formulas = 0
+    for position, batch in enumerate(batches):
+        table = batch.table
+        nested = [
+            name for name, dtype in table.cells.schema.items() if dtype.is_nested() or dtype == pl.Binary
+        ]
+        if nested:
+            raise CoverfitError(
+                f"Column {nested[0]!r} cannot be written as text. Write a .parquet file instead."
+            )
+        cells = table.cells.with_columns(pl.col(pl.Duration).dt.to_string())
+        if table.format != "parquet":
+            cells = cells.select(pl.all().replace("", None))  # or Polars writes "" into each empty cell
+        if table.format != "text":
+            formulas += sum(
+                int(column.str.contains(FORMULA).sum()) for column in cells if column.dtype == pl.String
+            )
+        added = batch.added.select(
+            pl.all().cast(pl.String).str.strip_suffix(".0").str.replace(".", batch.decimal, literal=True)
+        )
+        text = cells.hstack(added).write_csv(
+            separator="\t" if suffix == ".tsv" else table.separator or ",", include_header=position == 0
+        )
+        # Without a byte-order mark, Excel takes UTF-8 for Windows text.
+        marked = position == 0 and may_mark and not table.plain_utf8
+        file.write(text.encode("utf-8-sig" if marked else "utf-8"))
+    if formulas:
+        warnings.warn(
+            f"{formulas:,} text cells would run as formulas if a spreadsheet opened this output. "
+            "Write an .xlsx file to keep them text.",
+            CoverfitWarning,
+            stacklevel=2,
+        )
+
+
+def _write_parquet(file: BinaryIO, batches: Iterable[Extended]) -> None:
+    tables = (_with_types(batch).to_arrow() for batch in batches)
+    first = next(tables)
+    with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_excel(file: BinaryIO, batches: Iterable[Extended]) -> None:
+    frame = pl.concat(_within_excel_limits(map(_with_types, batches)))
+    # Excel has no time zones, and keeps 15 digits of a number.
+    frame = frame.with_columns(pl.col(pl.Datetime(time_zone="*")).dt.replace_time_zone(None))
+    frame = frame.with_columns(
+        column.cast(pl.String)
+        for column in frame
+        if column.dtype.is_integer() and (column.cast(pl.Float64).abs() >= 1e15).any()
+    )
+    with xlsxwriter.Workbook(file, {"constant_memory": True, "nan_inf_to_errors": True}) as book:
+        sheet = book.add_worksheet()
+        # `write` would take text such as =1+1 or {=A1} for a formula, and an address for a link.
+        sheet.add_write_handler(str, lambda sheet, *cell: sheet.write_string(*cell))
+        sheet.freeze_panes(1, 0)
+        sheet.write_row(0, 0, frame.columns, book.add_format({"bold": True}))
+        patterns = {
+            pl.Date: "yyyy-mm-dd",
+            pl.Datetime: "yyyy-mm-dd hh:mm:ss",
+            pl.Time: "hh:mm:ss",
+            pl.Duration: "[h]:mm:ss",
+        }
+        for position, (name, dtype) in enumerate(frame.schema.items()):
+            pattern = next((pattern for kind, pattern in patterns.items() if dtype == kind), "General")
+            width = max(len(name), len(pattern)) + 2
+            sheet.set_column(position, position, width, book.add_format({"num_format": pattern}))
+        for position, row in enumerate(frame.iter_rows(), 1):
+            sheet.write_row(position, 0, row)
+
+
+def _within_excel_limits(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    rows = 0
+    for frame in frames:
+        rows += frame.height
+        texts = (column for column in frame if column.dtype == pl.String)
+        if (
+            rows > EXCEL_ROWS
+            or frame.width > EXCEL_COLUMNS
+            or any(dtype.is_nested() or dtype == pl.Binary for dtype in frame.dtypes)
+            or any((column.str.len_chars() > EXCEL_CHARACTERS).any() for column in texts)
+        ):
+            raise CoverfitError(
+                f"A sheet holds at most {EXCEL_ROWS:,} rows, {EXCEL_COLUMNS:,} columns and "
+                f"{EXCEL_CHARACTERS:,} characters a cell, and no lists or bytes. Write Parquet instead."
+            )
+        yield frame
+
+
+def _with_types(batch: Extended) -> pl.DataFrame:
+    cells = batch.table.cells
+    if batch.table.format != "parquet":
+        columns = (column.replace("", None) for column in cells)
+        cells = pl.DataFrame(
+            [text if text.name in batch.categories else _restored(text, batch) for text in columns]
+        )
+    return cells.hstack(batch.added)
+
+
+def _restored(text: pl.Series, batch: Extended) -> pl.Series:
+    """Numbers, or a workbook's dates, where every cell is plainly one. Anything else stays text."""
+    whole = r"-?(0|[1-9]\d{0,14})"
+    if text.str.contains(f"^{whole}$").all():
+        return text.cast(pl.Int64) if text.count() else text
+    if text.str.contains(rf"^{whole}([{batch.decimal}]\d+(e[+-]?\d+)?|e-\d+)?$").all():
+        values = text.str.replace(",", ".").cast(pl.Float64)
+        return values if _digits(values.cast(pl.String)).equals(_digits(text)) else text
+    if batch.table.format == "excel":
+        for dtype, pattern in (
+            (pl.Date, "%Y-%m-%d"),
+            (pl.Datetime, "%Y-%m-%d %H:%M:%S"),
+            (pl.Time, "%H:%M:%S"),
+        ):
+            values = text.str.strptime(dtype, pattern, strict=False)
+            if values.dt.to_string(pattern).equals(text):
+                return values
+    return text
+
+
+def _digits(numerals: pl.Series) -> pl.Series:
+    return numerals.str.replace_all(r"e.*|\D", "").str.strip_chars("0")

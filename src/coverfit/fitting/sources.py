@@ -1,0 +1,170 @@
+"""Where rows come from. The pipeline asks a `Source` the same questions, be it in memory or on disk."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from coverfit.fitting.own_regressor import fit_regressor
+from coverfit.fitting.settings import Settings
+from coverfit.fitting.split import calibration_rows, calibration_size
+from coverfit.frames.observed import Observed
+from coverfit.learners.choose import learn
+from coverfit.learners.task import Sample, Task
+from coverfit.model.encoding import Encoder
+from coverfit.model.formulas.scalers import LabelScale
+from coverfit.model.groups import Groups, check_group_limit
+from coverfit.model.model import Predictor
+from coverfit.model.table import Table, require_columns
+from coverfit.promise.rows import Rows
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What must be known of all rows before any training."""
+
+    rows: int = 0
+    lowest_label: float = math.inf
+    label_sum: float = 0.0  # tells these rows from others, for a checkpoint
+    has_weights: bool = False
+    lightest: float = math.inf
+    heaviest: float = 0.0
+    weight: float = 0.0
+    groups: dict[str, Counter[str | None]] = field(default_factory=dict)  # per `by` column, rows by value
+
+    @classmethod
+    def of(cls, batch: Observed, by: tuple[str, ...]) -> Survey:
+        require_columns(batch.table.names, by)
+        weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+        return cls(
+            rows=len(batch),
+            lowest_label=float(batch.labels.min()),
+            label_sum=float(batch.labels.sum()),
+            has_weights=batch.weights is not None,
+            lightest=float(weights.min()),
+            heaviest=float(weights.max()),
+            weight=float(weights.sum()),
+            groups={column: batch.table.column(column).counts() for column in by},
+        )
+
+    def __add__(self, other: Survey) -> Survey:
+        groups = {
+            name: self.groups.get(name, Counter()) + other.groups.get(name, Counter())
+            for name in self.groups | other.groups
+        }
+        for name, counts in groups.items():
+            check_group_limit(name, len(counts))  # while they still fit in memory
+        return Survey(
+            self.rows + other.rows,
+            min(self.lowest_label, other.lowest_label),
+            self.label_sum + other.label_sum,
+            self.has_weights or other.has_weights,
+            min(self.lightest, other.lightest),
+            max(self.heaviest, other.heaviest),
+            self.weight + other.weight,
+            groups,
+        )
+
+    @property
+    def uneven(self) -> bool:
+        return self.lightest < self.heaviest
+
+    @property
+    def unevenness(self) -> float:
+        """The largest weight over the mean one."""
+        return self.heaviest * self.rows / self.weight if self.uneven else 1.0
+
+    @property
+    def group_sizes(self) -> list[np.ndarray]:
+        return [np.array(list(counts.values())) for counts in self.groups.values()]
+
+
+class Source(Protocol):
+    """Every answer but `batches` is the same in every process."""
+
+    @property
+    def survey(self) -> Survey: ...
+
+    @property
+    def sample(self) -> Observed:
+        """All rows if memory holds them, and otherwise a random sample."""
+
+    def batches(self) -> Iterable[Observed]:
+        """This process's rows."""
+
+    def split(self, settings: Settings, groups: Groups) -> Split:
+        """Set the calibration rows aside."""
+
+    def learn(self, settings: Settings, task: Task, groups: Groups, counted: Table) -> Predictor:
+        """`counted` holds rows that the result must be able to read."""
+
+    def rows(
+        self, stage: str, bounds_of: Callable[[Table], np.ndarray], groups: Groups
+    ) -> AbstractContextManager[Iterable[Rows]]:
+        """This process's rows with their bounds, to be read many times."""
+
+
+class Split(NamedTuple):
+    """Which rows fit, and which are counted. For a training count they are the same."""
+
+    fitted: Source
+    counted: Source
+
+
+@dataclass(frozen=True)
+class InMemory:
+    sample: Observed  # in time order, if there is one
+    survey: Survey
+
+    @classmethod
+    def of(cls, observed: Observed, settings: Settings) -> InMemory:
+        if (times := settings.times(observed.table)) is not None:
+            observed = observed[np.argsort(times, kind="stable")]
+        return cls(observed, Survey.of(observed, settings.promise.by))
+
+    def batches(self) -> list[Observed]:
+        return [self.sample]
+
+    def split(self, settings: Settings, groups: Groups) -> Split:
+        table = self.sample.table
+        size, needed = calibration_size(
+            settings, self.survey.rows, self.survey.group_sizes, self.survey.unevenness
+        )
+        chosen = calibration_rows(settings, size, needed, groups.codes(table), settings.times(table))
+        return Split(
+            *(InMemory.of(self.sample[np.flatnonzero(rows)], settings) for rows in (~chosen, chosen))
+        )
+
+    def learn(self, settings: Settings, task: Task, groups: Groups, counted: Table) -> Predictor:
+        fitted = self.sample
+        encoder = Encoder.fit(fitted.table, settings.time)
+        sample = as_sample(fitted, encoder, groups, task.scale, self.survey)
+        if (times := settings.times(fitted.table)) is not None:
+            sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
+        if not settings.builds_on_regressor:
+            return Predictor(encoder, *learn(settings.learner, sample, task))
+        own, predictions = fit_regressor(
+            settings.learner, replace(fitted, weights=sample.weights), sample, encoder, task, counted
+        )
+        return Predictor(encoder, learn("auto", sample, task, predictions)[0], own)
+
+    def rows(
+        self, stage: str, bounds_of: Callable[[Table], np.ndarray], groups: Groups
+    ) -> AbstractContextManager[list[Rows]]:
+        return nullcontext([self.sample.rows(bounds_of(self.sample.table), groups)])
+
+
+def as_sample(batch: Observed, encoder: Encoder, groups: Groups, scale: LabelScale, survey: Survey) -> Sample:
+    """Some of the surveyed rows as a learner takes them."""
+    weights = (
+        batch.weights / (survey.weight / survey.rows) if batch.weights is not None and survey.uneven else None
+    )
+    return Sample(
+        encoder.transform(batch.table), scale.scaled(batch.labels), groups.codes(batch.table), weights
+    )

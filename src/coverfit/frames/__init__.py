@@ -1,0 +1,1 @@
+"""NumPy, pandas, Polars and plain Python data as tables."""

@@ -1,0 +1,145 @@
+"""LightGBM boosters: cross-fitting, and their model text.
+
+Every booster runs on one thread, since LightGBM's own threads can crash beside PyTorch's. It releases the
+GIL, so folds run side by side in Python threads instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import lightgbm
+import numpy as np
+import torch
+
+from coverfit.learners.folds import Fold, in_row_order
+from coverfit.learners.task import Sample, Task
+from coverfit.model.encoding import Features
+from coverfit.model.formulas.forest import Forest
+from coverfit.model.formulas.predictions import Centres
+
+QUIET_SETTINGS: dict[str, Any] = {"num_threads": 1, "verbosity": -1, "force_col_wise": True}
+COMMON_SETTINGS = QUIET_SETTINGS | {
+    "feature_pre_filter": False,
+    "min_data_in_bin": 1,
+    "min_data_per_group": 10,
+    "cat_smooth": 20,
+    "max_cat_threshold": 16,
+}
+PATIENCE = 20
+_UNREAD = ("tree_sizes", "objective", "split_gain", "leaf_weight", "leaf_count", "internal_")
+
+
+CENTRE_SETTINGS = {
+    "objective": "l2",
+    "min_data_in_leaf": 5,
+    "lambda_l2": 3.0,
+    "feature_fraction": 0.85,
+    "feature_fraction_bynode": 0.5,
+    "max_bin": 511,
+}
+SOFTNESS = 2.0  # the scale of asinh, in mean absolute deviations
+LEAVES = 40
+
+
+def fit_centres(
+    sample: Sample, folds: list[Fold], task: Task, rounds: int, rate: float
+) -> tuple[Centres, np.ndarray]:
+    """Trees for each row's centre. Also returns the out-of-fold predictions, `(held rows,)`."""
+    median = float(np.median(sample.labels))
+    scale = SOFTNESS * float(np.abs(sample.labels - median).mean()) or 1.0
+    softened = replace(sample, labels=np.arcsinh((sample.labels - median) / scale))
+    # A round costs a pass over the rows, so large data spend the same leaves on fewer and deeper trees.
+    depth = float(np.clip(np.sqrt(len(sample) / 25_000), 1, 3))
+    size = {"num_iterations": int(rounds / depth), "num_leaves": int(LEAVES * depth), "learning_rate": rate}
+    forest, scores = cross_fit(softened, folds, task, CENTRE_SETTINGS | size, "Growing trees")
+    centres = Centres(forest, median, scale)
+    return centres, centres.as_labels(scores)
+
+
+def cross_fit(
+    sample: Sample, folds: list[Fold], task: Task, settings: dict[str, Any], stage: str
+) -> tuple[Forest, np.ndarray]:
+    """One booster for each fold, stopped on its held rows. Also returns the out-of-fold scores."""
+    settings = fitted_to_size(settings, len(sample))
+    table = as_dataset(sample, settings)
+
+    def fit(member: int, rounds: int = settings["num_iterations"]) -> lightgbm.Booster:
+        fold = folds[member]
+        held = [table.subset(fold.held)] if len(fold.held) else []  # type: ignore[arg-type]
+        return lightgbm.train(
+            settings | {"seed": (task.seed + member) % 2**31, "num_iterations": rounds},
+            table.subset(fold.fitted),  # type: ignore[arg-type]
+            valid_sets=held,
+            callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False) for _ in held],
+            keep_training_booster=True,
+        )
+
+    def fit_and_score(member: int) -> tuple[str, np.ndarray, int]:
+        booster = fit(member)
+        matrix = as_matrix(sample.features[folds[member].held])
+        scores = booster.predict(matrix, raw_score=True, num_threads=1)
+        return compact_text(booster), np.asarray(scores), booster.best_iteration
+
+    members = [member for member, fold in enumerate(folds) if len(fold.held)]
+    results = side_by_side(fit_and_score, members, lambda done: task.progress(stage, done))
+    texts, scores, rounds = map(list, zip(*results, strict=True))
+    if len(members) < len(folds):  # the end of a forward chain has nothing later to stop on
+        texts.append(compact_text(fit(len(members), max(int(np.median(rounds)), 1))))
+    forest = Forest([text for text, fold in zip(texts, folds, strict=True) if fold.kept])
+    return forest, in_row_order(folds, scores)
+
+
+def fitted_to_size(settings: dict[str, Any], rows: int) -> dict[str, Any]:
+    """Complete `settings`. Few rows need small leaves to be split at all, and fill only a few bins."""
+    sizes = {
+        "min_data_in_leaf": min(settings["min_data_in_leaf"], rows // 12 + 1),
+        "max_bin": min(settings["max_bin"], max(rows // 10, 63)),
+    }
+    return COMMON_SETTINGS | settings | sizes
+
+
+def as_dataset(
+    sample: Sample, settings: dict[str, Any], reference: lightgbm.Dataset | None = None
+) -> lightgbm.Dataset:
+    first = sample.features.numbers.shape[1]
+    texts = list(range(first, first + len(sample.features.cardinalities)))
+    matrix = as_matrix(sample.features)
+    return lightgbm.Dataset(
+        matrix, sample.labels, reference, weight=sample.weights, categorical_feature=texts, params=settings
+    ).construct()
+
+
+def as_matrix(features: Features) -> np.ndarray:
+    matrix = np.hstack([features.numbers, features.categories], dtype=np.float64)
+    return matrix if matrix.shape[1] else np.zeros((len(features), 1))
+
+
+def compact_text(booster: lightgbm.Booster, rounds: int | None = None) -> str:
+    """The model text without what prediction never reads, and with leaves to five digits."""
+    trees = booster.model_to_string(rounds).partition("end of trees")[0]
+    lines = [line for line in trees.split("\n") if not line.startswith(_UNREAD)]
+    for index, line in enumerate(lines):
+        name, _, values = line.partition("=")
+        if name == "leaf_value":
+            lines[index] = "leaf_value=" + " ".join(f"{float(value):.5g}" for value in values.split())
+    return "\n".join(lines) + "end of trees\n"
+
+
+def side_by_side(
+    work: Callable[[Any], Any], items: Sequence[Any], report: Callable[[float], None] = lambda done: None
+) -> list[Any]:
+    """Map `work` over `items`, on as many threads as PyTorch may use."""
+    results = []
+    report(0.0)
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    try:
+        for result in pool.map(work, items):
+            results.append(result)
+            report(len(results) / len(items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results

@@ -1,0 +1,159 @@
+"""The tabular network, several independent members side by side, and the optimiser that trains it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coverfit.model.encoding import Features
+from coverfit.model.formulas.networks import CATEGORY_SIZE, PERIODIC_SIZE, Network
+from coverfit.model.formulas.scalers import Scaler
+
+ADAM_RATE = 0.015
+MATRIX_RATE = 0.05
+MOMENTUM = 0.9
+WARM_UP = 0.05
+
+
+class TabularNetwork(nn.Module):
+    """An MLP on periodic embeddings of the numbers and learned embeddings of the categories.
+
+    Each number `x` enters as itself and as a learned mix of `cos(frequency * x + phase)`, which lets the
+    network bend sharply along one column (Gorishniy et al. 2022; Holzmüller et al. 2024). Members share no
+    weights. The waves' typical frequencies start between 1 and `fastest`, and the last layer starts at 0.
+    The global random state is not touched.
+    """
+
+    def __init__(
+        self,
+        numbers: int,
+        cardinalities: Sequence[int],
+        outputs: int,
+        members: int = 1,
+        width: int = 128,
+        depth: int = 3,
+        frequencies: int = 12,
+        seed: int = 0,
+        fastest: float = 4.0,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        generator = torch.Generator().manual_seed(seed)
+
+        def normal(spread: float, *shape: int) -> nn.Parameter:
+            return nn.Parameter(spread * torch.randn(shape, generator=generator, dtype=torch.float32))
+
+        columns = members * numbers
+        self.frequencies = normal(1.0, columns, frequencies, 1)
+        # Slow waves follow trends, and fast ones resolve single values.
+        self.frequencies.data *= torch.logspace(0, math.log10(fastest), frequencies)[:, None]
+        self.phases = normal(math.pi, columns, frequencies, 1)
+        self.mixes = normal(0.3 / math.sqrt(max(frequencies, 1)), columns, PERIODIC_SIZE, frequencies)
+        self.table = normal(0.05, members * sum(cardinalities), CATEGORY_SIZE)
+        sizes = torch.tensor(list(cardinalities) * members, dtype=torch.int64)
+        self.starts: Tensor
+        starts = (sizes.cumsum(0) - sizes).view(members, 1, len(cardinalities))
+        self.register_buffer("starts", starts, persistent=False)
+
+        inputs = numbers * (1 + PERIODIC_SIZE * bool(frequencies)) + len(cardinalities) * CATEGORY_SIZE
+        self.gains = nn.Parameter(torch.ones(members, 1, inputs, dtype=torch.float32))
+        fans = [inputs, *[width] * depth]
+        hidden = [normal(1 / math.sqrt(max(fan, 1)), members, width, fan) for fan in fans[:-1]]
+        self.weights = nn.ParameterList([*hidden, normal(0, members, outputs, fans[-1])])
+        self.biases = nn.ParameterList(
+            [*(normal(0.1, members, width, 1) for _ in hidden), normal(0, members, outputs, 1)]
+        )
+
+    def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
+        """Map `(rows, columns)`, or `(members, rows, columns)`, to `(members, rows, outputs)`."""
+        rows = numbers.shape[-2]
+        # With rows last, every embedding and layer is one batched product, with no copy in between.
+        parts = [numbers.expand(self.members, -1, -1).mT.contiguous()]
+        if self.frequencies.numel():
+            waves = torch.addcmul(self.phases, self.frequencies, parts[0].view(-1, 1, rows)).cos()
+            parts.append(torch.bmm(self.mixes, waves).view(self.members, -1, rows))
+        if self.table.numel():
+            parts.append(nn.functional.embedding(categories + self.starts, self.table).flatten(2).mT)
+        first, *weights = self.weights
+        hidden = torch.baddbmm(self.biases[0], first * self.gains, torch.cat(parts, 1))
+        for layer, weight in enumerate(weights, 1):
+            hidden = torch.baddbmm(self.biases[layer], weight, nn.functional.silu(hidden))
+        return hidden.mT
+
+    def trained(self, scaler: Scaler) -> Network:
+        """The weights so far, as the formula that predicts with them."""
+        return Network.of(scaler, {name: value.cpu().numpy() for name, value in self.state_dict().items()})
+
+
+def network_inputs(
+    scaler: Scaler, features: Features, device: torch.device | None = None
+) -> tuple[Tensor, Tensor]:
+    """Scaled numbers `(rows, width)`, and category codes `(rows, text columns)`."""
+    return (
+        torch.as_tensor(scaler.squashed(features.numbers), dtype=torch.float32, device=device),
+        torch.tensor(features.categories, dtype=torch.int64, device=device),
+    )
+
+
+class Muon:
+    """Muon (Jordan et al. 2024) for the hidden matrices and Adam for the rest, over one triangular cycle.
+
+    Muon steps along the momentum with its singular values evened out, which here reaches in hundreds of
+    steps what Adam does not in thousands. `torch.optim.Muon` takes no stack of matrices, as members need.
+    """
+
+    def __init__(self, network: TabularNetwork, steps: int, pace: float = 1.0) -> None:
+        self.network, self.steps, self.pace, self.done = network, steps, pace, 0
+        *self.matrices, last = network.weights
+        self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
+        others = [
+            network.frequencies,
+            network.phases,
+            network.mixes,
+            network.table,
+            network.gains,
+            last,
+            *network.biases,
+        ]
+        self.adam = torch.optim.Adam(others, betas=(MOMENTUM, 0.95), fused=True)
+
+    def step(self, objective: Tensor) -> None:
+        rate = self.pace * min((self.done + 1) / (WARM_UP * self.steps), 1 - self.done / self.steps)
+        self.done += 1
+        objective.backward()
+        for group in self.adam.param_groups:
+            group["lr"] = rate * ADAM_RATE
+        self.adam.step()
+        with torch.no_grad():
+            for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
+                assert matrix.grad is not None
+                momentum.lerp_(matrix.grad, 1 - MOMENTUM)
+                direction = orthogonalise(matrix.grad.lerp_(momentum, MOMENTUM))
+                matrix.sub_(direction, alpha=rate * MATRIX_RATE)
+        self.network.zero_grad()
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each of `(members, rows, columns)` towards 1, by Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(3):
+        gram = torch.bmm(matrices, matrices.mT)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
+    return matrices
+
+
+def batches(rows: np.ndarray, size: int, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """Endless batches of exactly `size` of `rows`, shuffled anew for each pass."""
+    waiting = rows[:0]
+    while True:
+        while len(waiting) < size:
+            waiting = np.concatenate([waiting, random.permutation(rows)])
+        yield waiting[:size]
+        waiting = waiting[size:]

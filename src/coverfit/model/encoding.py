@@ -1,0 +1,248 @@
+"""Tables to features: what is learned about each column in fitting, and applied ever after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from coverfit.errors import BadRowsError, CoverfitError
+from coverfit.model import dates
+from coverfit.model.table import KIND_WORDS, Column, Table, require_columns
+
+MOST_COLUMNS = 20_000
+MOST_CATEGORIES = 1_000  # per column; the less frequent values share code 0
+FEWEST_ROWS = 3  # a value seen less often teaches little, and storing it would copy a training row
+# Each calendar feature, with the number of days after which it repeats.
+CYCLES = {"hour": 1, "weekday": 7, "day of month": 31, "day of year": 366}
+# Over fewer turns, the rows before the tuning and calibration rows see a cycle only as a trend.
+FEWEST_TURNS = 1.5
+OWN_OFFSET = "own"  # in place of a number of minutes: each date is read on its own clock
+UTC_YEAR = "year in UTC"  # format 1 took this part of a zoned date from the instant, and not from the clock
+
+
+@dataclass(frozen=True)
+class Features:
+    """All that a learner sees of a table."""
+
+    numbers: np.ndarray  # (rows, number columns) float64 in their own units; NaN where missing
+    categories: np.ndarray  # (rows, text columns) int32; 0 stands for a rare or unseen value
+    cardinalities: tuple[int, ...]  # per text column, one more than its largest code
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Features:
+        return Features(self.numbers[rows], self.categories[rows], self.cardinalities)
+
+    def with_numbers(self, *columns: np.ndarray) -> Features:
+        """With more numbers in front, each `(rows,)` or `(rows, any number)`."""
+        return replace(self, numbers=np.column_stack([*columns, self.numbers]))
+
+    def without_columns(self) -> Features:
+        return Features(self.numbers[:, :0], self.categories[:, :0], ())
+
+
+@dataclass(frozen=True)
+class FittedColumn:
+    """What fitting learned about one input column."""
+
+    name: str
+    kind: str  # a key of `KIND_WORDS`
+    parts: tuple[str, ...] = ()  # the number features that it gives; "" is the value itself
+    extremes: tuple[float, ...] = ()  # the finite values that stand in for -inf and inf
+    zone: str | None = None  # the time zone whose calendar is used
+    values: tuple[str | None, ...] | None = None  # the categories of codes 1, 2, ...; None if not a category
+    rare_share: float = 0.0  # of the fitted rows, those with code 0
+    offset: int | str | None = None  # for dates that had offsets: that of their clock, or OWN_OFFSET
+
+    def numbers(self, given: Column) -> list[np.ndarray]:
+        if self.kind != "date":
+            return self.parts_of(given.as_kind(self.kind).floats())
+        column = self.dates(given)
+        clock = dates.as_floats(dates.on_clock(column.values, column.zone))
+        return [
+            dates.calendar(column.floats(), "year") if part == UTC_YEAR else dates.calendar(clock, part)
+            for part in self.parts
+        ]
+
+    def parts_of(self, values: np.ndarray) -> list[np.ndarray]:
+        """The features of plain floats, with dates and times in seconds. An export traces this."""
+        if self.kind == "date":
+            moments = np.rint(values * 1e6)
+            return [dates.calendar(moments, part) for part in self.parts]
+        if self.extremes:
+            low, high = self.extremes
+            return [np.where(values == np.inf, high, np.where(values == -np.inf, low, values))]
+        return [values / 3600 if self.kind == "time" else values]
+
+    @cached_property
+    def code_of(self) -> dict[str | None, int]:
+        codes = {value: code for code, value in enumerate(self.values or (), start=1)}
+        return {"": codes.get(None, 0), **codes}
+
+    def codes(self, given: Column) -> np.ndarray:
+        return given.looked_up(lambda text: self.code_of.get(text, 0), np.int32)
+
+    def dates(self, given: Column) -> Column:
+        """The dates in the time zone of fitting."""
+        column = given.as_kind("date", own_clock=self.offset == OWN_OFFSET)
+        if column.zone == self.zone or column.missing.all():
+            return column
+        if isinstance(self.offset, int):
+            return replace(column, values=column.values + np.timedelta64(self.offset, "m"), zone=None)
+        if self.offset == OWN_OFFSET:
+            return replace(column, values=dates.on_clock(column.values, column.zone), zone=None)
+        if column.zone is None or self.zone is None:
+            raise CoverfitError(
+                f"Column {self.name!r} had {_zone_words(self.zone)} in fitting and has "
+                f"{_zone_words(column.zone)} now, so its hours cannot be compared. Give it as it was in "
+                "fitting."
+            )
+        return replace(column, zone=self.zone)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns tables into `Features`, matching columns by name."""
+
+    fitted: tuple[FittedColumn, ...]
+
+    @classmethod
+    def fit(cls, table: Table, time: str | None = None) -> Encoder:
+        """`time` names the column that orders the rows. Dates then give cycles only, never a trend."""
+        check_width(len(table.names))
+        return cls(
+            tuple(
+                _fit_time(column) if column.name == time else _fit_column(column, trend=time is None)
+                for column in table.columns.values()
+            )
+        )
+
+    def with_offsets(self, offsets: Mapping[str, int | str | None]) -> Encoder:
+        """Told which clock a file's dates were put on, the encoder can put zoned dates on it too."""
+        return Encoder(tuple(replace(column, offset=offsets.get(column.name)) for column in self.fitted))
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.fitted)
+
+    def column(self, name: str) -> FittedColumn:
+        return self.fitted[self.columns.index(name)]
+
+    @cached_property
+    def number_names(self) -> tuple[str, ...]:
+        return tuple(
+            f"{column.name} ({part})" if part else column.name
+            for column in self.fitted
+            for part in column.parts
+        )
+
+    @cached_property
+    def categorical(self) -> list[FittedColumn]:
+        return [column for column in self.fitted if column.values is not None]
+
+    def transform(self, table: Table) -> Features:
+        require_columns(table.names, self.columns)
+        numbers = np.empty((len(table), len(self.number_names)))
+        parts = (
+            part
+            for column in self.fitted
+            if column.parts
+            for part in column.numbers(table.column(column.name))
+        )
+        for position, part in enumerate(parts):
+            numbers[:, position] = part
+        categories = np.empty((len(table), len(self.categorical)), np.int32)
+        for position, column in enumerate(self.categorical):
+            categories[:, position] = column.codes(table.column(column.name))
+        return Features(numbers, categories, self.cardinalities)
+
+    @property
+    def cardinalities(self) -> tuple[int, ...]:
+        return tuple(len(column.values or ()) + 1 for column in self.categorical)
+
+    def unseen(self, table: Table) -> dict[str, int]:
+        """The rows with unknown categories, for each column that has clearly more than fitting foretold."""
+        found = {}
+        for column in self.categorical:
+            rows = len(table) - np.count_nonzero(column.codes(table.column(column.name)))
+            # Rare values are not stored, so they look unseen: allow for their share, and for chance.
+            expected = column.rare_share * len(table)
+            if rows > (2 * expected + 4 * math.sqrt(expected) + FEWEST_ROWS - 1 if expected else 0):
+                found[column.name] = int(rows)
+        return found
+
+    def times(self, table: Table, name: str) -> Column:
+        """The time column, if it is of the kind that it had in fitting."""
+        fitted, given = self.column(name), table.column(name)
+        if given.kind not in (fitted.kind, "text", "empty"):
+            raise CoverfitError(
+                f"The time column {name!r} held {KIND_WORDS[fitted.kind]} in fitting and holds "
+                f"{KIND_WORDS[given.kind]} now, so the rows cannot be put in order. Give it as it was in "
+                "fitting."
+            )
+        return as_times(fitted.dates(given) if fitted.kind == "date" else given.as_kind(fitted.kind))
+
+
+def check_width(columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise CoverfitError(f"Got {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Drop some.")
+
+
+def as_times(column: Column) -> Column:
+    """The one reading of a column that orders rows: dates, or else numbers, with none missing."""
+    times = column.as_kind("date") if column.kind in ("text", "boolean") else column
+    if len(missing := np.flatnonzero(~np.isfinite(times.floats()))):
+        raise BadRowsError("time", "missing", int(missing[0]), len(missing), len(times))
+    if times.kind in ("time", "duration"):  # model files hold these in nanoseconds and in microseconds
+        return Column(times.name, "number", np.rint(times.values * (1e9 if times.kind == "time" else 1e6)))
+    return replace(times, values=times.floats()) if times.values.dtype == object else times
+
+
+def _fit_time(given: Column) -> FittedColumn:
+    times = as_times(given)
+    return _fit_date(times, trend=False) if times.kind == "date" else FittedColumn(given.name, given.kind)
+
+
+def _fit_column(column: Column, trend: bool) -> FittedColumn:
+    if column.missing.all():
+        return FittedColumn(column.name, "empty")
+    if column.kind == "text":
+        return _fit_text(column)
+    if column.kind == "date":
+        return _fit_date(column, trend)
+    if column.kind == "number":
+        values = column.floats()
+        finite = values[np.isfinite(values)]
+        extremes = (float(finite.min()), float(finite.max())) if len(finite) else (-1.0, 1.0)
+        return FittedColumn(column.name, "number", ("",), extremes)
+    part = {"boolean": "", "time": "hour", "duration": "seconds"}[column.kind]
+    return FittedColumn(column.name, column.kind, (part,))
+
+
+def _fit_date(column: Column, trend: bool) -> FittedColumn:
+    clock = dates.as_floats(dates.on_clock(column.values[~column.missing], column.zone))
+    parts = [*CYCLES, "year"]
+    if not trend:
+        parts = [
+            part for part, period in CYCLES.items() if np.ptp(clock) / dates.DAY >= FEWEST_TURNS * period
+        ]
+    varying = (part for part in parts if np.ptp(dates.calendar(clock, part)))
+    return FittedColumn(column.name, "date", tuple(varying), zone=column.zone)
+
+
+def _fit_text(column: Column) -> FittedColumn:
+    counts = column.counts()
+    frequent = (value for value, rows in counts.items() if rows >= FEWEST_ROWS)
+    kept = sorted(frequent, key=lambda value: (-counts[value], value or ""))[:MOST_CATEGORIES]
+    values = tuple(sorted(kept, key=lambda value: (value is None, value)))
+    rare_share = 1 - sum(counts[value] for value in kept) / len(column)
+    return FittedColumn(column.name, "text", values=values, rare_share=rare_share)
+
+
+def _zone_words(zone: str | None) -> str:
+    return "no time zone" if zone is None else f"the time zone {zone}"

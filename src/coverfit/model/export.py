@@ -1,0 +1,118 @@
+"""A whole model as one ONNX file: encoding, graph, offsets, rounding and limits."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnx
+
+from coverfit.errors import CoverfitError
+from coverfit.files import replacing
+from coverfit.model.encoding import UTC_YEAR, FittedColumn
+from coverfit.model.groups import MISSING_GROUP
+from coverfit.model.model import Model
+from coverfit.model.table import Column
+from coverfit.model.tracing import EXAMPLE_ROWS, Tape
+from coverfit.promise.bounds import Offsets, finish
+from coverfit.promise.certificate import Certificate, sentence
+
+OUTPUT = "bounds"
+
+
+def export_model(model: Model, certificate: Certificate, path: str | os.PathLike[str]) -> None:
+    """Write the file whole or not at all. It traces the code that `predict` runs."""
+    read = [
+        column
+        for column in model.encoder.fitted
+        if column.parts or column.values is not None or column.name in model.groups.by
+    ]
+    _check_exportable(model, read)
+    tape = Tape()
+    # A graph needs one input to learn the number of rows from, even if it reads none.
+    inputs = {
+        column.name: tape.input(column.name, object if column.kind == "text" else np.float64)
+        for column in read or model.encoder.fitted[:1]
+    }
+    first = next(iter(inputs.values()))
+    nothing = _codes(first, {"": 0} if first.example.dtype == object else {0.0: 0}, 0)[:, None][:, :0]
+    numbers = [part for column in read if column.parts for part in column.parts_of(inputs[column.name])]
+    categories = [_codes(inputs[column.name], column.code_of, 0) for column in model.encoder.categorical]
+    raw = tape.inline(
+        model.predictor.graph.proto(),
+        {
+            "numbers": np.column_stack(numbers or [nothing]).astype(np.float64),
+            "categories": np.column_stack(categories or [nothing]).astype(np.int32),
+        },
+    )
+    groups = [
+        _group_codes(inputs[name], model.encoder.column(name), code_of)
+        for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
+    ]
+    offsets = Offsets(tuple(map(tape.constant, model.offsets.tables))).of_rows(
+        np.column_stack(groups) if groups else None
+    )
+    exported = tape.finish(OUTPUT, model.as_asked(finish(model.promise, raw, offsets)))
+    exported.producer_version = version("coverfit")
+    described = {
+        "promise": sentence(model.promise),
+        "certificate": repr(certificate),
+        "bounds": json.dumps(model.bound_names),
+    }
+    onnx.helper.set_model_props(exported, described)
+    with replacing(path) as file:
+        file.write(exported.SerializeToString())
+
+
+def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
+    if model.predictor.graph.reads_own:
+        raise CoverfitError(
+            "This model runs your own module or regressor, which an exported file cannot hold. Fit with a "
+            "built-in learner, or use save and load."
+        )
+    for column in read:
+        if column.name in ("", OUTPUT) or column.name.startswith("coverfit/"):
+            raise CoverfitError(
+                f"An exported input cannot be named {column.name!r}. Rename that column, and fit again."
+            )
+        if UTC_YEAR in column.parts:
+            raise CoverfitError(
+                f"This model reads {column.name!r} both on its clock and in UTC, and an exported file takes "
+                "only the clock. Fit it again with this release."
+            )
+
+
+def _group_codes(given: Any, column: FittedColumn, code_of: Mapping[str | None, int]) -> Any:
+    if column.kind == "text":
+        return _codes(given, code_of, -1)
+    names = [name for name in code_of if name and name != MISSING_GROUP]
+    values = (
+        Column.of_text(column.name, names)
+        .as_kind("number" if column.kind == "empty" else column.kind)
+        .floats()
+    )
+    if column.kind == "date":
+        given = np.rint(given * 1e6)
+    codes = _codes(
+        given,
+        {value: code_of[name] for value, name in zip(values.tolist(), names, strict=True)} or {0.0: -1},
+        -1,
+    )
+    return np.where(np.isnan(given), code_of[None], codes)
+
+
+def _codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
+    keys = [key for key in code_of if key is not None]
+    return given.tape.node(
+        "LabelEncoder",
+        [given],
+        np.zeros(EXAMPLE_ROWS, np.int64),
+        domain="ai.onnx.ml",
+        keys_tensor=np.array(keys, given.example.dtype),
+        values_tensor=np.array([code_of[key] for key in keys], np.int64),
+        default_tensor=np.array([unknown], np.int64),
+    )

@@ -1,0 +1,124 @@
+"""A learner's result: one float64 ONNX graph from features to raw bounds, which ONNX Runtime runs.
+
+A session has no threads of its own. Large batches are shared out among threads that end with the call, so a
+process may fork at any time.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import joblib
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from coverfit.errors import ModelFileError
+from coverfit.model.encoding import Features
+from coverfit.model.tracing import OPERATORS, Tape
+
+# ONNX Runtime reports on its use unless it is told not to, and reads this as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+# Rows in one run. A layer's output should stay in the processor's cache.
+MOST_ROWS = 512
+MOST_CELLS = 100_000
+
+# Features, and the output of a user's own learner if there is one, to a value for each row.
+Formula = Callable[[Features, Any], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    packed: np.ndarray  # the ONNX model's bytes, compressed with zlib
+
+    @classmethod
+    def of(cls, formula: Formula, like: Features, own_shape: tuple[int, ...] | None = None) -> Graph:
+        """Trace `formula` on features with the columns of `like`. `own_shape` is that of one row's `own`."""
+        tape = Tape()
+        numbers = tape.input("numbers", np.float64, like.numbers.shape[1])
+        categories = tape.input("categories", np.int32, like.categories.shape[1])
+        own = None if own_shape is None else tape.input("own", np.float64, *own_shape)
+        model = tape.finish("raw", formula(Features(numbers, categories, like.cardinalities), own))
+        return cls(np.frombuffer(zlib.compress(model.SerializeToString(), 1), np.uint8))
+
+    def proto(self) -> onnx.ModelProto:
+        """The model, if it is only data: listed operators, and tensors that lie inside it."""
+        try:
+            model = onnx.ModelProto.FromString(zlib.decompress(self.packed.tobytes()))
+        except (zlib.error, DecodeError) as error:
+            raise ModelFileError("The model's graph cannot be read. Fit the model again.") from error
+        if fault := next(_faults(model), None):
+            raise ModelFileError(
+                f"The model holds {fault}, which coverfit never writes, so it is not run. Fit the model "
+                "again."
+            )
+        return model
+
+    @cached_property
+    def session(self) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False  # it would keep a plan for every number of rows
+        options.log_severity_level = 4
+        content = self.proto().SerializeToString()
+        try:
+            return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no other base
+            raise ModelFileError(f"ONNX Runtime cannot run the model's graph: {error}") from error
+
+    @cached_property
+    def reads_own(self) -> bool:
+        return any(given.name == "own" for given in self.session.get_inputs())
+
+    def __call__(self, features: Features, own: np.ndarray | None = None) -> np.ndarray:
+        inputs = {"numbers": features.numbers, "categories": features.categories.astype(np.int32, copy=False)}
+        if own is not None:
+            inputs["own"] = own.astype(np.float64, copy=False)
+        size = min(
+            MOST_CELLS // (features.numbers.shape[1] + features.categories.shape[1] + 1) + 1, MOST_ROWS
+        )
+        session, starts = self.session, range(0, len(features), size)
+
+        def run(start: int) -> np.ndarray:
+            return session.run(None, {name: values[start : start + size] for name, values in inputs.items()})[
+                0
+            ]
+
+        if len(starts) < 2:
+            return run(0)
+        with ThreadPoolExecutor(_threads()) as pool:
+            return np.concatenate(list(pool.map(run, starts)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"packed": self.packed}
+
+
+def _faults(model: onnx.ModelProto) -> Iterator[str]:
+    graph = model.graph
+    if model.functions or model.training_info or graph.sparse_initializer:
+        yield "functions or sparse tensors"
+    tensors = list(graph.initializer)
+    for node in graph.node:
+        if (node.domain, node.op_type) not in OPERATORS:
+            yield f"the operator {node.op_type!r}"
+        for attribute in node.attribute:
+            if {field.name for field, _ in attribute.ListFields()} - {"name", "type", "i", "ints", "t"}:
+                yield f"the attribute {attribute.name!r} in a form"
+            tensors.append(attribute.t)
+    if any(tensor.external_data or tensor.data_location for tensor in tensors):
+        yield "a tensor from outside the file"
+
+
+def _threads() -> int:
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() and int(limit) else joblib.cpu_count()

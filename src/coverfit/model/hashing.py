@@ -1,0 +1,46 @@
+"""Hashes of rows that stay the same in every release, and however the values were stored."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+
+from coverfit.model.table import Column
+
+
+def hashed(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """One uint64 for each row, from columns of unsigned integers."""
+    return reduce(lambda marks, bits: _mixed(marks ^ bits), columns, np.zeros(1, np.uint64))
+
+
+def number_bits(numbers: np.ndarray) -> np.ndarray:
+    """Of the float32 nearest each number, with one pattern for NaN and one for 0."""
+    with np.errstate(over="ignore"):
+        return (np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + np.float32(0)).view(
+            np.uint32
+        )
+
+
+def text_bits(column: Column) -> np.ndarray:
+    return column.looked_up(lambda text: zlib.crc32((text or "").encode(errors="surrogatepass")), np.uint64)
+
+
+def column_bits(column: Column) -> np.ndarray:
+    """A missing value is 0 in every kind of column."""
+    if column.kind == "text":
+        return text_bits(column)
+    values = column.floats()
+    short = number_bits(values).view(np.float32).astype(np.float64)
+    # Whole numbers may be dates or IDs, of which every digit matters.
+    kept = np.where(values == np.floor(values), values + 0.0, short)
+    return np.where(np.isnan(values), np.uint64(0), kept.view(np.uint64) ^ np.uint64(1))
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser: every input bit reaches every output bit."""
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)

@@ -1,0 +1,44 @@
+"""What both pages are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from coverfit.promise.promise import Promise
+from coverfit.report.rendering import Picture
+
+Item = TypeVar("Item")
+
+MOST_DETAILED = 5  # shares with figures of their own
+_KINDS = {"upper": "Upper bound", "lower": "Lower bound", "both": "Interval"}
+
+
+@dataclass(frozen=True)
+class Banner:
+    tone: str  # "good", "bad" or "open"
+    headline: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    finding: str
+    picture: Picture | None = None
+    caption: str = ""
+    table: Sequence[Sequence[str]] = ()  # header first
+    fold: str = ""  # what to call the table, if it starts folded
+
+
+def title_of(promise: Promise, target: str | None) -> str:
+    return _KINDS[promise.side] + ("" if target is None else f" for {target}")
+
+
+def detailed(shares: Sequence[Item]) -> list[Item]:
+    """A few that span all the shares, since a page with figures for 99 of them would be of no use."""
+    places = np.linspace(0, len(shares) - 1, min(len(shares), MOST_DETAILED))
+    return [shares[round(place)] for place in places]

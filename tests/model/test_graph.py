@@ -1,0 +1,92 @@
+"""A graph is data, runs anywhere, and needs no library that trains."""
+
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pandas as pd
+import polars as pl
+import pytest
+from onnx import helper, numpy_helper
+
+import coverfit
+from coverfit.errors import ModelFileError
+from coverfit.model.file import read_state, write_state
+from coverfit.model.graph import Graph
+
+FORMATS = Path(__file__).parents[1] / "formats"
+ROW = {"sched_dep": "2013-06-01 18:30", "origin": "EWR", "distance": 719, "temp_prev_hour": None}
+
+
+def with_outside_tensor(graph):
+    tensor = graph.initializer[0]
+    onnx.external_data_helper.set_external_data(tensor, "weights.bin")
+    tensor.ClearField("raw_data")
+
+
+def with_outside_attribute(graph):
+    tensor = numpy_helper.from_array(np.zeros(2))
+    onnx.external_data_helper.set_external_data(tensor, "weights.bin")
+    graph.node[0].attribute.append(helper.make_attribute("value", tensor))
+
+
+@pytest.mark.parametrize(
+    ("alter", "message"),
+    [
+        (lambda graph: setattr(graph.node[0], "op_type", "Loop"), "the operator 'Loop'"),
+        (lambda graph: setattr(graph.node[0], "domain", "com.microsoft"), "the operator"),
+        (lambda graph: graph.node[0].attribute.append(helper.make_attribute("body", graph)), "'body'"),
+        (lambda graph: graph.node[0].input.append("absent"), "cannot run"),
+        (with_outside_tensor, "outside the file"),
+        (with_outside_attribute, "outside the file"),
+    ],
+)
+def test_a_file_whose_graph_is_more_than_data_is_refused(tmp_path, alter, message):
+    _, state = read_state(FORMATS / "2/linear.coverfit")
+    graph = state["model"]["predictor"]["graph"]
+    model = Graph(**graph).proto()
+    alter(model.graph)
+    graph["packed"] = np.frombuffer(zlib.compress(model.SerializeToString()), np.uint8)
+    write_state(tmp_path / "model", state)
+    with pytest.raises(ModelFileError, match=message):
+        coverfit.load(tmp_path / "model")
+
+
+def test_a_checkpoint_is_not_taken_for_a_model(tmp_path):
+    write_state(tmp_path / "model", {"fingerprint": "0"})
+    with pytest.raises(ModelFileError, match="does not hold a whole model"):
+        coverfit.load(tmp_path / "model")
+
+
+def test_a_dict_of_single_values_is_one_row():
+    model = coverfit.load(FORMATS / "2/default.coverfit")
+    assert model.predict(ROW).shape == (1, 2, 2)
+    for frame in (pl.DataFrame([ROW]), pd.DataFrame([ROW])):
+        assert np.array_equal(model.predict(ROW), model.predict(frame))
+
+
+def test_serving_imports_no_trainer_and_survives_a_fork():
+    script = f"""
+import multiprocessing, sys
+import coverfit
+for version in (1, 2):
+    model = coverfit.load({str(FORMATS)!r} + f"/{{version}}/default.coverfit")
+    model.predict({ROW})
+assert not {{"torch", "lightgbm", "polars"}} & set(sys.modules)
+
+import polars as pl
+frame = pl.DataFrame([{ROW}] * 3000).sort("origin")
+frame = pl.concat([frame, frame.with_columns(pl.col("origin").str.replace("EWR", "JFK"))], rechunk=False)
+expected = model.predict(frame)
+child = multiprocessing.get_context("fork").Process(
+    target=lambda: sys.exit(int((model.predict(frame) != expected).any())), daemon=True
+)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
