@@ -27,6 +27,7 @@ class Observed:
     weights: np.ndarray | None = None
     target: str | None = None  # the labels' name
     named: bool = True  # whether the columns came with names
+    censored: np.ndarray | None = None  # true where the real label is at least the given one
 
     @classmethod
     def of(cls, X: Any, y: Any, sample_weight: Any = None, fitted: Sequence[str] | None = None) -> Observed:
@@ -69,8 +70,10 @@ class Observed:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Observed:
-        weights = None if self.weights is None else self.weights[rows]
-        return replace(self, table=self.table[rows], labels=self.labels[rows], weights=weights)
+        weights, censored = (None if each is None else each[rows] for each in (self.weights, self.censored))
+        return replace(
+            self, table=self.table[rows], labels=self.labels[rows], weights=weights, censored=censored
+        )
 
     def rows(self, bounds: np.ndarray, groups: Groups) -> Rows:
         """These rows as the counting layer takes them."""

@@ -20,16 +20,24 @@ class Fold:
 
 
 def make_folds(sample: Sample, seed: int) -> list[Fold]:
-    """Random folds, or a forward chain when the rows have an order."""
+    """Random folds of whole subjects, or a forward chain when the rows have an order."""
     rows = np.arange(len(sample))
     if len(rows) == 1:
         return [Fold(rows, rows, kept=True)]
     if sample.times is not None and sample.times[0] != sample.times[-1]:
         return _forward_chain(sample.times)
-    count = min(FOLDS, len(rows))
-    places = np.random.default_rng(seed).permutation(rows)
-    fold_of = np.where(places < count * MOST_HELD, places % count, -1)
+    units = rows if sample.clusters is None or np.ptp(sample.clusters) == 0 else sample.clusters
+    places = shuffled_places(units, np.random.default_rng(seed))
+    size = int(places.max()) + 1
+    count = min(FOLDS, size)
+    fold_of = np.where(places < count * max(MOST_HELD * size / len(rows), 1), places % count, -1)
     return [Fold(rows[fold_of != fold], rows[fold_of == fold], kept=True) for fold in range(count)]
+
+
+def shuffled_places(units: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """For each row, the place from 0 of its unit (a subject, or the row itself) in a random order."""
+    distinct, codes = np.unique(units, return_inverse=True)
+    return random.permutation(len(distinct))[codes]
 
 
 def held_rows(folds: list[Fold]) -> np.ndarray:

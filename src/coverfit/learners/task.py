@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,13 +31,14 @@ class Sample:
     groups: np.ndarray  # (rows, `by` columns) int64 codes from 0
     weights: np.ndarray | None = None  # (rows,) positive, with mean 1
     times: np.ndarray | None = None  # (rows,) ascending; rows of equal time must stay together
+    clusters: np.ndarray | None = None  # (rows,) codes; the rows of one subject must stay together
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Sample:
-        weights, times = (None if values is None else values[rows] for values in (self.weights, self.times))
-        return Sample(self.features[rows], self.labels[rows], self.groups[rows], weights, times)
+        parts: Any = (None if values is None else values[rows] for values in vars(self).values())
+        return Sample(*parts)
 
     def with_numbers(self, *columns: np.ndarray) -> Sample:
         return replace(self, features=self.features.with_numbers(*columns))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import InfeasibleError
-from coverfit.learners.folds import latest_rows
+from coverfit.learners.folds import latest_rows, shuffled_places
 from coverfit.learners.task import Sample, Task, seeded
 from coverfit.nn.alternation import alternate
 from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
@@ -74,6 +74,11 @@ def _split(rows: Batch, sample: Sample, task: Task) -> tuple[Batch, Batch]:
     held = min(int(STOPPING_SHARE * len(sample)), MOST_STOPPING_ROWS)
     if task.promise.holds_on == "training" or held < FEWEST_STOPPING_ROWS:
         return rows, rows
+    if sample.times is None and sample.clusters is not None:
+        stops = latest_rows(shuffled_places(sample.clusters, np.random.default_rng(task.seed)), held)
+        return (
+            (rows, rows) if stops.all() else (rows.take(torch.tensor(~stops)), rows.take(torch.tensor(stops)))
+        )
     if sample.times is None:
         order = torch.randperm(len(sample))
         return rows.take(order[held:]), rows.take(order[:held])
