@@ -17,7 +17,8 @@ from coverfit.model.encoding import UTC_YEAR, FittedColumn
 from coverfit.model.groups import MISSING_GROUP
 from coverfit.model.model import Model
 from coverfit.model.table import Column
-from coverfit.model.tracing import EXAMPLE_ROWS, Tape
+from coverfit.model.traced_encoding import traced_codes, traced_features
+from coverfit.model.tracing import Tape
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.certificate import Certificate, sentence
 
@@ -38,17 +39,7 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
         column.name: tape.input(column.name, object if column.kind == "text" else np.float64)
         for column in read or model.encoder.fitted[:1]
     }
-    first = next(iter(inputs.values()))
-    nothing = _codes(first, {"": 0} if first.example.dtype == object else {0.0: 0}, 0)[:, None][:, :0]
-    numbers = [part for column in read if column.parts for part in column.parts_of(inputs[column.name])]
-    categories = [_codes(inputs[column.name], column.code_of, 0) for column in model.encoder.categorical]
-    raw = tape.inline(
-        model.predictor.graph.proto(),
-        {
-            "numbers": np.column_stack(numbers or [nothing]).astype(np.float64),
-            "categories": np.column_stack(categories or [nothing]).astype(np.int32),
-        },
-    )
+    raw = tape.inline(model.predictor.graph.proto(), traced_features(model.encoder, inputs))
     groups = [
         _group_codes(inputs[name], model.encoder.column(name), code_of)
         for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
@@ -88,7 +79,7 @@ def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
 
 def _group_codes(given: Any, column: FittedColumn, code_of: Mapping[str | None, int]) -> Any:
     if column.kind == "text":
-        return _codes(given, code_of, -1)
+        return traced_codes(given, code_of, -1)
     names = [name for name in code_of if name and name != MISSING_GROUP]
     values = (
         Column.of_text(column.name, names)
@@ -97,22 +88,9 @@ def _group_codes(given: Any, column: FittedColumn, code_of: Mapping[str | None, 
     )
     if column.kind == "date":
         given = np.rint(given * 1e6)
-    codes = _codes(
+    codes = traced_codes(
         given,
         {value: code_of[name] for value, name in zip(values.tolist(), names, strict=True)} or {0.0: -1},
         -1,
     )
     return np.where(np.isnan(given), code_of[None], codes)
-
-
-def _codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
-    keys = [key for key in code_of if key is not None]
-    return given.tape.node(
-        "LabelEncoder",
-        [given],
-        np.zeros(EXAMPLE_ROWS, np.int64),
-        domain="ai.onnx.ml",
-        keys_tensor=np.array(keys, given.example.dtype),
-        values_tensor=np.array([code_of[key] for key in keys], np.int64),
-        default_tensor=np.array([unknown], np.int64),
-    )

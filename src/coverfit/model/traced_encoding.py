@@ -1,0 +1,38 @@
+"""An encoder as ONNX nodes, from one input for each column to the inputs of a learner's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from coverfit.model.encoding import Encoder
+from coverfit.model.tracing import EXAMPLE_ROWS
+
+
+def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """`Encoder.transform` on traced columns: at least one, and all that give features."""
+    first = next(iter(inputs.values()))
+    nothing = traced_codes(first, {"": 0} if first.example.dtype == object else {0.0: 0}, 0)[:, None][:, :0]
+    numbers = [
+        part for column in encoder.fitted if column.parts for part in column.parts_of(inputs[column.name])
+    ]
+    categories = [traced_codes(inputs[column.name], column.code_of, 0) for column in encoder.categorical]
+    return {
+        "numbers": np.column_stack(numbers or [nothing]).astype(np.float64),
+        "categories": np.column_stack(categories or [nothing]).astype(np.int32),
+    }
+
+
+def traced_codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
+    keys = [key for key in code_of if key is not None]
+    return given.tape.node(
+        "LabelEncoder",
+        [given],
+        np.zeros(EXAMPLE_ROWS, np.int64),
+        domain="ai.onnx.ml",
+        keys_tensor=np.array(keys, given.example.dtype),
+        values_tensor=np.array([code_of[key] for key in keys], np.int64),
+        default_tensor=np.array([unknown], np.int64),
+    )
