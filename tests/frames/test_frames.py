@@ -11,7 +11,7 @@ import scipy.sparse
 from sklearn.exceptions import DataConversionWarning
 
 from coverfit.errors import CoverfitError, CoverfitWarning
-from coverfit.frames.observed import as_labels
+from coverfit.frames.observed import Observed, as_labels
 from coverfit.frames.tables import as_table, has_names
 
 NOON = dt.datetime(2024, 1, 31, 12)
@@ -161,3 +161,23 @@ def test_no_frame_library_is_imported():
         "as_table([[1, 'a']]); sys.exit('pandas' in sys.modules or 'polars' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_censored_flags_follow_their_rows():
+    X, y = {"a": [1, 2, 3]}, [4, 5, 6]
+    flagged = Observed.of(X, y, [1, 0, 1], censored=[0, 1, 1])
+    assert flagged.censored.tolist() == [False, True]
+    assert flagged[:1].censored is None
+    plain = Observed.of_batch((X, y, [1, 1, 1], [False] * 3))
+    assert plain.censored is None
+    assert Observed.joined([plain, flagged]).censored.tolist() == [False] * 4 + [True]
+    for flags in ([0, 2, 1], [True, None, False], [True], ["sold out", "", ""]):
+        with pytest.raises(CoverfitError, match="censored flag"):
+            Observed.of(X, y, censored=flags)
+
+
+def test_only_optional_columns_may_be_absent():
+    assert as_table({"a": [1]}, ["id", "a"], optional=["id"]).names == ["a"]
+    assert as_table({"a": [1], "id": [2]}, ["id", "a"], optional=["id"]).names == ["id", "a"]
+    with pytest.raises(CoverfitError, match="no column 'a'"):
+        as_table({"id": [1]}, ["id", "a"], optional=["id"])

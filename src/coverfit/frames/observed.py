@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,9 +30,17 @@ class Observed:
     censored: np.ndarray | None = None  # true where the real label is at least the given one
 
     @classmethod
-    def of(cls, X: Any, y: Any, sample_weight: Any = None, fitted: Sequence[str] | None = None) -> Observed:
-        """Rows of weight 0 are left out."""
-        observed = cls.of_batch((X, y, sample_weight), fitted)
+    def of(
+        cls,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        fitted: Sequence[str] | None = None,
+        censored: Any = None,
+        optional: Collection[str] = (),
+    ) -> Observed:
+        """Rows of weight 0 are left out. `fitted` and `optional` are as for `as_table`."""
+        observed = cls.of_batch((X, y, sample_weight, censored), fitted, optional)
         if not len(observed):
             raise CoverfitError(
                 f"{setting('sample_weight')} must not be zero for all rows. Correct the weights."
@@ -40,30 +48,39 @@ class Observed:
         return observed
 
     @classmethod
-    def of_argument(cls, name: str, value: Any, fitted: Sequence[str] | None = None) -> Observed | None:
-        """From a parameter that is None, `(X, y)` or `(X, y, sample_weight)`."""
-        return None if value is None else cls.of(*_unpacked(name, value), fitted)
+    def of_argument(
+        cls, name: str, value: Any, fitted: Sequence[str] | None = None, optional: Collection[str] = ()
+    ) -> Observed | None:
+        """From a parameter that is None or a batch."""
+        if value is None:
+            return None
+        X, y, sample_weight, censored = _unpacked(name, value)
+        return cls.of(X, y, sample_weight, fitted, censored, optional)
 
     @classmethod
-    def of_batch(cls, batch: Any, fitted: Sequence[str] | None = None) -> Observed:
-        """From `(X, y)` or `(X, y, sample_weight)`. It is empty if every weight is 0."""
-        X, y, sample_weight = _unpacked("A batch", batch)
-        table, target = as_table(X, fitted), getattr(y, "name", None)
+    def of_batch(
+        cls, batch: Any, fitted: Sequence[str] | None = None, optional: Collection[str] = ()
+    ) -> Observed:
+        """From `(X, y)`, which `sample_weight` and `censored` may follow. Empty if all weights are 0."""
+        X, y, sample_weight, censored = _unpacked("A batch", batch)
+        table, target = as_table(X, fitted, optional), getattr(y, "name", None)
         labels = as_labels(y, X, len(table))
         weights = None if sample_weight is None else as_labels(sample_weight, X, len(table), "weight")
-        observed = cls(
-            table, labels, weights, target if isinstance(target, str) and target else None, has_names(X)
-        )
+        target = target if isinstance(target, str) and target else None
+        mask = None if censored is None else _as_mask(censored, X, len(table))
+        observed = cls(table, labels, weights, target, has_names(X), _if_any(mask))
         return observed if weights is None or weights.all() else observed[np.flatnonzero(weights)]
 
     @classmethod
     def joined(cls, parts: Sequence[Observed]) -> Observed:
         weights = [part.weights for part in parts if part.weights is not None]
+        masks = [np.zeros(len(part), bool) if part.censored is None else part.censored for part in parts]
         return replace(
             parts[0],
             table=Table.joined([part.table for part in parts]),
             labels=np.concatenate([part.labels for part in parts]),
             weights=np.concatenate(weights) if weights else None,
+            censored=_if_any(np.concatenate(masks)),
         )
 
     def __len__(self) -> int:
@@ -72,7 +89,11 @@ class Observed:
     def __getitem__(self, rows: np.ndarray | slice) -> Observed:
         weights, censored = (None if each is None else each[rows] for each in (self.weights, self.censored))
         return replace(
-            self, table=self.table[rows], labels=self.labels[rows], weights=weights, censored=censored
+            self,
+            table=self.table[rows],
+            labels=self.labels[rows],
+            weights=weights,
+            censored=_if_any(censored),
         )
 
     def rows(self, bounds: np.ndarray, groups: Groups) -> Rows:
@@ -84,13 +105,7 @@ def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:
     """One finite float64 for each of the `rows` of `X`, whose pandas index is compared with that of `y`."""
     if y is None:
         raise CoverfitError("BoundRegressor requires y to be passed, but the target y is None.")
-    column = _one_column(y, what)
-    if len(column) != rows:
-        raise CoverfitError(
-            f"X has {rows:,} rows but there are {len(column):,} {what}s. Give one {what} for each row."
-        )
-    if is_from("pandas", X, "DataFrame") and is_from("pandas", y, "Series", "DataFrame"):
-        _check_indexes(X.index, y.index, what)
+    column = _aligned(y, X, rows, what)
     if column.kind in ("date", "time", "duration"):
         raise CoverfitError(
             f"The {what}s are {KIND_WORDS[column.kind]}. Convert them to numbers, such as minutes."
@@ -103,6 +118,32 @@ def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:
         if unusable.any():
             raise BadRowsError(what, problem, int(unusable.argmax()), int(unusable.sum()), rows)
     return values
+
+
+def _as_mask(censored: Any, X: Any, rows: int) -> np.ndarray:
+    column = _aligned(censored, X, rows, "censored flag")
+    flags = column.as_kind("boolean").floats()
+    if (unusable := ~np.isin(flags, (0, 1))).any():
+        raise BadRowsError(
+            "censored flag", "missing or non-Boolean", int(unusable.argmax()), int(unusable.sum()), rows
+        )
+    return flags == 1
+
+
+def _if_any(mask: np.ndarray | None) -> np.ndarray | None:
+    return mask if mask is not None and mask.any() else None
+
+
+def _aligned(y: Any, X: Any, rows: int, what: str) -> Column:
+    """One column with a value for each row of `X`."""
+    column = _one_column(y, what)
+    if len(column) != rows:
+        raise CoverfitError(
+            f"X has {rows:,} rows but there are {len(column):,} {what}s. Give one {what} for each row."
+        )
+    if is_from("pandas", X, "DataFrame") and is_from("pandas", y, "Series", "DataFrame"):
+        _check_indexes(X.index, y.index, what)
+    return column
 
 
 def _one_column(y: Any, what: str) -> Column:
@@ -136,7 +177,9 @@ def _check_indexes(rows: Any, labels: Any, what: str) -> None:
         )
 
 
-def _unpacked(name: str, rows: Any) -> tuple[Any, Any, Any]:
-    if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
-        raise CoverfitError(f"{name} must be (X, y), or (X, y, sample_weight).")
-    return rows[0], rows[1], rows[2] if len(rows) == 3 else None
+def _unpacked(name: str, rows: Any) -> tuple[Any, ...]:
+    if not isinstance(rows, tuple | list) or len(rows) not in (2, 3, 4):
+        raise CoverfitError(
+            f"{name} must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, censored)."
+        )
+    return (*rows, None, None)[:4]

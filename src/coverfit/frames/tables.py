@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,10 +22,11 @@ def has_names(X: Any) -> bool:
     return isinstance(X, Mapping) or is_from("polars", X, "DataFrame", "LazyFrame") or _is_records(X)
 
 
-def as_table(X: Any, fitted: Sequence[str] | None = None) -> Table:
+def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[str] = ()) -> Table:
     """`X` with at least one row and column. Unnamed columns are x0, x1, and so on.
 
     With the `fitted` names, only those columns are read: by name, or by position if either side has no names.
+    Those that are `optional` are left out if `X` has names and lacks them.
     """
     refuse_sparse(X, "X")  # first, since one sparse format is also a dict
     source, given = _columns_of(X)
@@ -50,6 +51,7 @@ def as_table(X: Any, fitted: Sequence[str] | None = None) -> Table:
             )
         given = dict(zip(fitted, given.values(), strict=True))
     else:
+        fitted = [name for name in fitted if name in given or name not in optional]
         require_columns(list(given), fitted)
     return Table.of(
         [as_column(name, given[name]) for name in fitted or given], Given(source, list(given), shape[0])
