@@ -23,16 +23,19 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from coverfit.errors import CoverfitError
-from coverfit.frames.native import MadeUpRows, as_given
+from coverfit.frames.native import MadeUpColumn, MadeUpRows, as_given
+from coverfit.frames.native import _objects as as_objects
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Encoder, Features
 from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.table import Table
+from coverfit.model.table import Column, Table
 from coverfit.records import as_plain, from_plain
+from coverfit.wording import setting
 
 MOST_FLAGS = 50  # a text column with more values goes to a regressor as its codes
+ORDER_ROWS = 100
 # Parameters by which regressors point at columns.
 _POINTING = re.compile(r"(cat|categorical|text)_features?$|monoton|interaction_c")
 
@@ -128,6 +131,10 @@ class OwnRegressor:
         return None
 
     def _input(self, table: Table, features: Features) -> Any:
+        if self.scaler is None and table.source is None:  # rows that an explanation has made up
+            return self.samples.in_library(
+                {name: _python_values(table.column(name)) for name in self.columns}
+            )
         if self.scaler is None:
             return as_given(table, self.columns, self.samples)
         categories = [
@@ -156,6 +163,7 @@ def fit_regressor(
             regressor=copy.deepcopy(regressor),
             columns=tuple(known if set() < set(known) <= set(columns) else columns),
         )
+        _check_order(own, observed.table, task)
         return own, own(observed.table, sample.features)
     task.progress("Fitting your regressor", 0)
     try:
@@ -167,6 +175,7 @@ def fit_regressor(
         own = replace(own, scaler=Scaler.standard(sample.features.numbers)).fitted_on(
             observed, sample.features, task.seed
         )
+    _check_order(own, observed.table, task)
     if task.promise.holds_on == "training":
         return own, own(observed.table, sample.features)
     folds = [fold for fold in make_folds(sample, task.seed) if len(fold.held)]
@@ -178,6 +187,36 @@ def fit_regressor(
         predictions.append(member(observed.table[fold.held], sample.features[fold.held]))
         task.progress("Fitting your regressor", done / len(folds))
     return own, in_row_order(folds, predictions)
+
+
+def _check_order(own: OwnRegressor, table: Table, task: Task) -> None:
+    """Refuse a regressor that moves against `monotone`, on some rows, over a column's typical values."""
+    columns = [column for column in own.encoder.fitted for _ in column.parts]
+    rows = np.arange(len(table))[:: len(table) // ORDER_ROWS + 1]
+    for column, direction in zip(columns, task.monotone, strict=False):
+        if not direction or column.name not in own.columns:
+            continue
+        typical = column.typical_column()
+        values = np.unique(typical.values[np.isfinite(typical.values)])
+        swept = replace(typical, values=np.tile(values, len(rows)))
+        sweep = Table.of(list((table[rows.repeat(len(values))].columns | {column.name: swept}).values()))
+        predictions = own(sweep, own.encoder.transform(sweep)).reshape(len(rows), -1)
+        noise = 8 * np.finfo(predictions.dtype).eps * np.abs(predictions).max()
+        if (direction * np.diff(predictions) < -noise).any():
+            raise CoverfitError(
+                f"Your {_name(own.regressor)} moves against {setting('monotone')} along {column.name!r}, so "
+                "a bound built on it would too. Give it the same constraint, or use a built-in learner."
+            )
+
+
+def _python_values(column: Column) -> list[Any]:
+    if column.kind == "text":
+        return column.texts()
+    known = ~column.missing
+    plain = column.values[known].view(np.int64) if column.kind == "date" else column.values[known]
+    values = np.full(len(column), None if column.kind in ("date", "time", "duration") else np.nan, object)
+    values[known] = as_objects(MadeUpColumn(column.name, column.kind, plain.tolist(), column.zone))
+    return values.tolist()
 
 
 def _fresh(regressor: Any) -> Any:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from coverfit.learners.linear import fit_linear
+from coverfit.learners.monotone import imitate, with_signs
 from coverfit.learners.own_module import OwnModule, fit_module
 from coverfit.learners.plain_network import fit_plain_network
 from coverfit.learners.stack import fit_stack
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import fit_trees
 from coverfit.model.formulas.forest import zeros
-from coverfit.model.formulas.predictions import Stack, passing_on, traced
+from coverfit.model.formulas.predictions import Linear, Stack, passing_on, traced
 from coverfit.model.graph import Formula, Graph
 
 LEARNERS = ("auto", "network", "trees", "linear")
@@ -36,9 +37,17 @@ def learn(
         ), None
     if isinstance(learner, torch.nn.Module):
         return passing_on(task.scale, sample.features, task.promise.shape), fit_module(sample, task, learner)
-    formula = _fit(learner, sample, task, None if base is None else task.scale.guess(base))
-    set_aside = isinstance(formula, Stack) and formula.join is not None and not formula.join.uses_base
-    return traced(formula, task.scale, sample.features, with_base=base is not None and not set_aside), None
+    base = None if base is None else task.scale.guess(base)
+    formula = _fit(learner, sample, task, base)
+    if isinstance(formula, Stack) and formula.join is not None and not formula.join.uses_base:
+        base = None
+    if task.monotone:
+        formula = (
+            with_signs(formula, sample, task)
+            if isinstance(formula, Linear)
+            else imitate(formula, sample, task, base)
+        )
+    return traced(formula, task.scale, sample.features, with_base=base is not None), None
 
 
 def _fit(learner: str, sample: Sample, task: Task, base: np.ndarray | None) -> Formula:

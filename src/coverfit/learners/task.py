@@ -54,6 +54,7 @@ class Task:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     progress: Progress = lambda stage, done: None
     solver: str = "auto"
+    monotone: tuple[int, ...] = ()  # for each number feature 1 or -1, or 0 if it is free; empty if all are
 
 
 def scaled_loss(

@@ -6,16 +6,23 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.model import dates
 from coverfit.model.table import KIND_WORDS, Column, Table, require_columns
+from coverfit.model.wild_values import are_wild
+from coverfit.model.words import frequent_words, spellings, word_counts
+from coverfit.wording import in_full
 
 MOST_COLUMNS = 20_000
 MOST_CATEGORIES = 1_000  # per column; the less frequent values share code 0
 FEWEST_ROWS = 3  # a value seen less often teaches little, and storing it would copy a training row
+FREE_TEXT = 0.2  # with this share of rare values, a text column is also read word by word
+TYPICAL_VALUES = 64  # kept for each column; a wide table keeps an eighth of them
+WIDE = 500
 # Each calendar feature, with the number of days after which it repeats.
 CYCLES = {"hour": 1, "weekday": 7, "day of month": 31, "day of year": 366}
 # Over fewer turns, the rows before the tuning and calibration rows see a cycle only as a trend.
@@ -52,14 +59,18 @@ class FittedColumn:
 
     name: str
     kind: str  # a key of `KIND_WORDS`
-    parts: tuple[str, ...] = ()  # the number features that it gives; "" is the value itself
+    parts: tuple[str, ...] = ()  # the number features that it gives: "" is the value itself; text gives words
     extremes: tuple[float, ...] = ()  # the finite values that stand in for -inf and inf
     zone: str | None = None  # the time zone whose calendar is used
     values: tuple[str | None, ...] | None = None  # the categories of codes 1, 2, ...; None if not a category
     rare_share: float = 0.0  # of the fitted rows, those with code 0
     offset: int | str | None = None  # for dates that had offsets: that of their clock, or OWN_OFFSET
+    margins: tuple[float, ...] = ()  # how far beyond the extremes a number may lie by chance
+    typical: tuple[float | str | None, ...] = ()  # each stands for an equal share of the rows
 
     def numbers(self, given: Column) -> list[np.ndarray]:
+        if self.kind == "text":
+            return list(word_counts(given, self.word_positions, len(self.parts)).T)
         if self.kind != "date":
             return self.parts_of(given.as_kind(self.kind).floats())
         column = self.dates(given)
@@ -83,6 +94,22 @@ class FittedColumn:
     def code_of(self) -> dict[str | None, int]:
         codes = {value: code for code, value in enumerate(self.values or (), start=1)}
         return {"": codes.get(None, 0), **codes}
+
+    @cached_property
+    def word_positions(self) -> dict[str, int]:
+        return spellings(self.parts)
+
+    def typical_column(self) -> Column:
+        typical: Any = self.typical or [None]
+        if self.kind == "text":
+            return Column.of_text(self.name, typical)
+        values = np.array(typical, np.float64)
+        return Column(
+            self.name,
+            self.kind,
+            values.astype("datetime64[us]") if self.kind == "date" else values,
+            zone=self.zone,
+        )
 
     def codes(self, given: Column) -> np.ndarray:
         return given.looked_up(lambda text: self.code_of.get(text, 0), np.int32)
@@ -115,12 +142,12 @@ class Encoder:
     def fit(cls, table: Table, time: str | None = None) -> Encoder:
         """`time` names the column that orders the rows. Dates then give cycles only, never a trend."""
         check_width(len(table.names))
-        return cls(
-            tuple(
-                _fit_time(column) if column.name == time else _fit_column(column, trend=time is None)
-                for column in table.columns.values()
-            )
-        )
+        size = TYPICAL_VALUES if len(table.names) <= WIDE else TYPICAL_VALUES // 8
+        fitted = []
+        for column in table.columns.values():
+            found = _fit_time(column) if column.name == time else _fit_column(column, trend=time is None)
+            fitted.append(replace(found, typical=_typical(found, column, size)))
+        return cls(tuple(fitted))
 
     def with_offsets(self, offsets: Mapping[str, int | str | None]) -> Encoder:
         """Told which clock a file's dates were put on, the encoder can put zoned dates on it too."""
@@ -176,6 +203,21 @@ class Encoder:
                 found[column.name] = int(rows)
         return found
 
+    def outside(self, table: Table) -> dict[str, tuple[int, str]]:
+        """For each column with numbers clearly beyond the fitted ones: those rows, and what they have."""
+        found = {}
+        for column in self.fitted:
+            if column.margins and column.parts:
+                (low, high), (below, above) = column.extremes, column.margins
+                values = table.column(column.name).as_kind("number").floats()
+                if rows := np.count_nonzero((values < low - below) | (values > high + above)):
+                    fitted = f"{in_full(float(f'{low:.6g}'))} to {in_full(float(f'{high:.6g}'))}"
+                    found[column.name] = (
+                        int(rows),
+                        f"a value of {column.name!r} outside the fitted range, {fitted}",
+                    )
+        return found
+
     def times(self, table: Table, name: str) -> Column:
         """The time column, if it is of the kind that it had in fitting."""
         fitted, given = self.column(name), table.column(name)
@@ -216,12 +258,25 @@ def _fit_column(column: Column, trend: bool) -> FittedColumn:
     if column.kind == "date":
         return _fit_date(column, trend)
     if column.kind == "number":
-        values = column.floats()
-        finite = values[np.isfinite(values)]
-        extremes = (float(finite.min()), float(finite.max())) if len(finite) else (-1.0, 1.0)
-        return FittedColumn(column.name, "number", ("",), extremes)
+        return _fit_number(column)
     part = {"boolean": "", "time": "hour", "duration": "seconds"}[column.kind]
     return FittedColumn(column.name, column.kind, (part,))
+
+
+def _fit_number(column: Column) -> FittedColumn:
+    values = column.floats()
+    values = np.sort(values[np.isfinite(values)])
+    if not len(values):
+        return FittedColumn(column.name, "number", ("",), (-1.0, 1.0))
+    ordinary = values[~are_wild(values)]
+    low, high, depth = float(values[0]), float(values[-1]), min(10, len(ordinary) - 1)
+    # Even in an exponential tail, hardly a new row passes the extreme by twice the span of the last ten.
+    slack = 0.02 * (float(ordinary[-1]) - float(ordinary[0]))
+    margins = (
+        2 * (float(ordinary[depth]) - float(ordinary[0])) + slack,
+        2 * (float(ordinary[-1]) - float(ordinary[-1 - depth])) + slack,
+    )
+    return FittedColumn(column.name, "number", ("",), (low, high), margins=margins)
 
 
 def _fit_date(column: Column, trend: bool) -> FittedColumn:
@@ -241,7 +296,30 @@ def _fit_text(column: Column) -> FittedColumn:
     kept = sorted(frequent, key=lambda value: (-counts[value], value or ""))[:MOST_CATEGORIES]
     values = tuple(sorted(kept, key=lambda value: (value is None, value)))
     rare_share = 1 - sum(counts[value] for value in kept) / len(column)
-    return FittedColumn(column.name, "text", values=values, rare_share=rare_share)
+    words = tuple(frequent_words(counts)) if rare_share >= FREE_TEXT else ()
+    return FittedColumn(column.name, "text", words, values=values, rare_share=rare_share)
+
+
+def _typical(fitted: FittedColumn, column: Column, size: int) -> tuple[float | str | None, ...]:
+    """Values at evenly spaced ranks. Text gives only the values and words that the encoder stores anyway."""
+    places = (np.arange(size) + 0.5) / size
+    if fitted.kind != "text":
+        values = np.sort(column.as_kind(fitted.kind).floats()[:: len(column) // 100_000 + 1])
+        values = values[~are_wild(values)].clip(*fitted.extremes or (-np.inf, np.inf))
+        return tuple(
+            None if math.isnan(value) else value
+            for value in values[(places * len(values)).astype(int)].tolist()
+        )
+    if fitted.parts:
+        shares = np.mean(fitted.numbers(column[:: len(column) // 10_000 + 1]), 1)
+        held = np.random.default_rng(0).permuted(places < shares[:, None], axis=1)
+        return tuple(" ".join(np.array(fitted.parts)[words]) for words in held.T)
+    counts = np.bincount(fitted.codes(column))[1:].cumsum()
+    return (
+        tuple(fitted.values[code] for code in np.searchsorted(counts, places * counts[-1]))
+        if fitted.values
+        else ("",)
+    )
 
 
 def _zone_words(zone: str | None) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.model.encoding import Encoder
-from coverfit.model.tracing import EXAMPLE_ROWS
+from coverfit.model.encoding import Encoder, FittedColumn
+from coverfit.model.tracing import entries
+from coverfit.model.words import SEPARATORS
 
 
 def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -16,7 +17,7 @@ def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, An
     first = next(iter(inputs.values()))
     nothing = traced_codes(first, {"": 0} if first.example.dtype == object else {0.0: 0}, 0)[:, None][:, :0]
     numbers = [
-        part for column in encoder.fitted if column.parts for part in column.parts_of(inputs[column.name])
+        part for column in encoder.fitted if column.parts for part in _parts(column, inputs[column.name])
     ]
     categories = [traced_codes(inputs[column.name], column.code_of, 0) for column in encoder.categorical]
     return {
@@ -25,12 +26,22 @@ def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, An
     }
 
 
+def _parts(column: FittedColumn, given: Any) -> list[Any]:
+    if column.kind != "text":
+        return column.parts_of(given)
+    for separator in SEPARATORS:  # each adds an axis, which is padded with ""
+        given = given.tape.node("StringSplit", [given], given.example[..., None], delimiter=separator)
+        given.tape.graph.node[-1].output.append(f"{given.name}/sizes")
+    size = len(column.parts)
+    return [entries(np.eye(size + 1, size), traced_codes(given, column.word_positions, size)).sum(2).sum(1)]
+
+
 def traced_codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
     keys = [key for key in code_of if key is not None]
     return given.tape.node(
         "LabelEncoder",
         [given],
-        np.zeros(EXAMPLE_ROWS, np.int64),
+        np.zeros(given.shape, np.int64),
         domain="ai.onnx.ml",
         keys_tensor=np.array(keys, given.example.dtype),
         values_tensor=np.array([code_of[key] for key in keys], np.int64),

@@ -135,6 +135,18 @@ class Trees:
 
 
 @dataclass(frozen=True)
+class Imitation:
+    """A forest for each end and share."""
+
+    forests: Sequence[Forest]
+    shape: tuple[int, int]
+
+    def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
+        features = features if base is None else features.with_numbers(base)
+        return np.column_stack([forest(features) for forest in self.forests]).reshape(-1, *self.shape)
+
+
+@dataclass(frozen=True)
 class Linear:
     scaler: Scaler
     slopes: np.ndarray  # (number columns + flagged, ends, shares)

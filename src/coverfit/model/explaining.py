@@ -1,0 +1,149 @@
+"""Why a bound is what it is: Shapley values, by sampling permutations (Štrumbelj and Kononenko 2014).
+
+A walk starts at a reference row and takes over the explained row's values, one column at a time. Each column
+is credited with the change that it makes. Every walk is also made in reverse order, which is exact for
+interactions of two columns. Reference rows are made up from each column's typical values, since a model holds
+no training row. All rows take the same walks, so an explanation does not depend on the rest of its batch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coverfit.errors import CoverfitError
+from coverfit.model.encoding import FittedColumn
+from coverfit.model.model import CELLS_AT_ONCE, Model
+from coverfit.model.table import Column, Table
+from coverfit.promise.bounds import finish
+from coverfit.promise.promise import NO_LIMITS
+
+PREDICTIONS = 270  # for each explained row, unless a single pair of walks takes more
+MOST_REFERENCES = 64
+IMPORTANCE_ROWS = 64
+IMPORTANCE_CELLS = 20_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """`base + contributions.sum(axis=1)` is each row's bound before rounding and limits.
+
+    Intervals and lists of shares add the same last axes to both as they do to `predict`.
+    """
+
+    base: np.ndarray  # the mean bound of the reference rows; a single number for a single bound
+    contributions: np.ndarray  # (rows, columns) in the label's units
+    columns: tuple[str, ...]
+
+
+def explain(model: Model, table: Table) -> Explanation:
+    base, contributions = _shapley_values(model, table)
+    shaped = model.as_asked(contributions.reshape(-1, *base.shape))
+    return Explanation(
+        model.as_asked(base[None])[0],
+        shaped.reshape(*contributions.shape[:2], *shaped.shape[1:]),
+        model.encoder.columns,
+    )
+
+
+def importances(model: Model) -> np.ndarray:
+    """Each column's mean absolute contribution over made-up rows, as a share of all columns' total."""
+    rows = int(np.clip(IMPORTANCE_CELLS / (2 * len(model.encoder.columns) ** 2), 2, IMPORTANCE_ROWS))
+    sizes = np.abs(_shapley_values(model, _made_up(model, rows, seed=1))[1]).mean((0, 2, 3))
+    return sizes / (sizes.sum() or 1.0)
+
+
+def line_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """A linear model's slopes, with the columns last, and its intercept.
+
+    Text, dates and `by` columns have no single slope. They get NaN; the intercept holds their mean effect.
+    """
+    fitted, typical = model.encoder.fitted, _made_up(model, MOST_REFERENCES, seed=0)
+    sloped = [
+        position
+        for position, column in enumerate(fitted)
+        if column.kind not in ("text", "date", "empty") and column.name not in model.groups.by
+    ]
+    # Rows 0 and 1 hold each column's lowest and highest typical value, and the other rows its lowest.
+    columns, lows, steps = list(typical.columns.values()), np.zeros(len(fitted)), np.ones(len(fitted))
+    for position in sloped:
+        known = columns[position].values[np.isfinite(columns[position].values)]
+        if len(known):
+            lows[position], steps[position] = known.min(), np.ptp(known) or 1.0
+        values = lows[position] + steps[position] * (np.arange(MOST_REFERENCES) == 1)
+        columns[position] = replace(columns[position], values=values)
+
+    def bounds(rows: np.ndarray, raised: np.ndarray) -> np.ndarray:
+        picks = dict.fromkeys(range(len(fitted)), rows) | {each: 1 * (raised == each) for each in sloped}
+        return model.unfinished(Table.of([columns[position][chosen] for position, chosen in picks.items()]))
+
+    lowest = bounds(np.arange(MOST_REFERENCES), np.full(MOST_REFERENCES, -1))
+    slopes = np.full((len(fitted), *lowest.shape[1:]), np.nan)
+    for some in _pieces(np.array(sloped, int), len(fitted)):
+        slopes[some] = (bounds(np.zeros_like(some), some) - lowest[0]) / steps[some, None, None]
+    intercept = lowest.mean(0) - np.tensordot(lows[sloped], slopes[sloped], 1)
+    return np.moveaxis(model.as_asked(slopes), 0, -1), model.as_asked(intercept[None])[0]
+
+
+def _shapley_values(model: Model, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The base `(ends, shares)`, and the contributions `(rows, columns, ends, shares)`."""
+    fitted = [column for column in model.encoder.fitted if column.name in table.columns]
+    width, random = len(fitted), np.random.default_rng(0)
+    count = int(np.clip(PREDICTIONS // max(2 * (width - 1), 1), 1, MOST_REFERENCES))
+    references = _made_up(model, count, seed=0)
+    # In each column the reference rows come first, and then the explained ones.
+    stacked = [_stacked(each, references.column(each.name), table.column(each.name)) for each in fitted]
+    starts, ends = _bounds(model, Table.of([column[:count] for column in stacked])), _bounds(model, table)
+
+    contributions = np.zeros((len(table), width, *starts.shape[1:]))
+    for reference, start in enumerate(starts):
+        forward = random.permutation(width)
+        turns = np.stack([forward, width - 1 - forward])  # (walks, columns): when each column is taken over
+        for rows in _pieces(np.arange(len(table)), 2 * width * width):
+            path = np.empty((len(rows), 2, width + 1, *start.shape))
+            path[:, :, 0], path[:, :, -1] = start, ends[rows, None]
+            for steps in _pieces(np.arange(1, width), 2 * width * len(rows)):
+                mixed = [
+                    column[np.where(turn[:, None] < steps, count + rows[:, None, None], reference).ravel()]
+                    for column, turn in zip(stacked, turns.T, strict=True)
+                ]
+                path[:, :, steps] = _bounds(model, Table.of(mixed)).reshape(len(rows), 2, -1, *start.shape)
+            contributions[rows] += np.diff(path, axis=2)[:, [[0], [1]], turns].mean(1) / count
+
+    every_column = np.zeros((len(table), len(model.encoder.columns), *starts.shape[1:]))
+    every_column[:, [name in table.columns for name in model.encoder.columns]] = contributions
+    return starts.mean(0), every_column
+
+
+def _bounds(model: Model, table: Table) -> np.ndarray:
+    plain = replace(model.promise, round_to=None, limits=NO_LIMITS)
+    return finish(plain, model.unfinished(table), np.zeros((1, len(model.shares))))
+
+
+def _pieces(items: np.ndarray, cells_each: int) -> list[np.ndarray]:
+    size = max(CELLS_AT_ONCE // cells_each, 1)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _made_up(model: Model, rows: int, seed: int) -> Table:
+    """A Latin hypercube: each column's typical values are spread evenly, and shuffled on their own."""
+    if not any(column.typical for column in model.encoder.fitted):
+        raise CoverfitError(
+            "This model's file does not hold the typical values of its columns, which an explanation starts "
+            "from. Fit it again with this release."
+        )
+    random, columns = np.random.default_rng(seed), []
+    for column in model.encoder.fitted:
+        typical = column.typical_column()
+        columns.append(typical[((random.permutation(rows) + 0.5) * len(typical) / rows).astype(int)])
+    return Table.of(columns)
+
+
+def _stacked(fitted: FittedColumn, references: Column, given: Column) -> Column:
+    if fitted.kind == "empty":
+        return Column.joined([references, given])
+    given = fitted.dates(given) if fitted.kind == "date" else given.as_kind(fitted.kind)
+    if given.values.dtype == np.float32:  # as float64 its groups would be spelled differently
+        references = replace(references, values=references.values.astype(np.float32))
+    return Column.joined([references, given])
