@@ -109,7 +109,7 @@ def test_mixed_objects_become_text_with_a_warning():
         (np.ones((0, 3)), "0 sample"),
         (np.ones((12, 0)), r"0 feature\(s\) \(shape=\(12, 0\)\) while a minimum of 1 is required."),
         (np.ones((2, 2), complex), "Complex data not supported"),
-        (scipy.sparse.eye(2).todok(), "sparse"),
+        (scipy.sparse.eye(3).todok(), "X has 3 features"),
         (np.ones((2, 3)), "X has 3 features, but BoundRegressor is expecting 2 features as input"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "more than one column named 'a'"),
         ({"a": [1], "b": [1, 2]}, "differ in length"),

@@ -13,12 +13,13 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from coverfit.frames.series import as_array, is_from
+from coverfit.frames.series import as_array, is_from, is_sparse
 from coverfit.frames.tables import as_table
 from coverfit.model.encoding import FEWEST_ROWS
 from coverfit.model.table import TRUTHS, Column, Table
 
 SAMPLE_ROWS = 64
+SPARSE_SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class MadeUpColumn:
 class MadeUpRows:
     """Rows that look like the fitted ones, for a model file that may hold none of those."""
 
-    library: str  # "numpy", "pandas" or "polars"
+    library: str  # "numpy", "scipy", "pandas" or "polars"
     columns: tuple[MadeUpColumn, ...]
 
     @classmethod
@@ -45,6 +46,8 @@ class MadeUpRows:
         data, random = as_given(table[:1000], table.names), np.random.default_rng(0)
         if isinstance(data, np.ndarray):
             library, dtypes = "numpy", [str(data.dtype)] * data.shape[1]
+        elif is_sparse(data):
+            return cls("scipy", _made_up_sparse(table, random))
         elif is_from("pandas", data, "DataFrame"):
             library = "pandas"
             dtypes = [
@@ -66,6 +69,8 @@ class MadeUpRows:
     def in_library(self, columns: Mapping[str, Any]) -> Any:
         """Columns of Python values, in the library and with the types of the fitted rows."""
         dtypes = {column.name: column.dtype or "" for column in self.columns}
+        if self.library == "scipy":
+            return import_module("scipy.sparse").csr_matrix(np.array(list(columns.values()), np.float64).T)
         if self.library == "numpy":
             return _narrowest(np.array(list(columns.values()), object).T, dtypes[self.columns[0].name])
         library = import_module(self.library)
@@ -91,7 +96,10 @@ def as_given(table: Table, names: Sequence[str], fitted: MadeUpRows | None = Non
             if fitted is None
             else fitted.in_library(columns)
         )
-    positions = [order.index(name) for name in names]
+    places = {name: place for place, name in enumerate(order)}
+    positions = [places[name] for name in names]
+    if is_sparse(data):
+        return data[rows][:, positions]
     if isinstance(data, np.ndarray):
         return _narrowest(data[rows][:, positions])
     if is_from("pandas", data, "DataFrame"):
@@ -125,6 +133,16 @@ def _made_up(column: Column, random: np.random.Generator) -> list[Any]:
     finite = np.nan_to_num(values, posinf=0, neginf=0)
     drawn = np.quantile(finite, random.uniform(0.05, 0.95, SAMPLE_ROWS))
     return (drawn.round() if (finite % 1 == 0).all() else drawn).tolist()
+
+
+def _made_up_sparse(table: Table, random: np.random.Generator) -> tuple[MadeUpColumn, ...]:
+    """Zeros and ones, about as many a row as a one-hot encoding of ten columns gives."""
+    names = table.names
+    ones = random.random((len(names), SPARSE_SAMPLE_ROWS)) < min(10 / len(names), 0.5)
+    return tuple(
+        MadeUpColumn(name, "number", values, dtype="float64")
+        for name, values in zip(names, ones.astype(int).tolist(), strict=True)
+    )
 
 
 def _objects(column: MadeUpColumn) -> list[Any]:

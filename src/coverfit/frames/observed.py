@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from coverfit.frames.series import as_array, as_column, is_from
 from coverfit.frames.tables import as_table, has_names
 from coverfit.model.groups import Groups
 from coverfit.model.table import KIND_WORDS, Column, Table
+from coverfit.promise.notation import Notation
 from coverfit.promise.rows import Rows
 from coverfit.wording import setting
 
@@ -28,6 +30,7 @@ class Observed:
     target: str | None = None  # the labels' name
     named: bool = True  # whether the columns came with names
     censored: np.ndarray | None = None  # true where the real label is at least the given one
+    notation: Notation | None = None  # of labels that are durations, in seconds here, or sizes, in bytes
 
     @classmethod
     def of(
@@ -38,9 +41,13 @@ class Observed:
         fitted: Sequence[str] | None = None,
         censored: Any = None,
         optional: Collection[str] = (),
+        notation: Notation | EllipsisType | None = ...,
     ) -> Observed:
-        """Rows of weight 0 are left out. `fitted` and `optional` are as for `as_table`."""
-        observed = cls.of_batch((X, y, sample_weight, censored), fitted, optional)
+        """Rows of weight 0 are left out. `fitted` and `optional` are as for `as_table`.
+
+        `notation` is that of the fitted labels, once there are some. These must then be of the same kind.
+        """
+        observed = cls.of_batch((X, y, sample_weight, censored), fitted, optional, notation)
         if not len(observed):
             raise CoverfitError(
                 f"{setting('sample_weight')} must not be zero for all rows. Correct the weights."
@@ -49,26 +56,37 @@ class Observed:
 
     @classmethod
     def of_argument(
-        cls, name: str, value: Any, fitted: Sequence[str] | None = None, optional: Collection[str] = ()
+        cls,
+        name: str,
+        value: Any,
+        fitted: Sequence[str] | None = None,
+        optional: Collection[str] = (),
+        notation: Notation | EllipsisType | None = ...,
     ) -> Observed | None:
         """From a parameter that is None or a batch."""
         if value is None:
             return None
         X, y, sample_weight, censored = _unpacked(name, value)
-        return cls.of(X, y, sample_weight, fitted, censored, optional)
+        return cls.of(X, y, sample_weight, fitted, censored, optional, notation)
 
     @classmethod
     def of_batch(
-        cls, batch: Any, fitted: Sequence[str] | None = None, optional: Collection[str] = ()
+        cls,
+        batch: Any,
+        fitted: Sequence[str] | None = None,
+        optional: Collection[str] = (),
+        notation: Notation | EllipsisType | None = ...,
     ) -> Observed:
         """From `(X, y)`, which `sample_weight` and `censored` may follow. Empty if all weights are 0."""
         X, y, sample_weight, censored = _unpacked("A batch", batch)
         table, target = as_table(X, fitted, optional), getattr(y, "name", None)
-        labels = as_labels(y, X, len(table))
+        written = _label_column(y, X, len(table), "label")
         weights = None if sample_weight is None else as_labels(sample_weight, X, len(table), "weight")
         target = target if isinstance(target, str) and target else None
         mask = None if censored is None else _as_mask(censored, X, len(table))
-        observed = cls(table, labels, weights, target, has_names(X), _if_any(mask))
+        quantities = written.as_quantity() if notation is ... else _as_fitted(written, notation)
+        labels = _checked_labels(quantities, "label")
+        observed = cls(table, labels, weights, target, has_names(X), _if_any(mask), quantities.notation)
         return observed if weights is None or weights.all() else observed[np.flatnonzero(weights)]
 
     @classmethod
@@ -103,20 +121,40 @@ class Observed:
 
 def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:
     """One finite float64 for each of the `rows` of `X`, whose pandas index is compared with that of `y`."""
+    column = _label_column(y, X, rows, what)
+    return _checked_labels(column.as_quantity() if what == "label" else column, what)
+
+
+def _as_fitted(labels: Column, fitted: Notation | None) -> Column:
+    labels = labels.as_quantity(fitted)
+    was, now = (each and f"{each.measure}s" for each in (fitted, labels.notation))
+    if was != now and labels.kind != "empty":
+        raise CoverfitError(
+            f"The labels were {was or 'numbers'} in fitting, and these are {now or KIND_WORDS[labels.kind]}. "
+            "Give them in the same form."
+        )
+    return labels
+
+
+def _label_column(y: Any, X: Any, rows: int, what: str) -> Column:
     if y is None:
         raise CoverfitError("BoundRegressor requires y to be passed, but the target y is None.")
-    column = _aligned(y, X, rows, what)
-    if column.kind in ("date", "time", "duration"):
+    return _aligned(y, X, rows, what)
+
+
+def _checked_labels(column: Column, what: str) -> np.ndarray:
+    if column.notation is None and column.kind in ("date", "time", "duration"):
+        durations = ", or to durations" if what == "label" else ""
         raise CoverfitError(
-            f"The {what}s are {KIND_WORDS[column.kind]}. Convert them to numbers, such as minutes."
+            f"The {what}s are {KIND_WORDS[column.kind]}. Convert them to numbers, such as minutes{durations}."
         )
-    values = column.as_kind("number").floats().copy()
+    values = (column if column.notation else column.as_kind("number")).floats().copy()
     for problem, unusable in (
         ("missing (NaN) or infinite", ~np.isfinite(values)),
         ("negative", (values < 0) & (what == "weight")),
     ):
         if unusable.any():
-            raise BadRowsError(what, problem, int(unusable.argmax()), int(unusable.sum()), rows)
+            raise BadRowsError(what, problem, int(unusable.argmax()), int(unusable.sum()), len(values))
     return values
 
 
@@ -147,6 +185,8 @@ def _aligned(y: Any, X: Any, rows: int, what: str) -> Column:
 
 
 def _one_column(y: Any, what: str) -> Column:
+    if isinstance(y, Column):
+        return y
     if has_names(y) or is_from("pandas", y, "DataFrame"):
         first, *others = as_table(y).columns.values()
         if others:
@@ -160,7 +200,7 @@ def _one_column(y: Any, what: str) -> Column:
 
         message = "A column-vector y was passed when a 1d array was expected. It is taken as one."
         if what == "label":
-            warnings.warn(message, DataConversionWarning, stacklevel=6)
+            warnings.warn(message, DataConversionWarning, stacklevel=8)
         array = array[:, 0]
     return as_column(what, array)
 

@@ -31,6 +31,8 @@ _POLARS_KINDS = {
 
 
 def as_column(name: str, values: Any) -> Column:
+    if isinstance(values, Column):
+        return replace(values, name=name)
     if is_from("polars", values, "Series"):
         return _from_polars(name, values)
     if is_from("pandas", values, "Series"):
@@ -188,13 +190,13 @@ def _spelled(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def refuse_sparse(data: Any, name: str) -> None:
-    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data):
-        raise CoverfitError(f"{name} is sparse, and sparse data is not supported. Call .toarray() on it.")
+def is_sparse(data: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
 
 
 def as_array(data: Any, name: str) -> np.ndarray:
-    refuse_sparse(data, name)
+    if is_sparse(data):
+        raise CoverfitError(f"{name} is sparse, and only X as a whole may be. Call .toarray() on it.")
     if isinstance(data, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(data), np.array(None), data.data.astype(object))
     # Left to itself, NumPy would turn a list of numbers and text into text.

@@ -8,9 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from coverfit.errors import CoverfitError
-from coverfit.frames.series import as_array, as_column, is_from, refuse_sparse
+from coverfit.frames.series import as_array, as_column, is_from, is_sparse
 from coverfit.model.encoding import check_width
+from coverfit.model.sparse import SparseTable
 from coverfit.model.table import Column, Table, require_columns
 from coverfit.wording import listed
 
@@ -19,6 +22,8 @@ def has_names(X: Any) -> bool:
     """Whether `X` names its columns. The 0, 1, 2, ... of a bare pandas frame are not names."""
     if is_from("pandas", X, "DataFrame"):
         return X.columns.tolist() != list(range(X.shape[1]))
+    if is_sparse(X):  # one sparse format is also a dict
+        return False
     return isinstance(X, Mapping) or is_from("polars", X, "DataFrame", "LazyFrame") or _is_records(X)
 
 
@@ -28,12 +33,11 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
     With the `fitted` names, only those columns are read: by name, or by position if either side has no names.
     Those that are `optional` are left out if `X` has names and lacks them.
     """
-    refuse_sparse(X, "X")  # first, since one sparse format is also a dict
-    source, given = _columns_of(X)
+    source, given = _sparse_columns(X) if is_sparse(X) else _columns_of(X)
     lengths = {len(values) for values in given.values()}
     if len(lengths) > 1:
         raise CoverfitError("The columns of X differ in length. Give each one a value for every row.")
-    shape = (lengths.pop() if lengths else len(source), len(given))
+    shape = (lengths.pop() if lengths else source.shape[0] if is_sparse(source) else len(source), len(given))
     for size, what in ((shape[1], "feature"), (shape[0], "sample")):
         if size == 0:
             raise CoverfitError(
@@ -53,6 +57,8 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
     else:
         fitted = [name for name in fitted if name in given or name not in optional]
         require_columns(list(given), fitted)
+    if is_sparse(source):
+        return SparseTable.of_matrix(source, list(given), Given(source, list(given), shape[0]))
     return Table.of(
         [as_column(name, given[name]) for name in fitted or given], Given(source, list(given), shape[0])
     )
@@ -61,7 +67,7 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
 class Given(NamedTuple):
     """A table as the user gave it."""
 
-    data: Any  # a pandas or Polars frame, an array, or a dict of columns
+    data: Any  # a pandas or Polars frame, an array, a sparse matrix, or a dict of columns
     names: list[str]  # of its columns, by position
     rows: int
 
@@ -69,12 +75,21 @@ class Given(NamedTuple):
 def date_columns(X: Any) -> list[Column]:
     """The columns of `X` that hold dates, or dates as text."""
     found = []
-    for name, values in _columns_of(X)[1].items():
+    for name, values in () if is_sparse(X) else _columns_of(X)[1].items():
         with suppress(CoverfitError), warnings.catch_warnings(action="ignore"):
             # Most columns are not dates, and their first rows show that at no cost.
             as_column(name, getattr(values, "iloc", values)[:100]).as_kind("date")
             found.append(as_column(name, values).as_kind("date"))
     return [column for column in found if not column.missing.all()]
+
+
+def _sparse_columns(X: Any) -> tuple[Any, dict[str, Any]]:
+    """A copy compressed by row, and for each column only something of its length."""
+    if X.ndim != 2 or X.dtype.kind == "c":
+        raise CoverfitError(f"A sparse X must have two axes of real numbers; got {X.shape} of {X.dtype}.")
+    matrix = X.tocsr().astype(np.float64)
+    matrix.sum_duplicates()
+    return matrix, dict.fromkeys(_default_names(X.shape[1]), range(X.shape[0]))
 
 
 def _columns_of(X: Any) -> tuple[Any, dict[str, Any]]:

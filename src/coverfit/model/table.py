@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Integral
@@ -13,6 +14,8 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.model import dates
+from coverfit.promise.notation import TIMEDELTA, Notation
+from coverfit.promise.quantities import EXAMPLES, KINDS, Quantities, UnclearError
 from coverfit.wording import listed, suggestion
 
 KIND_WORDS = {
@@ -22,6 +25,8 @@ KIND_WORDS = {
     "date": "dates",
     "time": "times of day",
     "duration": "durations",
+    "size": "sizes",
+    "decimal size": "sizes",
     "empty": "no values",
 }
 
@@ -33,8 +38,8 @@ class Column:
     """Build one of text with `of_text`, and any other with `of`.
 
     `values` holds numbers as they came (Python objects where a float would lose digits), truths as 0 and 1,
-    times of day and durations in seconds, dates as `datetime64[us]` (in UTC if there is a `zone`), and text
-    as positions in `words`. A missing value is NaN, NaT, None or position -1.
+    times of day and durations in seconds, sizes in bytes, dates as `datetime64[us]` (in UTC if there is a
+    `zone`), and text as positions in `words`. A missing value is NaN, NaT, None or position -1.
     """
 
     name: str
@@ -42,6 +47,7 @@ class Column:
     values: np.ndarray
     words: Sequence[str] = ()
     zone: str | None = None
+    notation: Notation | None = None  # of durations or sizes that were read from text
 
     @classmethod
     def of(cls, name: str, kind: str, values: np.ndarray, zone: str | None = None) -> Column:
@@ -76,7 +82,7 @@ class Column:
         if len(words) > len(values):  # a few rows must not carry the words of all
             used, values = np.unique(np.r_[-1, values], return_inverse=True)
             values, words = (values[1:] - 1).astype(np.int32), [words[position] for position in used[1:]]
-        return Column(self.name, self.kind, values, words, self.zone)
+        return Column(self.name, self.kind, values, words, self.zone, self.notation)
 
     @property
     def missing(self) -> np.ndarray:
@@ -129,12 +135,49 @@ class Column:
         if self.kind == "empty":
             blank = np.full(len(self), "NaT", "datetime64[us]") if kind == "date" else self.values
             return Column(self.name, kind, blank)
-        if self.kind != "text" or kind == "duration":
+        if self.kind == "number" and kind.endswith("size"):  # bytes, as an export takes them
+            return replace(self, kind=kind)
+        if self.kind != "text":
             raise CoverfitError(
                 f"Column {self.name!r} holds {KIND_WORDS[self.kind]}, where {KIND_WORDS[kind]} are needed. "
                 "Convert it first."
             )
-        return self._parsed(kind, own_clock)
+        return self.as_quantity(Notation(kind)) if kind in KINDS else self._parsed(kind, own_clock)
+
+    def quantity_kind(self) -> str | None:
+        """The kind of a text column whose every value is clearly a duration or a size."""
+        with suppress(CoverfitError):
+            # Most text is neither, and its first words show that at no cost.
+            if any(Quantities([word.strip() for word in self.words[:100]]).shapes):
+                notation = self.as_quantity().notation
+                return None if notation is None else notation.kind
+        return None
+
+    def as_quantity(self, fitted: Notation | None = None) -> Column:
+        """Durations or sizes with their notation: as `fitted`, or as most values are. Others stay."""
+        if self.kind == "duration" and self.notation is None:
+            return replace(self, notation=TIMEDELTA)
+        if self.kind != "text":
+            return self
+        rows = np.bincount(self.values + 1, minlength=len(self.words) + 1)[1:]
+        texts = [word.strip() for word in self.words]
+        used = np.flatnonzero((rows > 0) & np.array([bool(text) for text in texts], bool))
+        cells = Quantities([texts[word] for word in used], rows[used])
+        if (measure := cells.measure() if fitted is None else fitted.measure) is None:
+            return self
+        try:
+            notation = cells.notation(measure, *(() if fitted is None else (fitted.pair, fitted.mark)))
+        except UnclearError as error:
+            raise CoverfitError(f"In column {self.name!r}, {error}") from None
+        notation = notation if fitted is None else replace(notation, kind=fitted.kind)
+        values = np.full(len(texts) + 1, np.nan)
+        values[used] = cells.values(notation)
+        if len(failed := np.flatnonzero(np.isin(self.values, used[np.isnan(values[used])]))):
+            raise CoverfitError(
+                f"Column {self.name!r} must hold {measure}s, but has {texts[self.values[failed[0]]]!r} at "
+                f"position {failed[0]} ({len(failed):,} such in all). Write it as {EXAMPLES[measure]}."
+            )
+        return Column(self.name, notation.kind, values[self.values], notation=notation)
 
     def _parsed(self, kind: str, own_clock: bool) -> Column:
         texts = [word.strip() for word in self.words]
@@ -173,7 +216,12 @@ class Table:
 
     @classmethod
     def joined(cls, parts: Sequence[Table]) -> Table:
-        return cls.of([Column.joined([part.column(name) for part in parts]) for name in parts[0].names])
+        return parts[0].followed_by(parts[1:])
+
+    def followed_by(self, others: Sequence[Table]) -> Table:
+        return Table.of(
+            [Column.joined([part.column(name) for part in (self, *others)]) for name in self.names]
+        )
 
     @property
     def names(self) -> list[str]:
@@ -246,4 +294,6 @@ _SPELLINGS: dict[str, Callable[[Any], str]] = {
     "date": _spell_date,
     "time": lambda seconds: f"{seconds // 3600:02.0f}:{seconds // 60 % 60:02.0f}:{seconds // 1 % 60:02.0f}",
     "duration": _spell_duration,
+    "size": spell_number,
+    "decimal size": spell_number,
 }

@@ -2,12 +2,16 @@
 
 `finish_share` and `needs` are inverses: a row is covered exactly when its offset is at least its need.
 `finish` changes no array in place, so that an export can trace it.
+
+On even steps a bound is rounded inward, and the offset makes up for it. Where steps differ, as among allowed
+values, no one offset could. There a bound moves outward to the next value.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -49,7 +53,8 @@ def finish_share(
     """One share's bounds `(rows, ends)`. They contain `previous`, those of the next smaller share."""
     ends, anchors = [], _anchors(promise, raw, previous)
     for end, sign in enumerate(promise.signs):
-        value = _snap(promise, _from_raw(promise, raw[:, end] + sign * offsets), -sign)
+        value = _from_raw(promise, raw[:, end] + sign * offsets)
+        value = _next(promise, value, sign) if _is_uneven(promise) else _snap(promise, value, -sign)
         value = _outermost(sign, value, anchors[end])
         ends.append(np.clip(value, *promise.limits))
     return np.stack(ends, 1) + 0.0  # no negative zeros
@@ -64,7 +69,8 @@ def needs(
     """
     per_end = []
     for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
-        target = to_raw(promise, _snap(promise, labels, sign))
+        edge = _next(promise, labels, -sign) if _is_uneven(promise) else _snap(promise, labels, sign)
+        target = to_raw(promise, edge)
         need = target - raw[:, end] if sign > 0 else raw[:, end] - target
         if np.isfinite(anchor).any():
             need[_reaches(sign, anchor, labels)] = -np.inf
@@ -78,6 +84,8 @@ def resting_offset(promise: Promise, raw: np.ndarray, previous: np.ndarray | Non
     """The offset below which no bound of these rows can shrink further; `inf` if nothing stops them."""
     lowest = np.inf
     for end, (sign, anchor) in enumerate(zip(promise.signs, _anchors(promise, raw, previous), strict=True)):
+        if _is_uneven(promise) and np.isfinite(anchor).all():
+            anchor = anchor / 2 + _next(promise, anchor, -sign) / 2
         slack = sign * (to_raw(promise, anchor) - raw[:, end])
         lowest = slack.min(initial=lowest, where=np.isfinite(slack))
     return float(lowest)
@@ -93,11 +101,33 @@ def _anchors(promise: Promise, raw: np.ndarray, previous: np.ndarray | None) -> 
     """Per end, the value that it never retreats past: a limit, the previous share, an interval's middle."""
     anchors: list[Any] = [promise.limits[sign < 0] for sign in promise.signs]
     if promise.side == "both":
-        middle = _snap(promise, _from_raw(promise, raw[:, 0] / 2 + raw[:, 1] / 2), 0)
+        middle = _from_raw(promise, raw[:, 0] / 2 + raw[:, 1] / 2)
+        middle = _next(promise, middle, 0) if _is_uneven(promise) else _snap(promise, middle, 0)
         anchors = [np.clip(middle, *promise.limits)] * 2
     if previous is None:
         return anchors
     return [_outermost(sign, anchors[end], previous[:, end]) for end, sign in enumerate(promise.signs)]
+
+
+def _is_uneven(promise: Promise) -> bool:
+    return promise.round_to is None and (bool(promise.allowed) or promise.notation is not None)
+
+
+def _next(promise: Promise, values: Any, direction: float) -> Any:
+    """The first allowed or writable value strictly above (1) or below (-1), or the nearest (0)."""
+    if not promise.allowed:
+        assert promise.notation is not None
+        return promise.notation.snap(values, direction, strictly=True)
+    # One more value at each end, which the limits cut off. A positive one stays so, for its logarithm.
+    first, last = promise.allowed[0], promise.allowed[-1]
+    ladder = (first / 2 if first > 0 else 2 * first - 1, *promise.allowed, last + (abs(last) or 1))
+    found: Any = ladder[0]
+    for below, above in pairwise(ladder):
+        if direction < 0:
+            found = np.where(values > above, above, found)
+        else:
+            found = np.where(values >= (below if direction else below / 2 + above / 2), above, found)
+    return found
 
 
 def _snap(promise: Promise, values: np.ndarray, direction: float) -> np.ndarray:

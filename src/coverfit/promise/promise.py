@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from coverfit.errors import CoverfitError, check_choice
-from coverfit.wording import setting
+from coverfit.promise.notation import Notation
+from coverfit.promise.quantities import EXAMPLES, is_quantity, read_quantity
+from coverfit.wording import amount, in_full, setting
 
 DEFAULT_COVER = 0.9
 MOST_SHARES = 99
+MOST_ALLOWED = 1_000
 NO_LIMITS = (-math.inf, math.inf)
 SIGNS = {"upper": (1.0,), "lower": (-1.0,), "both": (-1.0, 1.0)}
 
@@ -36,6 +41,19 @@ class Promise:
     limits: tuple[float, float] = NO_LIMITS
     logarithmic: bool = False  # raw bounds and offsets are logarithms
     weighted: bool = False  # the shares are of the rows' weight
+    allowed: tuple[float, ...] = ()  # ascending, where `round_to` is a list
+    notation: Notation | None = None  # how labels that are durations or sizes are written
+
+    def __post_init__(self) -> None:
+        """The outermost allowed values are the limits."""
+        if self.allowed:
+            inside = [value for value in self.allowed if self.limits[0] <= value <= self.limits[1]]
+            if len(inside) < 2:
+                raise CoverfitError(
+                    f"{setting('round_to')} must list at least two values within the limits, and has "
+                    f"{len(inside)}. Add values, or widen {setting('limits')}."
+                )
+            object.__setattr__(self, "limits", (inside[0], inside[-1]))
 
     @classmethod
     def of(
@@ -61,10 +79,6 @@ class Promise:
                 "count is exact. "
                 f"Drop confidence, or use {setting('holds_on', 'new')}."
             )
-        if round_to is not None and not (_is_number(round_to) and 0 < round_to < math.inf):
-            raise CoverfitError(
-                f"{setting('round_to')} must be a positive number, such as 1 or 0.1; got {round_to!r}."
-            )
         return cls(
             shares=() if count is not None else tuple(sorted(listed_shares(cover))),
             count=None if count is None else int(count),
@@ -72,10 +86,31 @@ class Promise:
             holds_on=holds_on,
             confidence=None if confidence is None else _share(setting("confidence"), confidence),
             by=by,
-            round_to=None if round_to is None else float(exact(round_to)),
-            limits=_limits(limits, round_to),
             logarithmic=logarithmic,
+            **_values(round_to, limits, None),
         )
+
+    def for_labels(self, notation: Notation | None, round_to: Any, limits: Any) -> Promise:
+        """For labels in `notation`, or plain numbers. It decides what the user's "1G" or "12:30" means."""
+        for name, given in (("round_to", round_to), ("limits", limits)):
+            for value in given if is_listed(given) else [given]:
+                _check_form(name, value, notation)
+        return replace(self, notation=notation, **_values(round_to, limits, notation))
+
+    def reaching(self, lowest: float, highest: float) -> Promise:
+        """Without the limits that labels in this range overstep, so that any share of them can be covered."""
+        low, high = self.limits
+        limits = (low if lowest >= low else -math.inf, high if highest <= high else math.inf)
+        outer = [label for label in (lowest, highest) if not low <= label <= high]
+        return replace(self, limits=limits, allowed=self.allowed and tuple(sorted({*self.allowed, *outer})))
+
+    def amount(self, value: float) -> str:
+        """A distance or a bound in the labels' units, for a sentence."""
+        return amount(value) if self.notation is None else self.notation.roughly(value)
+
+    def limit(self, value: float) -> str:
+        """A limit or an allowed value, for a message."""
+        return in_full(value) if self.notation is None or math.isinf(value) else self.amount(value)
 
     @property
     def signs(self) -> tuple[float, ...]:
@@ -141,7 +176,7 @@ def listed_shares(cover: Any, *, repeats: bool = False, name: str = "") -> list[
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
 
 
 def _share(name: str, value: Any) -> float:
@@ -175,10 +210,59 @@ def _check_count(count: Any, cover: Any, holds_on: str, by: tuple[str, ...]) -> 
         )
 
 
-def _limits(limits: Any, round_to: float | None) -> tuple[float, float]:
+def plain_values(given: Any) -> Any:
+    """`round_to` or `limits` as JSON values that mean the same."""
+    if is_listed(given):
+        return [plain_values(value) for value in given]
+    return f"{read_quantity(given):.6f}s" if is_quantity(given) and not isinstance(given, str) else given
+
+
+def _check_form(name: str, value: Any, notation: Notation | None) -> None:
+    if notation is None and is_quantity(value):
+        raise CoverfitError(
+            f"{setting(name)} has {value!r}, but the labels are plain numbers. Give a number in their units."
+        )
+    if notation is None or value is None or (_is_number(value) and value in (0, *NO_LIMITS)):
+        return
+    if not is_quantity(value) or read_quantity(value, notation) is None:
+        raise CoverfitError(
+            f"The labels are {notation.measure}s, so {setting(name)} takes {EXAMPLES[notation.measure]}; got "
+            f"{value!r}."
+        )
+
+
+def _read(value: Any, notation: Notation | None) -> Any:
+    """A duration or size as a number. Anything else stays as it is."""
+    number = read_quantity(value, notation) if is_quantity(value) else None
+    return value if number is None else number
+
+
+def _values(round_to: Any, limits: Any, notation: Notation | None) -> dict[str, Any]:
+    """The fields of a promise that say which values a bound may take."""
+    if is_listed(round_to):
+        allowed = [_read(value, notation) for value in round_to]
+        if not 2 <= len(allowed) <= MOST_ALLOWED or not all(
+            _is_number(value) and math.isfinite(value) for value in allowed
+        ):
+            raise CoverfitError(
+                f"As a list, {setting('round_to')} must have 2 to {MOST_ALLOWED:,} finite values, such as 2, "
+                f"8 and 16; got {round_to!r:.200}."
+            )
+        ladder = tuple(sorted({float(exact(value)) for value in allowed}))
+        return {"allowed": ladder, "limits": _limits(limits, None, notation)}
+    step = _read(round_to, notation)
+    if step is not None and not (_is_number(step) and 0 < step < math.inf):
+        raise CoverfitError(
+            f"{setting('round_to')} must be a positive number, such as 1 or 0.1, a duration or size, such as "
+            f"15min or 1Gi, or a list of allowed values; got {round_to!r}."
+        )
+    return {"round_to": step and float(exact(step)), "limits": _limits(limits, step, notation)}
+
+
+def _limits(limits: Any, round_to: float | None, notation: Notation | None) -> tuple[float, float]:
     if limits is None:
         return NO_LIMITS
-    ends = list(limits) if is_listed(limits) else []
+    ends = [_read(end, notation) for end in limits] if is_listed(limits) else []
     if len(ends) == 2:
         low, high = (open_end if end is None else end for end, open_end in zip(ends, NO_LIMITS, strict=True))
     if len(ends) != 2 or not (_is_number(low) and _is_number(high) and low < high):

@@ -1,0 +1,98 @@
+"""A wide sparse matrix as a table, and the straight line through all its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from coverfit.model.formulas.scalers import LabelScale
+from coverfit.model.table import Column, Table, require_columns
+from coverfit.records import as_plain
+
+MOST_DENSE = 200  # a narrower matrix is an ordinary table
+FULLEST = 20
+
+
+@dataclass(frozen=True)
+class SparseTable(Table):
+    """`columns` holds only the fullest few. `column` makes any other dense for as long as it is needed."""
+
+    matrix: Any = None  # SciPy's, compressed by row
+    places: dict[str, int] = field(default_factory=dict)  # of every column, in order
+
+    @classmethod
+    def of_matrix(cls, matrix: Any, names: Sequence[str], source: Any = None) -> Table:
+        places = {name: place for place, name in enumerate(names)}
+        table = cls({}, matrix.shape[0], source, None, matrix, places)
+        if len(names) <= MOST_DENSE:
+            return Table.of([table.column(name) for name in names], source)
+        fullest = np.argsort(-np.bincount(matrix.indices, minlength=len(names)), kind="stable")[:FULLEST]
+        return replace(table, columns={names[place]: table.column(names[place]) for place in sorted(fullest)})
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.places)
+
+    def column(self, name: str) -> Column:
+        if name in self.columns:
+            return self.columns[name]
+        if name not in self.places:
+            require_columns(self.names, [name])
+        matrix, values = self._by_column, np.zeros(self.rows)
+        stored = slice(*matrix.indptr[self.places[name] : self.places[name] + 2])
+        values[matrix.indices[stored]] = matrix.data[stored]
+        return Column.of(name, "number", values)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Table:
+        few = super().__getitem__(rows)
+        return SparseTable(few.columns, few.rows, few.source, few.positions, self.matrix[rows], self.places)
+
+    def followed_by(self, others: Sequence[Table]) -> Table:
+        from scipy.sparse import vstack
+
+        if not all(isinstance(other, SparseTable) for other in others):
+            return super().followed_by(others)
+        parts: list[Any] = [self, *others]
+        return self.of_matrix(vstack([part.matrix for part in parts], "csr"), self.names)
+
+    def finite(self) -> Any:
+        """The matrix, with 0 for each missing or infinite value."""
+        if np.isfinite(self.matrix.data).all():
+            return self.matrix
+        matrix = self.matrix.copy()
+        matrix.data = np.nan_to_num(matrix.data, posinf=0, neginf=0)
+        return matrix
+
+    @cached_property
+    def _by_column(self) -> Any:
+        return self.matrix.tocsc()
+
+
+@dataclass(frozen=True)
+class SparseLine:
+    """A linear guess at the label from every column. The learner builds on it, as on a user's regressor."""
+
+    names: tuple[str, ...]
+    slopes: np.ndarray
+    intercept: float
+    scale: LabelScale
+
+    def __call__(self, table: Table, features: Any = None) -> np.ndarray:
+        if isinstance(table, SparseTable):
+            return self.in_label_units(table.finite() @ self.slopes + self.intercept)
+        total = np.zeros(len(table))
+        for name, slope in zip(self.names, self.slopes, strict=True):
+            values = table.column(name).as_kind("number").floats()
+            total += slope * np.where(np.isfinite(values), values, 0)
+        return self.in_label_units(total + self.intercept)
+
+    def in_label_units(self, scaled: np.ndarray) -> np.ndarray:
+        raw = self.scale.raw(scaled)
+        return np.exp(raw.clip(-700, 700)) if self.scale.logarithmic else raw
+
+    def saved(self) -> dict[str, Any]:
+        return {"kind": "sparse", "line": as_plain(self)}
