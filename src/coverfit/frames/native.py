@@ -116,6 +116,16 @@ def _narrowest(array: np.ndarray, dtype: str = "") -> np.ndarray:
     return np.array(array.tolist(), "float32" if dtype == "float32" else None)
 
 
+def _made_up_sparse(table: Table, random: np.random.Generator) -> tuple[MadeUpColumn, ...]:
+    """Zeros and ones, about as many a row as a one-hot encoding of ten columns gives."""
+    names = table.names
+    ones = random.random((len(names), SPARSE_SAMPLE_ROWS)) < min(10 / len(names), 0.5)
+    return tuple(
+        MadeUpColumn(name, "number", values, dtype="float64")
+        for name, values in zip(names, ones.astype(int).tolist(), strict=True)
+    )
+
+
 def _made_up(column: Column, random: np.random.Generator) -> list[Any]:
     known = column[~column.missing]
     if not len(known):
@@ -133,16 +143,6 @@ def _made_up(column: Column, random: np.random.Generator) -> list[Any]:
     finite = np.nan_to_num(values, posinf=0, neginf=0)
     drawn = np.quantile(finite, random.uniform(0.05, 0.95, SAMPLE_ROWS))
     return (drawn.round() if (finite % 1 == 0).all() else drawn).tolist()
-
-
-def _made_up_sparse(table: Table, random: np.random.Generator) -> tuple[MadeUpColumn, ...]:
-    """Zeros and ones, about as many a row as a one-hot encoding of ten columns gives."""
-    names = table.names
-    ones = random.random((len(names), SPARSE_SAMPLE_ROWS)) < min(10 / len(names), 0.5)
-    return tuple(
-        MadeUpColumn(name, "number", values, dtype="float64")
-        for name, values in zip(names, ones.astype(int).tolist(), strict=True)
-    )
 
 
 def _objects(column: MadeUpColumn) -> list[Any]:
