@@ -4,7 +4,22 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def single_fits():
+    """By default a small table takes five fits. Only the tests that ask for `defaults` pay for those."""
+    from coverfit.fitting import split
+
+    usual, split.CROSS_BELOW = split.CROSS_BELOW, 0
+    return usual
+
+
+@pytest.fixture
+def defaults(single_fits, monkeypatch):
+    monkeypatch.setattr("coverfit.fitting.split.CROSS_BELOW", single_fits)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from coverfit.errors import CoverfitError, CoverfitWarning, InfeasibleError, ModelFileError, TooFewRowsError
 
 if TYPE_CHECKING:
-    from coverfit.estimator import BoundRegressor, load
+    from coverfit.estimator import BoundRegressor
+    from coverfit.loading import load
     from coverfit.studies.backtest import backtest
     from coverfit.studies.compare import compare
 
@@ -26,7 +27,7 @@ __all__ = [
 # Imported on first use: PyTorch, LightGBM, scikit-learn and Polars take seconds, and `--help` needs none.
 _HOMES = {
     "BoundRegressor": "estimator",
-    "load": "estimator",
+    "load": "loading",
     "backtest": "studies.backtest",
     "compare": "studies.compare",
 }

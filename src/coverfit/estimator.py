@@ -46,7 +46,10 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         confidence: The chance, such as 0.95, that this very model reaches every share in every group.
         by: Columns within each of whose values the promise holds.
         time: The column that orders the rows. The latest ones then calibrate, and `update` follows drift.
-        calibration_size: The share or number of rows kept out of fitting; "auto" is about 20%.
+        cluster: Columns that name each row's subject. The promise is then about the rows of new subjects.
+        row_id: The column that identifies an outcome for `update`. Neither it nor `cluster` is a feature.
+        calibration_size: The share or number of rows kept out of fitting, or "cross" to fit and count every
+            row by folds. "auto" is "cross" for small tables, and otherwise about 20%.
         round_to: Bounds are multiples of this, and are counted after rounding.
         limits: `(low, high)` for the bounds, or None. "auto" keeps forecasts from 0 up if the labels are.
         learner: "auto", "network", "trees", "linear", a `torch.nn.Module`, or a scikit-learn-style regressor.
@@ -77,6 +80,8 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         confidence: float | None = None,
         by: Any = None,
         time: str | int | None = None,
+        cluster: Any = None,
+        row_id: Any = None,
         calibration_size: Any = "auto",
         round_to: float | None = None,
         limits: Any = "auto",
@@ -94,6 +99,8 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         self.confidence = confidence
         self.by = by
         self.time = time
+        self.cluster = cluster
+        self.row_id = row_id
         self.calibration_size = calibration_size
         self.round_to = round_to
         self.limits = limits
@@ -103,16 +110,19 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, calibration: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, calibration: Any = None, *, censored: Any = None
+    ) -> Self:
         """Fit, calibrate and recount. A fit that fails leaves the estimator as it was.
 
-        `calibration=(X, y)`, or `(X, y, sample_weight)`, supplies the calibration rows.
+        `calibration=(X, y)`, or `(X, y, sample_weight)`, supplies the calibration rows. `censored` is true
+        where the real label is at least the given one; for calibration rows it is a fourth item.
         """
         from coverfit.fitting.pipeline import fit_in_memory
         from coverfit.fitting.settings import Settings
 
-        parameters, given = self.get_params(deep=False), Observed.of(X, y, sample_weight)
-        settings = Settings.of(parameters, given.table.names)
+        parameters, given = self.get_params(deep=False), Observed.of(X, y, sample_weight, censored=censored)
+        settings = replace(Settings.of(parameters, given.table.names), cuts_declared=censored is not None)
         fit = fit_in_memory(
             settings, given, Observed.of_argument("calibration", calibration, given.table.names)
         )
@@ -148,10 +158,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         A dict of single values is one row.
         """
         model = self._fitted()
-        table = as_table(X, model.encoder.columns)
-        bounds = model.bounds(table)
-        model.warn_of_unseen(table)
-        return model.as_asked(bounds)
+        return model.predict(as_table(X, model.columns, model.unread))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Minus the loss once the bounds are moved to cover exactly the share of these rows.
@@ -163,16 +170,16 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         observed = self._observed(X, y, sample_weight)
         return -loss_at_equal_coverage(self.model_, self._parameters["loss"], observed)
 
-    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Evaluation:
         """Coverage with its uncertainty, loss, groups, the weakest slices and the size of the misses."""
         from coverfit.fitting.scoring import evaluation_of
 
-        observed = self._observed(X, y, sample_weight)
+        observed = self._observed(X, y, sample_weight, censored)
         return evaluation_of(self.model_, self.certificate_, self._parameters["loss"], observed)
 
-    def check(self, X: Any, y: Any, sample_weight: Any = None) -> Verdict:
+    def check(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Verdict:
         """Whether fresh outcomes show the promise to be broken, allowing for chance."""
-        return self.check_batches([(X, y, sample_weight)])
+        return self.check_batches([(X, y, sample_weight, censored)])
 
     def check_batches(self, batches: Iterable[Any]) -> Verdict:
         """`check` for any number of `(X, y)` or `(X, y, sample_weight)`, which are read once."""
@@ -180,9 +187,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
 
         return verdict_on(self._fitted(), self.certificate_, batches)
 
-    def update(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def update(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Self:
         """Move the offsets after new outcomes, without refitting. Needs `time`."""
-        return self.update_batches([(X, y, sample_weight)])
+        return self.update_batches([(X, y, sample_weight, censored)])
 
     def update_batches(self, batches: Iterable[Any]) -> Self:
         """One `update` from several `(X, y)` or `(X, y, sample_weight)`. A row that two share counts once."""
@@ -257,10 +264,10 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     def _adopt(self, model: Model, certificate: Certificate, parameters: dict[str, Any]) -> Self:
         """Take on a finished fit. Later calls to `set_params` do not change what it promises."""
         self.model_, self.certificate_, self._parameters, self._layout = model, certificate, parameters, None
-        self.n_features_in_ = len(model.encoder.columns)
+        self.n_features_in_ = len(model.columns)
         self.__dict__.pop("feature_names_in_", None)
         if model.named:
-            self.feature_names_in_ = np.array(model.encoder.columns, object)
+            self.feature_names_in_ = np.array(model.columns, object)
         return self
 
     def _fitted(self) -> Model:
@@ -268,17 +275,12 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
             check_is_fitted(self)
         return self.model_
 
-    def _observed(self, X: Any, y: Any, sample_weight: Any = None) -> Observed:
-        return Observed.of(X, y, sample_weight, self._fitted().encoder.columns)
+    def _observed(self, X: Any, y: Any, sample_weight: Any = None, censored: Any = None) -> Observed:
+        model = self._fitted()
+        return Observed.of(X, y, sample_weight, model.columns, censored, model.unread)
 
 
-def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> BoundRegressor:
-    """Read a model file. Nothing named in it is imported or run.
-
-    `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
-    which only `score` and the loss in `evaluate` need.
-    """
-    saved = Saved.read(path)
+def restored(saved: Saved, learner: Any = None, loss: Any = None) -> BoundRegressor:
     parameters, predictor = load_parameters(saved.parameters, learner, loss), saved.model.predictor
     if saved.own is not None and saved.own["kind"] == "module":
         from coverfit.learners.own_module import OwnModule

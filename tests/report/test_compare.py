@@ -12,10 +12,9 @@ from sklearn.linear_model import LinearRegression
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError
-from coverfit.fitting import pipeline
+from coverfit.fitting import counting
 from coverfit.frames.observed import Observed
 from coverfit.nn.losses import named_loss
-from coverfit.studies import baselines
 from coverfit.studies.compare import contests
 
 
@@ -111,7 +110,7 @@ def test_equally_good_models_are_seldom_told_apart(model):
 
     def erring_by(column):
         predictor = SimpleNamespace(raw=lambda table: table.column(column).values[:, None, None])
-        return replace(model.model_, predictor=predictor)
+        return replace(model.model_, predictor=predictor, gaps=None)
 
     models = {"coverfit": erring_by("first"), "other": erring_by("second")}
     random, winners = np.random.default_rng(0), []
@@ -143,14 +142,13 @@ def test_bad_input_is_refused_before_any_training(model, count, options, message
 
 
 def test_without_a_seed_the_baselines_still_count_the_models_own_rows(monkeypatch):
-    counted, calibrate = set(), pipeline.calibrate
+    counted, calibrate = set(), counting.calibrate
 
     def recording(promise, batches, *arguments, **options):
         counted.add(frozenset(batches[0].labels))
         return calibrate(promise, batches, *arguments, **options)
 
-    for module in (pipeline, baselines):
-        monkeypatch.setattr(module, "calibrate", recording)
+    monkeypatch.setattr(counting, "calibrate", recording)
     coverfit.compare(
         BoundRegressor(learner="trees", random_state=None, calibration_size=30), *rows(200, 0), shares=()
     )

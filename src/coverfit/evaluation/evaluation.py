@@ -11,7 +11,6 @@ import numpy as np
 from coverfit.evaluation.coverage import Coverage
 from coverfit.evaluation.notebook import Block, promise_html
 from coverfit.evaluation.periods import Periods
-from coverfit.promise.certificate import sentence
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.wording import amount, counted, percent, share_text
@@ -73,6 +72,8 @@ class Evaluation:
     """With one share, each property is a plain value. With several, it is a tuple over them, ascending."""
 
     promise: Promise
+    statement: str  # the promise in words
+    censored: int  # the rows whose labels were cut short, and are completed in `labels`
     target: str | None
     loss_name: str | None
     results: tuple[ShareResult, ...]
@@ -124,11 +125,12 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the rows themselves, ready for JSON. `results` has an entry for each share."""
         return {
-            "promise": sentence(self.promise),
+            "promise": self.statement,
             "holds_on": self.promise.holds_on,
             "side": self.promise.side,
             "target": self.target,
             "rows": self.rows,
+            "censored": self.censored,
             "weighted": self.weights is not None,
             "loss_name": self.loss_name,
             "time": self.timeline and {"column": self.timeline.column, "unit": self.timeline.unit},
@@ -159,7 +161,7 @@ class Evaluation:
                 ],
             )
 
-        return promise_html(self.promise, map(block, self.results))
+        return promise_html(self.statement, map(block, self.results))
 
     def _plain(self, result: ShareResult) -> dict[str, Any]:
         overall = result.overall
@@ -185,7 +187,7 @@ class Evaluation:
 
 
 def summary(evaluation: Evaluation) -> str:
-    lines = [f"Promise: {sentence(evaluation.promise)}"]
+    lines = [f"Promise: {evaluation.statement}"]
     for result in evaluation.results:
         found = findings(evaluation, result)
         if len(evaluation.results) == 1:
@@ -200,6 +202,10 @@ def summary(evaluation: Evaluation) -> str:
 def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str]]:
     """Topics, each with a sentence or two. The count comes first."""
     found = [("Covered", covered_text(evaluation, result))]
+    if evaluation.censored:
+        found.append(
+            ("Cut short", f"{counted(evaluation.censored, 'label')}, so these figures are estimates.")
+        )
     if cost := cost_text(evaluation, result):
         found.append(("Cost", cost))
     found.append(("Misses", misses_text(evaluation, result)))

@@ -13,6 +13,7 @@ from coverfit.evaluation.slices import Cut, weakest_slices
 from coverfit.model.groups import Groups
 from coverfit.model.table import Column
 from coverfit.promise.bounds import covers
+from coverfit.promise.certificate import sentence
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
@@ -28,13 +29,17 @@ def measure(
     cuts: Sequence[Cut] = (),
     target: str | None = None,
     loss_name: str | None = None,
+    statement: str = "",
+    censored: int = 0,
     promised_groups: frozenset[tuple[str, str]] = frozenset(),
 ) -> Evaluation:
     """`rows` have their final bounds, and `losses` are `(rows, shares)`. `times` may have missing values."""
     given = rows.weights
     uneven = given is not None and given.min() < given.max()
     weights = given / given.max() if given is not None and uneven else np.ones(len(rows.labels))
-    ranks = None if times is None else np.unique(times.values, return_inverse=True)[1]
+    # Rows of one subject, or close in time, may miss together.
+    order = rows.subjects if rows.subjects is not None or times is None else times.values
+    ranks = None if order is None else np.unique(order, return_inverse=True)[1]
     all_hits = [Hits(column, weights, ranks) for column in covers(promise, rows.bounds, rows.labels).T]
     timeline, periods = _over_time(times, all_hits)
     by = (
@@ -63,6 +68,8 @@ def measure(
     results = tuple(map(result, range(len(shares)), shares, all_hits))
     return Evaluation(
         promise=promise,
+        statement=statement or sentence(promise),
+        censored=censored,
         target=target,
         loss_name=loss_name,
         results=results,

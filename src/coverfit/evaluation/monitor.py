@@ -18,6 +18,7 @@ LEVEL = 0.02
 LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of the misses it was built for
 # Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
 SAMPLED_CLUSTERING = 0.2
+SUBJECTS = ""  # the name of the order by subject
 _SCORES = np.linspace(-7, 7, 57)
 
 
@@ -53,7 +54,11 @@ class Monitor:
         order = self.sums[0, 0] + np.arange(len(missed))
         for cell in cells.T:
             np.add.at(self.sums, cell, values)
-        for name, places in [(None, order), *times.items()]:
+        # Subjects' marks put them in a random order, with each one's rows in one place.
+        subjects = (
+            [] if rows.subjects is None else [(SUBJECTS, (rows.subjects >> np.uint64(32)).astype(np.float64))]
+        )
+        for name, places in [(None, order), *times.items(), *subjects]:
             if (known := np.isfinite(places)).any():
                 if name not in self.orders:
                     self.orders[name] = Stretches(len(self.sums), 2 + len(self.shares))
@@ -75,12 +80,13 @@ class Monitor:
         size = rows * evenness / cautious
 
         calibrated = self._field("rows") + 1.0
+        independent = (self.certificate.subjects or self.certificate.rows) / self.certificate.rows
         built_for = 1 - np.maximum(self._field("covered") / calibrated, self.shares)[tested]
         allowed = np.broadcast_to(1 - self.shares, size.shape)
         weighted = self.cells[0].weight_covered is not None
         if support is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
-        draw = self._for_mix(calibrated if support is None else support)[tested]
+        draw = self._for_mix(calibrated * independent if support is None else support)[tested]
         draw = draw * (evenness if weighted else 1)
 
         certain = np.full_like(draw, np.inf)

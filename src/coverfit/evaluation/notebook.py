@@ -8,8 +8,7 @@ from typing import NamedTuple
 import jinja2
 import markupsafe
 
-from coverfit.promise.certificate import Certificate, Tally, sentence
-from coverfit.promise.promise import Promise
+from coverfit.promise.certificate import Certificate, Tally
 from coverfit.wording import percent
 
 MOST_ROWS = 50
@@ -43,9 +42,9 @@ class Block(NamedTuple):
     tables: Sequence[tuple[str, Sequence[Sequence[str]]]]  # a title, and rows with the header first
 
 
-def promise_html(promise: Promise, blocks: Iterable[Block]) -> str:
+def promise_html(statement: str, blocks: Iterable[Block]) -> str:
     template = jinja2.Template(_TEMPLATE, autoescape=True, finalize=_apart, trim_blocks=True)
-    return template.render(promise=sentence(promise), blocks=blocks, most=MOST_ROWS)
+    return template.render(promise=statement, blocks=blocks, most=MOST_ROWS)
 
 
 def certificate_html(certificate: Certificate) -> str:
@@ -53,7 +52,7 @@ def certificate_html(certificate: Certificate) -> str:
     table = [["Group", "Share", rows, "Required", "Covered"], *map(_tally, certificate.groups)]
     lines = [("", line) for line in certificate.details]
     return promise_html(
-        certificate.promise, [Block("", lines, [("Counts by group", table)] if table[1:] else [])]
+        certificate.statement, [Block("", lines, [("Counts by group", table)] if table[1:] else [])]
     )
 
 

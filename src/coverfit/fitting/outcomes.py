@@ -17,6 +17,7 @@ from coverfit.frames.tables import date_columns
 from coverfit.model.dates import DAY
 from coverfit.model.history import MOST_REMEMBERED, marks_of
 from coverfit.model.model import Model
+from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -37,6 +38,8 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
     monitor, history, seen, unseen = Monitor(certificate), model.history, 0, 0
     for X, batch in _observed(model, batches):
         rows = batch.rows(model.bounds(batch.table), model.groups)
+        rows = rows._replace(subjects=model.subjects_of(batch.table), censored=batch.censored)
+        rows = with_whole_labels(model.promise, rows, raw=False)[0]
         unseen += 0 if rows.groups is None else int((rows.groups < 0).any(1).sum())
         if history is None or model.time is None:
             # Without a time column, misses may still cluster along any dates, be they features or not.
@@ -51,7 +54,7 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
     if not monitor.rows:
         return Verdict(())
     if history is None:
-        spans = [line.high - line.low for name, line in monitor.orders.items() if name is not None]
+        spans = [line.high - line.low for name, line in monitor.orders.items() if name]
         verdict = Verdict(monitor.findings(), brief=min(spans, default=np.inf) < FEW_DAYS)
     else:
         support = history.tracker.support if model.outcomes else None
@@ -87,7 +90,7 @@ def updated(model: Model, batches: Iterable[Any]) -> Model:
         )
     if not len(new):
         return model
-    rows = Rows.joined([part.rows(model.predictor.raw(part.table), model.groups) for part in parts])
+    rows = Rows.joined([part.rows(model.raw(part.table), model.groups) for part in parts])
     tracker = history.tracker.after(model.promise, rows.take(new))
     return replace(model, offsets=tracker.offsets, history=replace(history, tracker=tracker, ledger=ledger))
 
@@ -114,7 +117,7 @@ def check_updatable(promise: Promise, time: str | None) -> None:
 def _observed(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Observed]]:
     """Each batch that has any weight, with its `X` as it was given."""
     for given in batches:
-        batch = Observed.of_batch(given, model.encoder.columns)
+        batch = Observed.of_batch(given, model.columns, model.unread)
         if model.promise.weighted and batch.weights is None:
             warnings.warn(
                 "The promise is about weight, but these rows have no weights and so count equally. "

@@ -38,7 +38,9 @@ def save_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
         "random_state": seed if isinstance(seed, Integral) else None,
     }
     return {
-        name: list(value) if name in ("by", "time", "limits") and is_listed(value) else value
+        name: list(value)
+        if name in ("by", "time", "cluster", "row_id", "limits") and is_listed(value)
+        else value
         for name, value in plain.items()
     }
 

@@ -21,6 +21,7 @@ from coverfit.model.table import Column, Table
 from coverfit.nn.losses import Loss, named_loss, own_loss
 from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
+from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -73,7 +74,10 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
     table, row_loss = observed.table, _usable_loss(model, loss, observed.labels)
     # The groups of these rows, so that one not seen in fitting is still shown by name.
     groups = Groups.fit(table, model.promise.by)
-    rows = observed.rows(model.bounds(table), groups)
+    rows = observed.rows(model.bounds(table), groups)._replace(
+        subjects=model.subjects_of(table), censored=observed.censored
+    )
+    rows = with_whole_labels(model.promise, rows, raw=False)[0]
     return measure(
         model.promise,
         model.promise.shares or (int(model.promise.count or 0) / certificate.rows,),
@@ -82,6 +86,8 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
         groups=groups,
         times=_times(model, table),
         cuts=list(cuts_of(table, model.encoder)),
+        statement=certificate.statement,
+        censored=0 if observed.censored is None else int(observed.censored.sum()),
         target=model.target,
         loss_name=None if row_loss is None else row_loss.name,
         promised_groups=frozenset(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -16,11 +16,14 @@ from sklearn.utils import check_random_state
 
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.learners.choose import LEARNERS, SOLVERS
+from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import as_times
-from coverfit.model.table import Table
+from coverfit.model.graph import Formula
+from coverfit.model.hashing import row_marks
+from coverfit.model.table import Table, require_columns
 from coverfit.nn.losses import loss_name
 from coverfit.promise.promise import Promise, is_listed, listed_shares
-from coverfit.wording import setting
+from coverfit.wording import counted, setting
 
 _SALT = int.from_bytes(b"coverfit")
 GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
@@ -39,6 +42,11 @@ class Settings:
     verbose: Any
     device: Any
     seed: int
+    cluster: tuple[str, ...] = ()
+    row_id: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # columns that fitting found to be of no use for new rows
+    cuts_declared: bool = False  # the user has said which labels are cut short, if any
+    baseline: Callable[[Sample, Task], Formula] | None = None  # takes the learner's place in a comparison
 
     @classmethod
     def of(cls, parameters: dict[str, Any], columns: Sequence[str] = ()) -> Settings:
@@ -75,14 +83,36 @@ class Settings:
             verbose=parameters["verbose"],
             device=_device(parameters["device"]),
             seed=_seed(parameters["random_state"]),
+            cluster=_column_names("cluster", parameters["cluster"], columns),
+            row_id=_column_names("row_id", parameters["row_id"], columns),
         )
         settings._check_learner()
         settings._check_calibration_size()
+        settings._check_roles()
         return settings
 
     @property
     def builds_on_regressor(self) -> bool:
         return not isinstance(self.learner, str | torch.nn.Module)
+
+    def features(self, table: Table) -> Table:
+        """The table without the columns that only name rows or subjects."""
+        unread = {*self.cluster, *self.row_id, *self.ignored} - {*self.promise.by, self.time}
+        return replace(
+            table, columns={name: column for name, column in table.columns.items() if name not in unread}
+        )
+
+    def subjects(self, table: Table) -> np.ndarray | None:
+        """Marks that are equal for the rows of one `cluster`."""
+        require_columns(table.names, self.cluster)
+        for name in self.cluster:
+            if (missing := table.column(name).missing).any():
+                raise CoverfitError(
+                    f"The {setting('cluster')} column {name!r} is missing in "
+                    f"{counted(int(missing.sum()), 'row')}, which could "
+                    "belong to any subject. Fill it in, with a name of its own for each unknown subject."
+                )
+        return row_marks(table, self.cluster) if self.cluster else None
 
     def times(self, table: Table) -> np.ndarray | None:
         """Values that sort as the rows' times do."""
@@ -118,7 +148,6 @@ class Settings:
 
     def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
         """The promise with what the rows add to it: the automatic limits, and whether it is about weight."""
-        self.promise.check_labels(lowest_label)
         from_zero = self.automatic_limits and self.promise.holds_on == "new" and lowest_label >= 0
         return replace(
             self.promise, limits=(0.0, math.inf) if from_zero else self.promise.limits, weighted=weighted
@@ -128,6 +157,24 @@ class Settings:
         if self.device is not None:
             return self.device
         return torch.device("cuda" if rows >= GPU_ROWS and torch.cuda.is_available() else "cpu")
+
+    def _check_roles(self) -> None:
+        if both := [name for name in self.cluster if name in self.promise.by]:
+            raise CoverfitError(
+                f"{both[0]!r} is given to {setting('cluster')} and to {setting('by')}, but a new subject "
+                "has no rows to "
+                "keep a promise of its own. Take it out of one of them."
+            )
+        if self.cluster and self.promise.holds_on == "training":
+            raise CoverfitError(
+                f"{setting('cluster')} makes a promise about new subjects, so it needs "
+                f"{setting('holds_on', 'new')}."
+            )
+        if self.row_id and self.time is None:
+            raise CoverfitError(
+                f"{setting('row_id')} identifies the outcomes of updates, which need {setting('time')}. "
+                "Give both."
+            )
 
     def _check_learner(self) -> None:
         learner = self.learner
@@ -160,10 +207,17 @@ class Settings:
         size = self.calibration_size
         if _is(size, "auto"):
             return
-        whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
-        if not whole and not (isinstance(size, Real) and 0 < float(size) < 1):
+        if _is(size, "cross") and (self.time is not None or self.promise.confidence is not None):
             raise CoverfitError(
-                f"{setting('calibration_size')} must be 'auto', a share below 1, or a number of rows; got "
+                f"{setting('calibration_size', 'cross')} counts rows that other fits have learned from, so "
+                "it goes with "
+                f"neither {setting('time')} nor {setting('confidence')}. Leave it out."
+            )
+        whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
+        if not whole and not _is(size, "cross") and not (isinstance(size, Real) and 0 < float(size) < 1):
+            raise CoverfitError(
+                f"{setting('calibration_size')} must be 'auto', 'cross', a share below 1, or a number of "
+                "rows; got "
                 f"{size!r}."
             )
         if self.promise.holds_on == "training":

@@ -7,22 +7,29 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
+from coverfit.fitting.cut_labels import labels_to_learn
+from coverfit.fitting.examination import Subjects
 from coverfit.fitting.own_regressor import fit_regressor
 from coverfit.fitting.settings import Settings
-from coverfit.fitting.split import calibration_rows, calibration_size
+from coverfit.fitting.split import counted_masks
 from coverfit.frames.observed import Observed
 from coverfit.learners.choose import learn
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Encoder
+from coverfit.model.formulas.predictions import traced
 from coverfit.model.formulas.scalers import LabelScale
 from coverfit.model.groups import Groups, check_group_limit
 from coverfit.model.model import Predictor
 from coverfit.model.table import Table, require_columns
+from coverfit.nn import processes
+from coverfit.promise.order import Reduce, alone
 from coverfit.promise.rows import Rows
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Survey:
     lightest: float = math.inf
     heaviest: float = 0.0
     weight: float = 0.0
+    censored: int = 0
     groups: dict[str, Counter[str | None]] = field(default_factory=dict)  # per `by` column, rows by value
 
     @classmethod
@@ -50,6 +58,7 @@ class Survey:
             lightest=float(weights.min()),
             heaviest=float(weights.max()),
             weight=float(weights.sum()),
+            censored=0 if batch.censored is None else int(batch.censored.sum()),
             groups={column: batch.table.column(column).counts() for column in by},
         )
 
@@ -68,6 +77,7 @@ class Survey:
             min(self.lightest, other.lightest),
             max(self.heaviest, other.heaviest),
             self.weight + other.weight,
+            self.censored + other.censored,
             groups,
         )
 
@@ -95,13 +105,26 @@ class Source(Protocol):
     def sample(self) -> Observed:
         """All rows if memory holds them, and otherwise a random sample."""
 
+    @property
+    def subjects(self) -> np.ndarray | None:
+        """For the sample: whole numbers that are equal for rows that must stay together."""
+
+    @property
+    def reduce(self) -> Reduce:
+        """Combines what the processes have counted in their `batches`."""
+
     def batches(self) -> Iterable[Observed]:
         """This process's rows."""
 
-    def split(self, settings: Settings, groups: Groups) -> Split:
-        """Set the calibration rows aside."""
+    def keeping_together(self, cells: Subjects) -> Source:
+        """`cells` were found in the sample."""
 
-    def learn(self, settings: Settings, task: Task, groups: Groups, counted: Table) -> Predictor:
+    def splits(self, settings: Settings, groups: Groups) -> list[Split]:
+        """One, or one for each fold."""
+
+    def learn(
+        self, settings: Settings, task: Task, encoder: Encoder, groups: Groups, counted: Table
+    ) -> Predictor:
         """`counted` holds rows that the result must be able to read."""
 
     def rows(
@@ -121,32 +144,50 @@ class Split(NamedTuple):
 class InMemory:
     sample: Observed  # in time order, if there is one
     survey: Survey
+    subjects: np.ndarray | None = None
+    reduce: Reduce = alone
 
     @classmethod
     def of(cls, observed: Observed, settings: Settings) -> InMemory:
         if (times := settings.times(observed.table)) is not None:
             observed = observed[np.argsort(times, kind="stable")]
-        return cls(observed, Survey.of(observed, settings.promise.by))
+        marks = settings.subjects(observed.table)
+        subjects = None if marks is None else np.unique(marks, return_inverse=True)[1]
+        return cls(observed, Survey.of(observed, settings.promise.by), subjects)
+
+    def __getitem__(self, rows: np.ndarray) -> InMemory:
+        sample = self.sample[rows]
+        return InMemory(
+            sample,
+            Survey.of(sample, tuple(self.survey.groups)),
+            None if self.subjects is None else self.subjects[rows],
+        )
 
     def batches(self) -> list[Observed]:
         return [self.sample]
 
-    def split(self, settings: Settings, groups: Groups) -> Split:
-        table = self.sample.table
-        size, needed = calibration_size(
-            settings, self.survey.rows, self.survey.group_sizes, self.survey.unevenness
-        )
-        chosen = calibration_rows(settings, size, needed, groups.codes(table), settings.times(table))
-        return Split(
-            *(InMemory.of(self.sample[np.flatnonzero(rows)], settings) for rows in (~chosen, chosen))
-        )
+    def keeping_together(self, cells: Subjects) -> InMemory:
+        return replace(self, subjects=cells.codes)
 
-    def learn(self, settings: Settings, task: Task, groups: Groups, counted: Table) -> Predictor:
-        fitted = self.sample
-        encoder = Encoder.fit(fitted.table, settings.time)
-        sample = as_sample(fitted, encoder, groups, task.scale, self.survey)
+    def splits(self, settings: Settings, groups: Groups) -> list[Split]:
+        table = self.sample.table
+        masks = counted_masks(
+            settings, groups.codes(table), self.survey.unevenness, settings.times(table), self.subjects
+        )
+        return [Split(self[np.flatnonzero(~counted)], self[np.flatnonzero(counted)]) for counted in masks]
+
+    def learn(
+        self, settings: Settings, task: Task, encoder: Encoder, groups: Groups, counted: Table
+    ) -> Predictor:
+        fitted = replace(self.sample, table=settings.features(self.sample.table))
+        sample = replace(as_sample(fitted, encoder, groups, task.scale, self.survey), clusters=self.subjects)
         if (times := settings.times(fitted.table)) is not None:
             sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
+        if fitted.censored is not None:
+            labels = labels_to_learn(sample, fitted.labels, fitted.censored, task)
+            fitted, sample = replace(fitted, labels=labels), replace(sample, labels=task.scale.scaled(labels))
+        if settings.baseline is not None:
+            return Predictor(encoder, traced(settings.baseline(sample, task), task.scale, sample.features))
         if not settings.builds_on_regressor:
             return Predictor(encoder, *learn(settings.learner, sample, task))
         own, predictions = fit_regressor(
@@ -157,7 +198,8 @@ class InMemory:
     def rows(
         self, stage: str, bounds_of: Callable[[Table], np.ndarray], groups: Groups
     ) -> AbstractContextManager[list[Rows]]:
-        return nullcontext([self.sample.rows(bounds_of(self.sample.table), groups)])
+        rows = self.sample.rows(bounds_of(self.sample.table), groups)
+        return nullcontext([rows._replace(subjects=self.subjects, censored=self.sample.censored)])
 
 
 def as_sample(batch: Observed, encoder: Encoder, groups: Groups, scale: LabelScale, survey: Survey) -> Sample:
@@ -168,3 +210,12 @@ def as_sample(batch: Observed, encoder: Encoder, groups: Groups, scale: LabelSca
     return Sample(
         encoder.transform(batch.table), scale.scaled(batch.labels), groups.codes(batch.table), weights
     )
+
+
+def in_first_process(work: Callable[[], Result]) -> Result:
+    """Its result in every process, which unlike hardware might not reach by the same work."""
+    result = None
+    if processes.rank() == 0:
+        with processes.apart():
+            result = work()
+    return cast(Result, processes.from_first(result))

@@ -20,7 +20,7 @@ from coverfit.model.table import Column
 from coverfit.model.traced_encoding import traced_codes, traced_features
 from coverfit.model.tracing import Tape
 from coverfit.promise.bounds import Offsets, finish
-from coverfit.promise.certificate import Certificate, sentence
+from coverfit.promise.certificate import Certificate
 
 OUTPUT = "bounds"
 
@@ -39,18 +39,44 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
         column.name: tape.input(column.name, object if column.kind == "text" else np.float64)
         for column in read or model.encoder.fitted[:1]
     }
-    raw = tape.inline(model.predictor.graph.proto(), traced_features(model.encoder, inputs))
     groups = [
         _group_codes(inputs[name], model.encoder.column(name), code_of)
         for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
     ]
-    offsets = Offsets(tuple(map(tape.constant, model.offsets.tables))).of_rows(
-        np.column_stack(groups) if groups else None
-    )
+    features = traced_features(model.encoder, inputs)
+
+    def plain(name: str) -> Any:
+        column = model.encoder.column(name)
+        return (
+            inputs[name]
+            if column.values is None
+            else traced_codes(inputs[name], column.code_of, 0).astype(np.float64)
+        )
+
+    def raw_and_offsets(route: Model) -> list[Any]:
+        raw = tape.inline(route.predictor.graph.proto(), features)
+        if route.gaps is not None:
+            flags = [
+                np.isnan(plain(name)) if model.encoder.column(name).values is None else plain(name) == 0
+                for name in route.gaps.columns
+            ]
+            raw = model.widened(
+                raw, route.gaps.extra(np.column_stack([each.astype(np.float64) for each in flags]))
+            )
+        tables = Offsets(tuple(map(tape.constant, route.offsets.tables)))
+        return [raw, tables.of_rows(np.column_stack(groups) if groups else None)]
+
+    raw, offsets = raw_and_offsets(model if model.newcomers is None else model.for_newcomers)
+    if model.newcomers is not None and (known := model.newcomers.known) is not None and len(known.marks):
+        marks = known.marks_of(list(map(plain, known.columns)))
+        is_known = (traced_codes(marks, dict.fromkeys(known.marks.tolist(), 1), 0) > 0)[:, None]
+        raw = raw + np.nan if model.newcomers.refused else raw
+        own_raw, own_offsets = raw_and_offsets(model)
+        raw, offsets = np.where(is_known[:, :, None], own_raw, raw), np.where(is_known, own_offsets, offsets)
     exported = tape.finish(OUTPUT, model.as_asked(finish(model.promise, raw, offsets)))
     exported.producer_version = version("coverfit")
     described = {
-        "promise": sentence(model.promise),
+        "promise": certificate.statement,
         "certificate": repr(certificate),
         "bounds": json.dumps(model.bound_names),
     }

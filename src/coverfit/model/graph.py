@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,6 +49,16 @@ class Graph:
         own = None if own_shape is None else tape.input("own", np.float64, *own_shape)
         model = tape.finish("raw", formula(Features(numbers, categories, like.cardinalities), own))
         return cls(np.frombuffer(zlib.compress(model.SerializeToString(), 1), np.uint8))
+
+    @classmethod
+    def mean(cls, graphs: Sequence[Graph], like: Features) -> Graph:
+        def formula(features: Any, _: None) -> np.ndarray:
+            inputs = {"numbers": features.numbers, "categories": features.categories}
+            return np.stack(
+                [features.numbers.tape.inline(graph.proto(), inputs) for graph in graphs], 1
+            ).mean(1)
+
+        return cls.of(formula, like)
 
     def proto(self) -> onnx.ModelProto:
         """The model, if it is only data: listed operators, and tensors that lie inside it."""

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from coverfit.model.table import Column
+from coverfit.model.table import Column, Table
 
 
 def hashed(columns: Iterable[np.ndarray]) -> np.ndarray:
@@ -44,3 +44,7 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)
+
+
+def row_marks(table: Table, columns: Iterable[str]) -> np.ndarray:
+    return hashed(column_bits(table.column(name)) for name in columns)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,12 +13,14 @@ from coverfit.errors import CoverfitError, RowsWarning
 from coverfit.model.encoding import Encoder, Features
 from coverfit.model.graph import Graph
 from coverfit.model.groups import Groups
+from coverfit.model.hashing import row_marks
 from coverfit.model.history import History
 from coverfit.model.table import Table
+from coverfit.model.unlike_rows import Gaps, Newcomers, has_gap
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.promise import Promise
 from coverfit.records import UNSAVED
-from coverfit.wording import percent
+from coverfit.wording import listed, percent
 
 CELLS_AT_ONCE = 4_000_000
 SET_ASIDE = (
@@ -85,10 +88,23 @@ class Model:
     history: History | None = None  # for a forecast with a time column
     target: str | None = None  # the labels' name
     named: bool = True  # whether the fitted columns had names
+    inputs: tuple[str, ...] = ()  # every fitted column in order, where some are not features
+    together: tuple[str, ...] = ()  # the columns whose joint values name a row's subject
+    gaps: Gaps | None = None
+    newcomers: Newcomers | None = None
 
     @property
     def encoder(self) -> Encoder:
         return self.predictor.encoder
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.inputs or self.encoder.columns
+
+    @cached_property
+    def unread(self) -> frozenset[str]:
+        """The columns that a prediction does not need."""
+        return frozenset(self.columns) - frozenset(self.encoder.columns)
 
     @property
     def outcomes(self) -> int:
@@ -104,14 +120,76 @@ class Model:
         suffixes = [f"_{percent(share)[:-1]}" for share in listed] if len(listed) > 1 else [""]
         return [end + suffix for end in ends for suffix in suffixes]
 
+    def predict(self, table: Table) -> np.ndarray:
+        if (
+            self.newcomers is not None
+            and self.newcomers.refused
+            and (new := self.newcomers.among(self.encoder, table)).any()
+        ):
+            raise CoverfitError(
+                f"Row {int(new.argmax())} (counting from 0) belongs to a subject that fitting never saw, by "
+                f"{listed(self.together, 6)}, "
+                "and the fitted subjects were too few for a promise about new ones. Fit on more subjects, "
+                "or promise less."
+            )
+        bounds = self.bounds(table)
+        self._warn_of_unlike_rows(table)
+        return self.as_asked(bounds)
+
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""
-        return finish(self.promise, self.predictor.raw(table), self.offsets.of_rows(self.groups.codes(table)))
+        return finish(self.promise, *self._raw_and_offsets(table))
+
+    def raw(self, table: Table) -> np.ndarray:
+        """The predictor's raw bounds, widened for gaps."""
+        raw = self.predictor.raw(table)
+        if self.gaps is not None and (flags := self.gaps.flags(self.encoder, table)).any():
+            rows = flags.any(1)
+            raw[rows] = self.widened(raw[rows], self.gaps.extra(flags[rows]))
+        return raw
+
+    def widened(self, raw: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        """Raw bounds with each end moved outwards by `amounts` `(rows or 1, shares)`."""
+        return raw + np.array(self.promise.signs)[:, None] * amounts[:, None]
+
+    @cached_property
+    def for_newcomers(self) -> Model:
+        new = self.newcomers
+        assert new is not None
+        if new.graph is None:
+            return replace(self, offsets=new.offsets, newcomers=None)
+        return replace(
+            self,
+            predictor=Predictor(self.encoder, new.graph),
+            offsets=new.offsets,
+            gaps=new.gaps,
+            newcomers=None,
+        )
+
+    def subjects_of(self, table: Table) -> np.ndarray | None:
+        """Marks that are equal for the rows of one subject, if the model and the table know of any."""
+        return (
+            row_marks(table, self.together)
+            if self.together and set(self.together) <= set(table.names)
+            else None
+        )
+
+    def _raw_and_offsets(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        if self.newcomers is None or not (new := self.newcomers.among(self.encoder, table)).any():
+            return self.raw(table), self.offsets.of_rows(self.groups.codes(table))
+        raw, offsets = (
+            np.empty((len(table), *self.promise.shape)),
+            np.empty((len(table), self.promise.shape[1])),
+        )
+        for model, rows in ((self, np.flatnonzero(~new)), (self.for_newcomers, np.flatnonzero(new))):
+            if len(rows):
+                part = table[rows]
+                raw[rows], offsets[rows] = model.raw(part), model.offsets.of_rows(self.groups.codes(part))
+        return raw, offsets
 
     def unfinished(self, table: Table) -> np.ndarray:
         """Raw bounds with their offsets, before rounding and limits."""
-        offsets = self.offsets.of_rows(self.groups.codes(table))
-        return self.predictor.raw(table) + np.array(self.promise.signs)[:, None] * offsets[:, None]
+        return self.widened(*self._raw_and_offsets(table))
 
     def as_asked(self, bounds: np.ndarray) -> np.ndarray:
         """`(rows, ends, shares)` with only the axes that the user asked for, and their order of shares."""
@@ -119,20 +197,27 @@ class Model:
         bounds = bounds[:, :, 0] if listed is None else bounds[:, :, np.searchsorted(self.shares, listed)]
         return bounds[:, 0] if bounds.shape[1] == 1 else bounds
 
-    def warn_of_unseen(self, table: Table) -> None:
-        rare = "They are treated as rare values, and may be covered less often."
-        unseen = {
-            column: (rows, rare)
-            for column, rows in self.encoder.unseen(table).items()
-            if column not in self.groups.by
-        }
-        for column, codes in zip(self.groups.by, self.groups.codes(table).T, strict=True):
-            if rows := int((codes < 0).sum()):
-                unseen[column] = rows, "They get the pooled offset, and no promise of their own."
-        for column, (rows, consequence) in unseen.items():
-            warnings.warn(
-                RowsWarning(
-                    rows, len(table), f"have a value of {column!r} not seen in fitting. {consequence}"
-                ),
-                stacklevel=3,
+    def _warn_of_unlike_rows(self, table: Table) -> None:
+        guarded = () if self.gaps is None else self.gaps.columns
+        widened = "Their bounds are set to keep the share without it."
+        topics: dict[str, tuple[Any, str]] = {}
+        for name, unseen in self.encoder.unseen(table).items():
+            consequence = widened if name in guarded else "They are treated as rare values."
+            topics[name] = unseen, f"have a value of {name!r} not seen in fitting. {consequence}"
+        for column in (self.encoder.column(name) for name in guarded):
+            if column.values is None and (
+                rows := np.count_nonzero(has_gap(column, table.column(column.name)))
+            ):
+                topics[column.name] = (
+                    rows,
+                    f"have no value of {column.name!r}, which every fitted row had. {widened}",
+                )
+        for name, codes in zip(self.groups.by, self.groups.codes(table).T, strict=True):
+            consequence = "They get the pooled offset, and no promise of their own."
+            topics[name] = (
+                np.count_nonzero(codes < 0),
+                f"have a value of {name!r} not seen in fitting. {consequence}",
             )
+        for rows, topic in topics.values():
+            if rows:
+                warnings.warn(RowsWarning(int(rows), len(table), topic), stacklevel=4)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from coverfit.promise.bounds import Offsets, finish, finish_share, needs, restin
 from coverfit.promise.margins import Noise, least_loss, safe_gap
 from coverfit.promise.order import Population, Reduce, Values, alone
 from coverfit.promise.promise import Promise
-from coverfit.promise.ranks import Targets, codes
-from coverfit.promise.rows import Rows, mapped
+from coverfit.promise.ranks import Targets, codes, rows_needed, too_few_rows
+from coverfit.promise.rows import Rows, SubjectSizes, mapped
 from coverfit.wording import percent, setting
 
 # Final bounds (rows, ends, shares) and labels to losses (rows, shares).
@@ -36,6 +36,7 @@ class Calibration(NamedTuple):
     offsets: Offsets
     targets: Targets
     decisions: list[list[Decision]]  # by share: all rows, then each `by` column
+    subjects: SubjectSizes | None = None
 
 
 def calibrate(
@@ -45,14 +46,42 @@ def calibrate(
     *,
     loss: RowLoss | None = None,
     epsilon: float = float(np.finfo(np.float64).eps),
+    heaviest: Sequence[np.ndarray] = (),
     reduce: Reduce = alone,
 ) -> Calibration:
     """Find each share's offsets in ascending order, from raw bounds.
 
     `batches` is read many times. `sizes` is the number of groups in each `by` column. `loss` picks among
     the offsets that give the same training count. `epsilon` is the precision of the raw bounds.
+    `heaviest` holds the largest weights among all given rows, overall and by group, if weights are uneven.
     """
-    targets = Targets.of(promise, batches, sizes, reduce)
+    targets = Targets.of(promise, batches, sizes, reduce, heaviest if promise.holds_on == "new" else ())
+    if promise.holds_on == "training" or (subjects := SubjectSizes.of(batches, reduce)) is None:
+        return _calibrate(targets, batches, sizes, loss, epsilon, reduce)
+    if subjects.count < (needed := rows_needed(promise, targets.risk)):
+        raise too_few_rows(
+            promise, needed, f"but there are {subjects.count:,}. Give more, or promise less.", "subjects"
+        )
+    # A new subject is like one of these, whatever its size (Lee, Barber and Willett). Large subjects
+    # hold most rows, though, and may be the hard ones. So keep the share in both senses.
+    targets = replace(targets, weighted=True, whole=False, by_subject=True)
+    by_subject = _calibrate(targets, mapped(subjects.shared_out, batches), sizes, None, epsilon, reduce)
+    by_row = _calibrate(
+        replace(targets, lenient=True), mapped(subjects.averaged, batches), sizes, None, epsilon, reduce
+    )
+    offsets = Offsets(tuple(map(np.maximum, by_subject.offsets.tables, by_row.offsets.tables)))
+    return by_subject._replace(offsets=offsets, subjects=subjects)
+
+
+def _calibrate(
+    targets: Targets,
+    batches: Iterable[Rows],
+    sizes: Sequence[int],
+    loss: RowLoss | None,
+    epsilon: float,
+    reduce: Reduce,
+) -> Calibration:
+    promise = targets.promise
     if not targets.weighted:
         batches = mapped(lambda batch: batch._replace(weights=None), batches)
     noise = _noise(promise, batches, epsilon, reduce)
@@ -99,8 +128,9 @@ class _Share:
 
     def decide(self, column: int | None, size: int) -> Decision:
         population = self._population(lambda batch: codes(batch, column), size)
-        own = self.targets.has_enough_rows(population.totals)
-        target = self.targets.weight_to_cover(population.totals, self.targets.shares[self.index])
+        totals = self.targets.with_unseen(population.totals, column)
+        own = self.targets.has_enough_rows(totals)
+        target = self.targets.weight_to_cover(totals, self.targets.shares[self.index])
         deciding = np.where(own, population.select(target), 0)
         if np.isposinf(deciding).any():
             raise self._out_of_reach()
@@ -124,7 +154,12 @@ class _Share:
             return -np.inf
         population = self._population(lambda batch: own[codes(batch, column)].astype(np.int64), 2)
         share = self.targets.shares[self.index]
-        deciding = population.select(self.targets.weight_to_cover(population.totals, share))
+        totals = (
+            self.targets.with_unseen(population.totals, None)
+            if self.targets.by_subject
+            else population.totals
+        )
+        deciding = population.select(self.targets.weight_to_cover(totals, share))
         if np.isposinf(deciding[0]):
             deciding = population.largest_up_to(np.full(2, np.finfo(float).max))
         return deciding[0] + self.noise.around(deciding[0]) if np.isfinite(deciding[0]) else -np.inf

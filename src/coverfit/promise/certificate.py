@@ -14,7 +14,7 @@ from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alo
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import codes
 from coverfit.promise.rows import Rows, mapped
-from coverfit.wording import MOST_NAMES, join, percent
+from coverfit.wording import MOST_NAMES, join, percent, setting
 
 _WHERE = {"upper": "at or below the bound", "lower": "at or above the bound", "both": "inside the interval"}
 
@@ -43,6 +43,30 @@ class Certificate:
     tallies: tuple[Tally, ...]
     time: str | None = None
     findings: tuple[str, ...] = ()  # what fitting found in the rows, and did about it
+    subjects: int = 0  # how many the counted rows belong to, if they were counted by subject
+    cluster: tuple[str, ...] = ()  # the columns that name them, if the user did
+    folds: int = 0  # how many fits shared the counted rows out, if every row was also fitted
+    censored: int = 0  # the counted rows whose labels were cut short
+
+    @property
+    def evidence(self) -> str:
+        """A promise is "counted" where it has a finite-sample guarantee, and otherwise "estimated"."""
+        forward = self.time is not None and self.holds_on == "new"
+        return "estimated" if self.folds or self.censored or forward else "counted"
+
+    @property
+    def statement(self) -> str:
+        """The promise, with how many groups have one."""
+        within = []
+        for column in self.promise.by:
+            own = {tally.group: not tally.pooled for tally in self.groups if tally.column == column}
+            promised = sum(own.values())
+            within.append(
+                f"each {column}"
+                if promised == len(own)
+                else f"{promised:,} of the {len(own):,} values of {column}"
+            )
+        return sentence(self.promise, within, "the rows of new subjects" if self.cluster else "new rows")
 
     @property
     def overall(self) -> tuple[Tally, ...]:
@@ -82,11 +106,17 @@ class Certificate:
         """The counts, and whatever qualifies them."""
         promise, lines = self.promise, []
         kind = "training rows" if self.holds_on == "training" else "calibration rows, kept out of training,"
+        if self.folds:
+            kind = "rows, each held out of one fit,"
         for tally in self.overall:
             share = f" for {percent(tally.share)}" if tally.share and len(promise.shares) > 1 else ""
-            weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} of their weight"
+            whose = (
+                f"for the average of their {self.subjects:,} subjects" if self.subjects else "of their weight"
+            )
+            weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} {whose}"
             lines.append(
-                f"Counted{share}: {tally.covered:,} of {tally.rows:,} {kind} are covered{weight} "
+                f"{self.evidence.capitalize()}{share}: {tally.covered:,} of {tally.rows:,} {kind} are "
+                f"covered{weight} "
                 f"({tally.required:,} required)."
             )
         for column in promise.by:
@@ -111,10 +141,23 @@ class Certificate:
             lines.append(
                 f"These are the latest rows by {self.time}. To outlast drift, the promise needs update."
             )
+        if self.folds:
+            lines.append(
+                f"The share is estimated from {self.folds} fits, so that every row also teaches the model. "
+                "That delivers the "
+                "share in practice, but proves only about twice the promised misses. For a proof, set "
+                f"{setting('calibration_size')}."
+            )
+        if self.censored:
+            lines.append(
+                f"{self.censored:,} of these labels are cut short, so the count is estimated. It assumes "
+                "that a "
+                "cut label would have gone on as the uncut labels of like rows do."
+            )
         return [*lines, *self.findings]
 
     def __repr__(self) -> str:
-        return "\n".join([f"Promise: {sentence(self.promise)}", *self.details])
+        return "\n".join([f"Promise: {self.statement}", *self.details])
 
 
 def certify(
@@ -122,8 +165,6 @@ def certify(
     batches: Iterable[Rows],
     names: Sequence[Sequence[str]] = (),
     *,
-    time: str | None = None,
-    findings: Sequence[str] = (),
     reduce: Reduce = alone,
 ) -> Certificate:
     """Recount from final bounds, and raise unless every count is the one that calibration intended.
@@ -131,6 +172,8 @@ def certify(
     `names` holds the groups' names for each `by` column.
     """
     promise, weighted = calibration.targets.promise, calibration.targets.weighted
+    if (subjects := calibration.subjects) is not None:
+        batches = mapped(subjects.shared_out, batches)
     misses = mapped(lambda batch: (batch, ~covers(promise, batch.bounds, batch.labels)), batches)
     columns: list[tuple[int | None, Sequence[str | None]]] = [(None, [None]), *enumerate(names)]
     tallies: list[Tally] = []
@@ -138,7 +181,7 @@ def certify(
         for column, groups in columns:
             counted = Population(_parts(misses, share, column, weighted), len(groups), reduce)
             tallies += _tallies(calibration, share, column, groups, counted)
-    return Certificate(promise, tuple(tallies), time, tuple(findings))
+    return Certificate(promise, tuple(tallies), subjects=0 if subjects is None else subjects.count)
 
 
 def _tallies(
@@ -201,7 +244,7 @@ def _one_or_all(counts: Iterable[int]) -> int | tuple[int, ...]:
     return found[0] if len(found) == 1 else found
 
 
-def sentence(promise: Promise) -> str:
+def sentence(promise: Promise, groups: Sequence[str] = (), rows: str = "new rows") -> str:
     """The promise alone. It always says which rows it is about."""
     where = _WHERE[promise.side]
     if promise.count is not None:
@@ -212,11 +255,11 @@ def sentence(promise: Promise) -> str:
         if len(percents) <= MOST_NAMES
         else f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
     )
-    within = f", for each {join(promise.by, 'and each')}" if promise.by else ""
+    within = f", for {join(groups or [f'each {column}' for column in promise.by])}" if promise.by else ""
     weight = "the weight of " if promise.weighted else ""
     if promise.holds_on == "training":
         return f"{shares} of {weight}the training rows lie {where}{within}. This is a count, not a forecast."
-    rows = f"At least {shares} of {weight}new rows like the given ones"
+    rows = f"At least {shares} of {weight}{rows} like the given ones"
     if promise.confidence is None:
         return f"{rows} can be expected to lie {where}{within}."
     return f"{rows} will lie {where}{within}, with {percent(promise.confidence)} confidence."

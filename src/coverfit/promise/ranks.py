@@ -60,11 +60,11 @@ def risk_per_count(promise: Promise, group_sizes: Sequence[np.ndarray] = ()) -> 
     return risk / max(sum(int((sizes >= enough).sum()) + 1 for sizes in group_sizes), 1)
 
 
-def too_few_rows(promise: Promise, needed: int, remedy: str) -> TooFewRowsError:
+def too_few_rows(promise: Promise, needed: int, remedy: str, units: str = "rows") -> TooFewRowsError:
     confidence = "" if promise.confidence is None else f" with {percent(promise.confidence)} confidence"
     return TooFewRowsError(
         f"A promise to cover {percent(promise.shares[-1])} of new rows{confidence} needs at least "
-        f"{needed:,} calibration rows, {remedy}"
+        f"{needed:,} calibration {units}, {remedy}"
     )
 
 
@@ -75,9 +75,19 @@ class Targets:
     risk: float | None
     weighted: bool  # false also for equal weights on new rows, which change nothing
     whole: bool  # every row counts a whole number of times
+    heaviest: Sequence[np.ndarray] = ()  # of all given rows: overall, then by group for each `by` column
+    by_subject: bool = False  # each subject's rows share the weight of one
+    lenient: bool = False  # too few subjects get the largest need, where they would be refused
 
     @classmethod
-    def of(cls, promise: Promise, batches: Iterable[Rows], sizes: Sequence[int], reduce: Reduce) -> Targets:
+    def of(
+        cls,
+        promise: Promise,
+        batches: Iterable[Rows],
+        sizes: Sequence[int],
+        reduce: Reduce,
+        known: Sequence[np.ndarray] = (),
+    ) -> Targets:
         """Survey the rows, and refuse them if they cannot keep the promise."""
         rows = Population(mapped(lambda batch: Values(batch.labels), batches), 1, reduce).totals.rows[0]
         found = np.full(3, -np.inf)  # the heaviest weight, minus the lightest, the largest fraction
@@ -87,6 +97,7 @@ class Targets:
                     found, [batch.weights.max(), -batch.weights.min(), (batch.weights % 1).max()]
                 )
         heaviest, minus_lightest, fraction = reduce(found, "max")
+        heaviest = max(heaviest, *known[0]) if known else heaviest
         weighted = bool(heaviest > 0)
         if weighted:
             promise.check_weights(equal=heaviest == -minus_lightest)
@@ -99,7 +110,7 @@ class Targets:
         whole = not weighted or (promise.holds_on == "training" and fraction == 0)
         if promise.holds_on == "new" and rows < (needed := rows_needed(promise, risk)):
             raise too_few_rows(promise, needed, f"but there are {rows:,}. Give more rows, or promise less.")
-        return cls(promise, promise.shares_among(int(rows)), risk, bool(weighted), bool(whole))
+        return cls(promise, promise.shares_among(int(rows)), risk, bool(weighted), bool(whole), known)
 
     def weight_to_cover(self, totals: Totals, share: float) -> np.ndarray:
         """Per group. More than the group's weight means that it has too few rows."""
@@ -108,9 +119,23 @@ class Targets:
             return np.array(
                 [rows_to_cover(int(rows), share, holds_on, self.risk) for rows in totals.weight], float
             )
-        # An unseen row may weigh as much as the heaviest one here.
-        unseen = totals.heaviest * (self.promise.holds_on == "new")
-        return share * (totals.weight + unseen) * WEIGHT_SLACK
+        # An unseen row may weigh as much as the heaviest known one.
+        unseen = totals.heaviest if self.promise.holds_on == "new" else 0
+        target = share * (totals.weight + unseen)
+        if self.by_subject and self.risk is not None:
+            # A subject's covered share varies no more than a single row's cover does.
+            counts = np.maximum(np.floor(totals.weight / np.maximum(unseen, 1e-300) + 1e-9), 1)
+            target = totals.weight * [
+                rows_to_cover(int(count), share, "new", self.risk) / count for count in counts
+            ]
+        return (np.minimum(target, totals.weight) if self.lenient else target) * WEIGHT_SLACK
+
+    def with_unseen(self, totals: Totals, column: int | None) -> Totals:
+        """The totals, with the weight that an unseen row or subject of each group may have."""
+        if self.heaviest:
+            known = self.heaviest[0 if column is None else column + 1]
+            return totals._replace(heaviest=known if self.by_subject else np.maximum(totals.heaviest, known))
+        return totals._replace(heaviest=np.ones_like(totals.heaviest)) if self.by_subject else totals
 
     def has_enough_rows(self, totals: Totals) -> np.ndarray:
         """Which groups can keep every share on their own."""

@@ -1,25 +1,17 @@
-"""The simple methods that a model is compared with. Each is calibrated to the model's own promise."""
+"""The simple methods that a model is compared with. Each takes the learner's place in the same fit."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import lightgbm
 import numpy as np
 
-from coverfit.fitting.pipeline import Fit
-from coverfit.fitting.settings import Settings
-from coverfit.fitting.sources import as_sample
 from coverfit.learners.boosters import QUIET_SETTINGS, as_dataset
-from coverfit.learners.folds import latest_rows
-from coverfit.learners.task import Progress, Sample
+from coverfit.learners.folds import latest_rows, shuffled_places
+from coverfit.learners.task import Sample, Task
 from coverfit.model.formulas.forest import Forest, zeros
-from coverfit.model.formulas.predictions import traced
-from coverfit.model.formulas.scalers import LabelScale
 from coverfit.model.graph import Formula, Graph
-from coverfit.model.model import Model, Predictor
-from coverfit.promise.calibration import calibrate
 from coverfit.promise.order import quantile
 
 STOPPING_SHARE = 0.15
@@ -27,45 +19,37 @@ MOST_ROUNDS = 2_000
 PATIENCE = 50
 
 
-def fit_baselines(fit: Fit, settings: Settings, progress: Progress) -> dict[str, Model]:
-    """Models that differ from the fit's only in their graph. They learn from and count the same rows."""
-    model, fitted, counted = fit.model, fit.split.fitted, fit.split.counted.sample
-    scale = LabelScale.fit(fitted.sample.labels, model.promise.logarithmic)
-    sample = as_sample(fitted.sample, model.encoder, model.groups, scale, fitted.survey)
-    stops = latest_or_random(len(sample), STOPPING_SHARE, settings.times(fitted.sample.table), settings.seed)
-    levels, features = _levels(model), sample.features
-
-    progress("Fitting the baselines", 0)
-    mean = _boost(sample, stops, seed=settings.seed, objective="l2")
-    residuals = sample.labels - Graph.of(lambda rows, _: mean(rows), features)(features)[:, 0]
-    quantiles = []
-    for done, level in enumerate(levels.ravel(), start=1):
-        progress("Fitting the baselines", done / (levels.size + 1))
-        quantiles.append(_boost(sample, stops, seed=settings.seed, objective="quantile", alpha=level))
-    constants, shifts = (_constants(model, values, sample.weights) for values in (sample.labels, residuals))
-
-    def calibrated(formula: Formula) -> Model:
-        predictor = Predictor(model.encoder, traced(formula, scale, features))
-        rows = counted.rows(predictor.raw(counted.table), model.groups)
-        return replace(
-            model, predictor=predictor, offsets=calibrate(model.promise, [rows], model.groups.sizes).offsets
-        )
-
-    return {
-        "constant": calibrated(lambda rows, _: zeros(rows)[:, None, None] + constants),
-        "shifted mean": calibrated(lambda rows, _: mean(rows)[:, None] + shifts),
-        "quantile": calibrated(
-            lambda rows, _: np.column_stack([each(rows) for each in quantiles]).reshape(-1, *levels.shape)
-        ),
-    }
+def constant(sample: Sample, task: Task) -> Formula:
+    constants = _constants(task, sample.labels, sample.weights)
+    return lambda rows, _: zeros(rows)[:, None, None] + constants
 
 
-def _boost(sample: Sample, stops: np.ndarray, **objective: Any) -> Forest:
-    """LightGBM as it comes, at a slow rate, until the rows `stops` gain no more."""
+def shifted_mean(sample: Sample, task: Task) -> Formula:
+    mean = _boost(sample, task, objective="l2")
+    residuals = sample.labels - Graph.of(lambda rows, _: mean(rows), sample.features)(sample.features)[:, 0]
+    shifts = _constants(task, residuals, sample.weights)
+    return lambda rows, _: mean(rows)[:, None] + shifts
+
+
+def quantiles(sample: Sample, task: Task) -> Formula:
+    levels = _levels(task)
+    forests = [_boost(sample, task, objective="quantile", alpha=level) for level in levels.ravel()]
+    return lambda rows, _: np.column_stack([each(rows) for each in forests]).reshape(-1, *levels.shape)
+
+
+BASELINES = {"constant": constant, "shifted mean": shifted_mean, "quantile": quantiles}
+
+
+def _boost(sample: Sample, task: Task, **objective: Any) -> Forest:
+    """LightGBM as it comes, at a slow rate, until some rows that it does not learn from gain no more."""
+    task.progress("Fitting the baselines", 0)
+    stops = latest_or_random(len(sample), STOPPING_SHARE, sample.times, task.seed, sample.clusters)
     learns = stops if stops.all() else ~stops
     # The usual 20 rows a leaf would leave small data without a single split.
     leaf = int(np.clip(learns.sum() // 10, 2, 20))
-    settings = QUIET_SETTINGS | {"learning_rate": 0.05, "min_data_in_leaf": leaf} | objective
+    settings = (
+        QUIET_SETTINGS | {"learning_rate": 0.05, "min_data_in_leaf": leaf, "seed": task.seed} | objective
+    )
     learning = as_dataset(sample[learns], settings)
     stopping = as_dataset(sample[stops], settings, reference=learning)
     callbacks: list[Any] = [lightgbm.early_stopping(PATIENCE, verbose=False)]
@@ -74,33 +58,41 @@ def _boost(sample: Sample, stops: np.ndarray, **objective: Any) -> Forest:
     )
 
 
-def latest_or_random(rows: int, share: float, times: np.ndarray | None, seed: int) -> np.ndarray:
-    """A mask for `share` of the rows: the latest, with equal times kept together, or else random ones."""
+def latest_or_random(
+    rows: int, share: float, times: np.ndarray | None, seed: int, subjects: np.ndarray | None = None
+) -> np.ndarray:
+    """A mask for `share` of the rows: the latest, with equal times kept together, or else random ones.
+
+    Whole subjects are chosen at random.
+    """
     size = max(round(share * rows), 1)
+    if subjects is not None and np.ptp(subjects):
+        places = shuffled_places(subjects, np.random.default_rng([seed, rows]))
+        return latest_rows(places, size) & (places > 0)
     if times is None or times.min() == times.max():
         # A stream of its own, so that these rows are unrelated to those that a fit draws with this seed.
         return np.random.default_rng([seed, rows]).permutation(rows) < size
     return latest_rows(times, size) & (times > times.min())
 
 
-def _levels(model: Model) -> np.ndarray:
+def _levels(task: Task) -> np.ndarray:
     """The quantile that each output stands for, `(ends, shares)`. An interval leaves equal tails."""
-    shares = np.array(model.shares)
-    reach = (1 + shares) / 2 if model.promise.side == "both" else shares
-    return np.array([reach if sign > 0 else 1 - reach for sign in model.promise.signs])
+    shares = np.array(task.shares)
+    reach = (1 + shares) / 2 if task.promise.side == "both" else shares
+    return np.array([reach if sign > 0 else 1 - reach for sign in task.promise.signs])
 
 
-def _constants(model: Model, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def _constants(task: Task, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """The tightest constants `(ends, shares)` that cover each share of `values`."""
 
     def at(level: float) -> float:
         return float(quantile(values, level, weights=weights)[0])
 
-    if model.promise.side != "both":
-        return np.array([[at(level) for level in _levels(model)[0]]])
+    if task.promise.side != "both":
+        return np.array([[at(level) for level in _levels(task)[0]]])
     # On skewed labels, equal tails would make these baselines far wider than they need to be.
     intervals = [
         [(at(tail), at(tail + share)) for tail in (1 - share) * np.linspace(0.05, 0.95, 11)]
-        for share in model.shares
+        for share in task.shares
     ]
     return np.array([min(choices, key=lambda ends: ends[1] - ends[0]) for choices in intervals]).T

@@ -14,16 +14,18 @@ from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.coverage import RISK, STRETCHES, stretches
 from coverfit.evaluation.measuring import room_of
+from coverfit.fitting.examination import examine
 from coverfit.fitting.pipeline import fit_in_memory
-from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.scoring import at_equal_coverage, loss_of
 from coverfit.fitting.settings import Settings
 from coverfit.frames.observed import Observed
+from coverfit.learners.folds import shuffled_places
 from coverfit.model.model import Model
 from coverfit.nn.losses import Loss, loss_name
 from coverfit.promise.bounds import covers
+from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import is_listed, listed_shares
-from coverfit.studies.baselines import fit_baselines, latest_or_random
+from coverfit.studies.baselines import BASELINES, latest_or_random
 from coverfit.studies.comparison import OURS, Comparison, Contest, Score
 from coverfit.wording import setting
 
@@ -40,6 +42,7 @@ def compare(
     *,
     test: Any = None,
     shares: Any = USUAL_SHARES,
+    censored: Any = None,
 ) -> Comparison:
     """Fit copies of `model` and three baselines, and compare their losses at equal coverage on unseen rows.
 
@@ -48,13 +51,14 @@ def compare(
 
     Args:
         model: The settings to try. It need not be fitted, and is not changed.
-        X, y, sample_weight: As for `fit`. A quarter of the rows is kept for the test: the latest with
+        X, y, sample_weight, censored: As for `fit`. A quarter of the rows is kept for the test: the latest
+            with
             `time`, and otherwise a random choice.
         test: `(X, y)` or `(X, y, sample_weight)` to test on, in place of that quarter.
         shares: The other shares to price. Each takes one more fit, and `()` asks for none.
     """
-    given = Observed.of(X, y, sample_weight)
-    settings = _checked_settings(model, given)
+    given = Observed.of(X, y, sample_weight, censored=censored)
+    settings = replace(_checked_settings(model, given), cuts_declared=censored is not None)
     others = _checked_shares(shares)
     given, unseen, kind = _split(given, test, settings)
     settings.promise.check_labels(float(unseen.labels.min()))
@@ -88,12 +92,26 @@ def compare(
 def _fit_and_contest(
     settings: Settings, given: Observed, unseen: Observed, blocks: np.ndarray
 ) -> list[Contest]:
-    fit = fit_in_memory(settings, given)
-    with progress_bar(settings.verbose) as progress:
-        baselines = fit_baselines(fit, settings, progress)
-    return contests(
-        {OURS: fit.model} | baselines, loss_of(fit.model, settings.loss, unseen.labels), unseen, blocks
-    )
+    models = {
+        name: fit_in_memory(replace(settings, baseline=baseline), given).model
+        for name, baseline in {OURS: None, **BASELINES}.items()
+    }
+    if unseen.censored is not None:
+        # The plainest model completes the labels, so that they favour neither of the two best.
+        rows = unseen.rows(models["shifted mean"].bounds(unseen.table), models[OURS].groups)
+        labels = with_whole_labels(settings.promise, rows._replace(censored=unseen.censored), raw=False)[
+            0
+        ].labels
+        unseen = replace(unseen, labels=labels, censored=None)
+    return contests(models, loss_of(models[OURS], settings.loss, unseen.labels), unseen, blocks)
+
+
+def _subjects(rows: Observed, settings: Settings) -> np.ndarray | None:
+    """The user's clusters, or else any copies."""
+    if settings.cluster or settings.time is not None:
+        return settings.subjects(rows.table)
+    copies = examine(replace(rows, table=settings.features(rows.table)), settings.seed).copies
+    return None if copies is None else copies.codes
 
 
 def _checked_settings(model: Any, given: Observed) -> Settings:
@@ -126,8 +144,10 @@ def _split(given: Observed, test: Any, settings: Settings) -> tuple[Observed, Ob
     unseen, kind = Observed.of_argument("test", test, given.table.names), "given for the test"
     if unseen is None:
         times = settings.times(given.table)
-        tests = latest_or_random(len(given), TEST_SHARE, times, settings.seed)
+        subjects = _subjects(given, settings)
+        tests = latest_or_random(len(given), TEST_SHARE, times, settings.seed, subjects)
         kind = "chosen at random" if times is None else f"the latest by {settings.time}"
+        kind = kind if subjects is None else "chosen at random, with subjects and copies kept whole"
         given, unseen = given[np.flatnonzero(~tests)], given[np.flatnonzero(tests)]
     if len(unseen) < FEWEST_TEST_ROWS:
         raise TooFewRowsError(
@@ -138,6 +158,8 @@ def _split(given: Observed, test: Any, settings: Settings) -> tuple[Observed, Ob
 
 
 def _blocks(unseen: Observed, settings: Settings) -> np.ndarray:
+    if (subjects := _subjects(unseen, settings)) is not None and np.ptp(subjects):
+        return shuffled_places(subjects, np.random.default_rng(settings.seed)) % STRETCHES
     if (times := settings.times(unseen.table)) is not None:
         ranks = np.unique(times, return_inverse=True)[1]
         codes = np.unique(stretches(ranks, np.zeros_like(ranks)), return_inverse=True)[1]

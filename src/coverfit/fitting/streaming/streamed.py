@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from coverfit.errors import CoverfitError, TooFewRowsError, log
+from coverfit.fitting.examination import Subjects
 from coverfit.fitting.pipeline import Fit, fit_rows
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
-from coverfit.fitting.sources import Split, Survey, as_sample
-from coverfit.fitting.split import calibration_size
+from coverfit.fitting.sources import InMemory, Split, Survey, as_sample, in_first_process
+from coverfit.fitting.split import calibration_rows, calibration_size
 from coverfit.fitting.streaming.checkpoint import Checkpoint
 from coverfit.fitting.streaming.spill import RowSpill
 from coverfit.fitting.streaming.training import train_streaming
@@ -26,16 +29,19 @@ from coverfit.frames.observed import Observed
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Progress, Task
 from coverfit.learners.under_count import MOST_STOPPING_ROWS, STOPPING_SHARE
-from coverfit.model.encoding import Encoder
+from coverfit.model.encoding import Encoder, as_times
 from coverfit.model.formulas.predictions import traced
 from coverfit.model.groups import Groups
+from coverfit.model.hashing import hashed, row_marks
 from coverfit.model.model import Predictor
 from coverfit.model.table import Table
 from coverfit.nn import processes
+from coverfit.promise.order import Reduce
 from coverfit.wording import setting
 
-SAMPLE_ROWS = 200_000
-SAMPLE_CELLS = 4_000_000
+SAMPLE_ROWS = 400_000
+SAMPLE_CELLS = 8_000_000
+MOST_LATEST_ROWS = 200_000  # that calibrate a model with a time column
 
 Read = Callable[[int, int], Iterable[Any]]  # a start and a stop, to those rows as `(X, y)` batches
 
@@ -44,27 +50,26 @@ def fit_streamed(
     settings: Settings, read: Read, rows: int, held_out: Observed | None, checkpoint: Checkpoint
 ) -> Fit:
     """Every process of a launcher calls this, and gets the same model."""
-    if settings.time or settings.solver == "alternating" or settings.learner not in ("auto", "network"):
+    if not isinstance(settings.learner, str) or settings.calibration_size == "cross":
         raise CoverfitError(
-            "Only the network streams or trains in several processes, with the implicit solver and in random "
-            f"order. Use {setting('learner', 'network')}, and leave out {setting('time')} and "
-            f"{setting('solver', 'alternating')}."
+            f"Your own learner and {setting('calibration_size', 'cross')} need all rows in memory, in one "
+            "process. "
+            "Leave them out, or do not stream."
         )
     with processes.joined(settings.device_for(sys.maxsize)), progress_bar(settings.verbose) as progress:
         progress("Surveying", 0)
-
-        def streamed(read: Callable[[int, int], Iterable[Observed]], rows: int) -> Streamed:
-            return Streamed.of(Shard(read, rows, settings.seed), settings.promise.by, checkpoint, progress)
-
-        given = streamed(lambda start, stop: filter(len, map(Observed.of_batch, read(start, stop))), rows)
+        shard = Shard(
+            lambda start, stop: filter(len, map(Observed.of_batch, read(start, stop))),
+            rows,
+            settings.seed,
+            settings.cluster,
+        )
+        given = Streamed.of(shard, settings, checkpoint, progress)
         if given.survey.rows < rows:
             log.info(f"Left out {rows - given.survey.rows:,} rows without a target or with a weight of 0.")
-        calibration = None
-        if held_out is not None:
-            calibration = streamed(
-                lambda start, stop: [held_out[start:stop]] if start < stop else [], len(held_out)
-            )
-        return fit_rows(settings, given, calibration, progress)
+        return fit_rows(
+            settings, given, None if held_out is None else InMemory.of(held_out, settings), progress
+        )
 
 
 @dataclass(frozen=True)
@@ -72,20 +77,30 @@ class Shard:
     read: Callable[[int, int], Iterable[Observed]]  # the same on every call
     rows: int  # of all processes
     seed: int
+    together: tuple[str, ...] = ()  # the columns that name a row's subject
 
     def __iter__(self) -> Iterator[tuple[Observed, np.ndarray]]:
-        """This process's batches, with each row's draw from [0, 1).
+        """This process's batches, with two draws from [0, 1) for each row: one splits, and one samples.
 
-        Every split is a range of draws. A draw depends on the row's position alone, so the splits are random
-        however the files are sorted, and the same in every pass and for any number of processes.
+        Every split is a range of draws. A draw depends on the row's position or subject alone, so the splits
+        are random however the files are sorted, and the same in every pass and for any number of processes.
         """
         start, stop = (
             self.rows * rank // processes.size() for rank in (processes.rank(), processes.rank() + 1)
         )
         for batch in self.read(start, stop):
-            random = np.random.Generator(np.random.PCG64(self.seed).advance(start))
-            yield batch, random.random(len(batch))
+            draws = np.random.Generator(np.random.PCG64(self.seed).advance(2 * start)).random((len(batch), 2))
+            if (marks := self.subjects(batch.table)) is not None:
+                draws[:, 0] = (marks >> np.uint64(11)) / 2.0**53
+            yield batch, draws
             start += len(batch)
+
+    def subjects(self, table: Table) -> np.ndarray | None:
+        return (
+            hashed([row_marks(table, self.together), np.full(1, self.seed, np.uint64)])
+            if self.together
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -94,55 +109,108 @@ class Streamed:
 
     shard: Shard
     survey: Survey  # of all draws
-    sample: Observed  # the rows with the highest draws, which are the last to become calibration rows
+    sample: Observed
     draws: np.ndarray  # of the sample
+    settings: Settings
     checkpoint: Checkpoint
     progress: Progress
     low: float = 0.0
     high: float = 1.0
 
     @classmethod
-    def of(cls, shard: Shard, by: tuple[str, ...], checkpoint: Checkpoint, progress: Progress) -> Streamed:
+    def of(cls, shard: Shard, settings: Settings, checkpoint: Checkpoint, progress: Progress) -> Streamed:
         survey, sampled = Survey(), []
         for batch, draws in shard:
-            survey += Survey.of(batch, by)
+            survey += Survey.of(batch, settings.promise.by)
+            settings.subjects(batch.table)  # refuses missing ones
             chosen = np.flatnonzero(
-                draws >= 1 - min(SAMPLE_ROWS, SAMPLE_CELLS // len(batch.table.names)) / shard.rows
+                draws[:, 1] < min(SAMPLE_ROWS, SAMPLE_CELLS // len(batch.table.names)) / shard.rows
             )
-            some = batch[chosen]
-            sampled.append((replace(some, table=replace(some.table, source=None)), draws[chosen]))
+            sampled.append((_portable(batch[chosen]), draws[chosen, 0]))
         surveys, all_sampled = zip(*processes.gathered((survey, sampled)), strict=True)
         survey = sum(surveys, Survey())
         if not survey.rows:
             raise TooFewRowsError("No row has a known target and a weight above 0. Give rows with outcomes.")
         samples, sample_draws = zip(*chain(*all_sampled), strict=True)
         return cls(
-            shard, survey, Observed.joined(samples), np.concatenate(sample_draws), checkpoint, progress
+            shard,
+            survey,
+            Observed.joined(samples),
+            np.concatenate(sample_draws),
+            settings,
+            checkpoint,
+            progress,
         )
+
+    @cached_property
+    def subjects(self) -> np.ndarray | None:
+        return self.shard.subjects(self.sample.table)
+
+    @property
+    def reduce(self) -> Reduce:
+        return processes.reducer()
 
     def batches(self, stage: str = "Checking") -> Iterator[Observed]:
         done = 0
         for batch, draws in self.shard:
-            chosen = (self.low <= draws) & (draws < self.high)
+            chosen = (self.low <= draws[:, 0]) & (draws[:, 0] < self.high)
             if chosen.any():
                 yield batch if chosen.all() else batch[np.flatnonzero(chosen)]
             done += len(batch)
             self.progress(stage, min(done * processes.size() / self.survey.rows, 1))
 
-    def split(self, settings: Settings, groups: Groups) -> Split:
-        survey = self.survey
-        # Rows are drawn one by one, so their number varies: aim well above the least.
-        size, _ = calibration_size(settings, survey.rows, survey.group_sizes, survey.unevenness, margin=3)
-        low = size / survey.rows
-        kept = np.flatnonzero(self.draws >= low)
-        if len(kept) < 2:
-            raise TooFewRowsError("Too few rows are left to fit. Give more rows, or fit them in one process.")
-        return Split(
-            replace(self, low=low, sample=self.sample[kept], draws=self.draws[kept]), replace(self, high=low)
+    def keeping_together(self, cells: Subjects) -> Streamed:
+        if not cells.columns:
+            raise CoverfitError(
+                "Many rows are near copies of others, or repeat their outcome, and a streaming fit cannot "
+                "keep those "
+                f"together by itself. Name their subject with {setting('cluster')}, or do not stream."
+            )
+        return Streamed.of(
+            replace(self.shard, together=cells.columns), self.settings, self.checkpoint, self.progress
         )
 
-    def learn(self, settings: Settings, task: Task, groups: Groups, counted: Table) -> Predictor:
-        encoder = Encoder.fit(self.sample.table)
+    def splits(self, settings: Settings, groups: Groups) -> list[Split]:
+        if settings.time is not None:
+            return [self._by_time(settings)]
+        survey, units, noun = self.survey, self.survey.rows, "rows"
+        if self.subjects is not None:
+            units, noun = len(np.unique(self.subjects)), "subjects"
+        if isinstance(settings.calibration_size, Integral):
+            settings = replace(
+                settings, calibration_size=math.ceil(int(settings.calibration_size) * units / survey.rows)
+            )
+        # Rows are drawn one by one, so their number varies: aim well above the least.
+        low = (
+            calibration_size(settings, units, survey.group_sizes, survey.unevenness, margin=3, noun=noun)[0]
+            / units
+        )
+        fitted, counted = self._between(low, 1.0), self._between(0.0, low)
+        if len(fitted.sample) < 2 or not len(counted.sample):
+            raise TooFewRowsError(
+                "Too few rows are left to fit or to count. Give more rows, or do not stream."
+            )
+        return [Split(fitted, counted)]
+
+    def learn(
+        self, settings: Settings, task: Task, encoder: Encoder, groups: Groups, counted: Table
+    ) -> Predictor:
+        """The network under the count reads every row. Any other learner does better on the sample."""
+        directly = settings.solver == "implicit" or (
+            settings.solver == "auto" and task.promise.holds_on == "training"
+        )
+        if (
+            not directly
+            or settings.learner not in ("auto", "network")
+            or self.survey.censored
+            or settings.time
+        ):
+            whole = (
+                InMemory(self.sample, self.survey, self.subjects)
+                if settings.time is None
+                else InMemory.of(self.sample, settings)
+            )
+            return in_first_process(lambda: whole.learn(settings, task, encoder, groups, counted))
         encoded = partial(as_sample, encoder=encoder, groups=groups, scale=task.scale, survey=self.survey)
         sample, high = encoded(self.sample), 1.0
         judged = sample[:: -(-len(sample) // MOST_STOPPING_ROWS)]
@@ -174,5 +242,38 @@ class Streamed:
     ) -> Iterator[RowSpill]:
         with RowSpill(self.checkpoint.folder) as spill:
             for batch in self.batches(stage):
-                spill.append(**batch.rows(bounds_of(batch.table), groups)._asdict())
+                rows = batch.rows(bounds_of(batch.table), groups)._replace(
+                    subjects=self.shard.subjects(batch.table)
+                )
+                if self.survey.censored:
+                    rows = rows._replace(
+                        censored=np.zeros(len(batch), bool) if batch.censored is None else batch.censored
+                    )
+                spill.append(**rows._asdict())
             yield spill
+
+    def _between(self, low: float, high: float) -> Streamed:
+        kept = np.flatnonzero((low <= self.draws) & (self.draws < high))
+        return replace(self, low=low, high=high, sample=self.sample[kept], draws=self.draws[kept])
+
+    def _by_time(self, settings: Settings) -> Split:
+        """The sample's earlier rows, and all the latest ones."""
+        if self.subjects is not None or self.survey.rows == len(self.sample):
+            return InMemory.of(self.sample, settings).splits(settings, Groups.of(self.survey.groups))[0]
+        rows, times = self.survey.rows, as_times(self.sample.table.column(str(settings.time))).values
+        size, needed = calibration_size(settings, rows, self.survey.group_sizes, self.survey.unevenness)
+        size = math.ceil(min(size, MOST_LATEST_ROWS) * len(times) / rows)
+        latest = calibration_rows(settings, size, needed, np.empty((len(times), 0)), times)
+        first = times[latest].min()
+        parts = [
+            _portable(batch[np.flatnonzero(settings.times(batch.table) >= first)]) for batch in self.batches()
+        ]
+        counted = Observed.joined(list(chain(*processes.gathered(parts))))
+        return Split(
+            InMemory.of(self.sample[np.flatnonzero(~latest)], settings), InMemory.of(counted, settings)
+        )
+
+
+def _portable(rows: Observed) -> Observed:
+    """Without the whole batch that they came from."""
+    return replace(rows, table=replace(rows.table, source=None, positions=None))

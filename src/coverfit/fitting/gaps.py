@@ -1,0 +1,120 @@
+"""What a row needs when it lacks a value that all fitted rows had. Held-out rows show that, once blanked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from coverfit.errors import CoverfitError
+from coverfit.frames.observed import Observed
+from coverfit.frames.series import as_array, is_from
+from coverfit.frames.tables import Given
+from coverfit.model.model import Predictor
+from coverfit.model.table import Column, Table
+from coverfit.model.unlike_rows import Gaps
+from coverfit.promise.bounds import needs
+from coverfit.promise.order import quantile
+from coverfit.promise.promise import NO_LIMITS, Promise
+from coverfit.promise.ranks import rows_needed
+
+UNSEEN = "\0"  # a category that no table has
+MOST_RARE_SHARE = 0.2  # with more, rare values are ordinary rows, which the count already includes
+MOST_BLOCKS = 24  # of columns that are blanked by themselves
+USUAL_ROWS = 500
+
+Held = Sequence[tuple[Predictor, Observed]]  # rows, each with a predictor that has not learned from them
+
+
+def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
+    """Blank each column that had no gaps among the `given` rows, and see how much more the held rows need."""
+    encoder = held[0][0].encoder
+    columns = [
+        column.name
+        for column in encoder.fitted
+        if (
+            column.rare_share < MOST_RARE_SHARE
+            if column.values is not None
+            else column.parts and not given.column(column.name).missing.any()
+        )
+    ]
+    if not columns:
+        return None
+    total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(promise))
+    held = [(predictor, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for predictor, rows in held]
+    rows = Observed.joined([rows for _, rows in held])
+    plain = replace(promise, round_to=None, limits=NO_LIMITS)
+
+    def offsets(blanked: Sequence[str]) -> np.ndarray:
+        raw = np.concatenate(
+            [predictor.raw(_blanked(part.table, blanked, predictor)) for predictor, part in held]
+        )
+        levels = np.minimum(np.array(promise.shares) * (1 + 1 / len(raw)), 1)
+        return np.array(
+            [
+                quantile(needs(plain, raw[:, :, share], rows.labels), level, None, rows.weights)[0]
+                for share, level in enumerate(levels)
+            ]
+        )
+
+    usual = offsets(())
+
+    def extra(blanked: Sequence[str]) -> np.ndarray:
+        with suppress(CoverfitError):  # a regressor that refuses such rows here will in prediction too
+            return np.maximum(offsets(blanked) - usual, 0)
+        return np.zeros_like(usual)
+
+    blocks = [
+        [columns[place] for place in block]
+        for block in np.array_split(np.arange(len(columns)), min(len(columns), MOST_BLOCKS))
+    ]
+    alone = np.array([extra(block) for block in blocks])
+    order = np.argsort(alone[:, -1], kind="stable")
+    blocks, alone = [blocks[place] for place in order], alone[order]
+    # Several gaps cost no more than the worst of them together with all that do less harm.
+    together, size = np.empty_like(alone), len(blocks)
+    for step in (1, 1, 2, 4, 8, 16):
+        if size > 0:
+            together[:size] = extra(list(chain(*blocks[:size]))) if size > 1 else alone[0]
+        size -= step
+    sizes = list(map(len, blocks))
+    together = np.maximum.accumulate(np.maximum(together, alone))
+    return Gaps(tuple(chain(*blocks)), np.repeat(alone, sizes, 0), np.repeat(together, sizes, 0))
+
+
+def _blanked(table: Table, names: Sequence[str], predictor: Predictor) -> Table:
+    def blank(name: str) -> Column:
+        is_text = predictor.encoder.column(name).values is not None
+        return (
+            Column(name, "text", np.zeros(len(table), np.int32), [UNSEEN])
+            if is_text
+            else Column.empty(name, len(table))
+        )
+
+    blanked = replace(table, columns=table.columns | {name: blank(name) for name in names})
+    if not names or getattr(predictor.own, "scaler", True) is not None:
+        return blanked
+    # A user's regressor reads the rows in their own form.
+    data, order, rows = table.source
+    kept = slice(None) if table.positions is None else table.positions
+    if is_from("pandas", data, "DataFrame"):
+        data = data.iloc[kept].copy()
+        for position in map(order.index, names):
+            data.isetitem(position, data.iloc[:, position].mask(np.ones(len(data), bool)))
+    elif isinstance(data, np.ndarray):
+        data = data[kept].astype(
+            np.result_type(data.dtype, np.float32) if data.dtype.kind in "biuf" else object
+        )
+        data[:, [order.index(name) for name in names]] = np.nan
+    elif isinstance(data, dict):
+        data = {
+            key: [None] * len(table) if name in names else as_array(data[key], name)[kept]
+            for name, key in zip(order, data, strict=True)
+        }
+    else:
+        data = data[kept]
+        data = data.with_columns(data.to_series(order.index(name)).clear(len(table)) for name in names)
+    return replace(blanked, source=Given(data, order, rows), positions=None)

@@ -1,0 +1,69 @@
+"""`load`, which leaves scikit-learn unimported for as long as a model only predicts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from coverfit.frames.tables import as_table
+from coverfit.model.file import Saved
+
+if TYPE_CHECKING:
+    from coverfit.estimator import BoundRegressor
+
+
+def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> BoundRegressor:
+    """Read a model file. Nothing named in it is imported or run.
+
+    `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
+    which only `score` and the loss in `evaluate` need.
+    """
+    saved = Saved.read(path)
+    if "sklearn" not in sys.modules and saved.own is None and learner is None and loss is None:
+        return cast("BoundRegressor", _Predicting(saved))
+    from coverfit.estimator import restored
+
+    return restored(saved, learner, loss)
+
+
+class _Predicting:
+    """Turns into a `BoundRegressor` once anything but a prediction is asked of it.
+
+    Importing scikit-learn would more than double a service's start and memory.
+    """
+
+    def __init__(self, saved: Saved) -> None:
+        self._saved, self.model_, self.certificate_ = saved, saved.model, saved.certificate
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self.model_.predict(as_table(X, self.model_.columns, self.model_.unread))
+
+    @property
+    def bound_names_(self) -> list[str]:
+        return self.model_.bound_names
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # what `isinstance` asks
+        return type(self._estimator())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._estimator(), name)
+
+    def __repr__(self) -> str:
+        return repr(self._estimator())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._estimator().__reduce_ex__(protocol)
+
+    def _estimator(self) -> Any:
+        from coverfit.estimator import restored
+
+        if (saved := vars(self).get("_saved")) is not None:
+            estimator = restored(saved)
+            vars(self).update(vars(estimator) | vars(self))
+            vars(object)["__class__"].__set__(self, type(estimator))
+            vars(self).pop("_saved", None)
+        return self
