@@ -21,6 +21,7 @@ from coverfit.fitting.parameters import load_parameters, save_parameters
 from coverfit.frames.observed import Observed
 from coverfit.frames.tables import as_table
 from coverfit.model.encoding import Encoder
+from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
 from coverfit.model.file import Saved
 from coverfit.model.model import Model
@@ -52,6 +53,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
             row by folds. "auto" is "cross" for small tables, and otherwise about 20%.
         round_to: Bounds are multiples of this, and are counted after rounding.
         limits: `(low, high)` for the bounds, or None. "auto" keeps forecasts from 0 up if the labels are.
+        monotone: Columns along which the bound never falls (1) or never rises (-1), as in `{"km": 1}`.
         learner: "auto", "network", "trees", "linear", a `torch.nn.Module`, or a scikit-learn-style regressor.
         solver: "auto", "implicit", or "alternating", the paper's scheme.
         device: Where networks train. "auto" takes a GPU for large data.
@@ -61,6 +63,8 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     Attributes:
         certificate_: The promise, with the rows, required and covered, overall and by group.
         bound_names_: Column names for `predict(X).reshape(len(X), -1)`.
+        feature_importances_: Each column's share of the contributions that `explain` gives.
+        coef_, intercept_: With `learner="linear"`, the line in the columns' own units.
         outcomes_: How many outcomes `update` has counted.
         regressor_: With a regressor as `learner`, the fitted one. `load` needs it.
     """
@@ -85,6 +89,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         calibration_size: Any = "auto",
         round_to: float | None = None,
         limits: Any = "auto",
+        monotone: Any = None,
         learner: Any = "auto",
         solver: str = "auto",
         device: Any = "auto",
@@ -104,6 +109,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         self.calibration_size = calibration_size
         self.round_to = round_to
         self.limits = limits
+        self.monotone = monotone
         self.learner = learner
         self.solver = solver
         self.device = device
@@ -159,6 +165,11 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         """
         model = self._fitted()
         return model.predict(as_table(X, model.columns, model.unread))
+
+    def explain(self, X: Any) -> Explanation:
+        """Each column's Shapley value for each row. With `.base` they add up to the unrounded bound."""
+        model = self._fitted()
+        return explain(model, as_table(X, model.columns, model.unread))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Minus the loss once the bounds are moved to cover exactly the share of these rows.
@@ -221,6 +232,18 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         return cast(Any, self.model_.predictor.own).regressor
 
     @property
+    def feature_importances_(self) -> np.ndarray:
+        return importances(self._fitted())
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return self._line()[0]
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return self._line()[1]
+
+    @property
     def bound_names_(self) -> list[str]:
         return self.model_.bound_names
 
@@ -274,6 +297,12 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         if not hasattr(self, "model_"):
             check_is_fitted(self)
         return self.model_
+
+    def _line(self) -> tuple[np.ndarray, np.ndarray]:
+        model = self._fitted()
+        if self._parameters["learner"] != "linear":
+            raise AttributeError("coef_ and intercept_ exist only with learner='linear'. Use explain.")
+        return line_of(model)
 
     def _observed(self, X: Any, y: Any, sample_weight: Any = None, censored: Any = None) -> Observed:
         model = self._fitted()

@@ -37,8 +37,10 @@ def with_newcomers(
     columns = tuple(
         name
         for name in subjects.columns
-        if encoder.column(name).parts or encoder.column(name).values is not None
+        if (encoder.column(name).parts or encoder.column(name).values is not None)
     )
+    # A row would pass from one bound to the other as such a column grows, and break its order.
+    columns = tuple(name for name in columns if name not in settings.monotone)
     known = (
         KnownSubjects.of(encoder, (given if crossed else fitted).sample.table, columns) if columns else None
     )

@@ -23,8 +23,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from coverfit.errors import CoverfitError
-from coverfit.frames.native import MadeUpColumn, MadeUpRows, as_given
-from coverfit.frames.native import _objects as as_objects
+from coverfit.frames.native import MadeUpColumn, MadeUpRows, as_given, as_objects
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.task import Sample, Task

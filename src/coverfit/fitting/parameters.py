@@ -34,6 +34,7 @@ def save_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
         "cover": shares if is_listed(cover) else cover and shares[0],
         "loss": loss if isinstance(loss, str) else {"own": _name(loss)},
         "learner": learner if isinstance(learner, str) else {"own": _name(learner)},
+        "monotone": parameters.get("monotone") and list(parameters["monotone"].items()),
         "device": str(parameters["device"]),
         "random_state": seed if isinstance(seed, Integral) else None,
     }
@@ -54,6 +55,8 @@ def load_parameters(saved: dict[str, Any], learner: Any, loss: Any) -> dict[str,
             raise CoverfitError(
                 f"This model uses {name}={saved[name]!r}, which the file holds. Leave {name} out."
             )
+    if isinstance(saved.get("monotone"), list):
+        parameters["monotone"] = dict(saved["monotone"])
     if isinstance(saved["limits"], list):
         parameters["limits"] = tuple(saved["limits"])
     return parameters

@@ -68,6 +68,7 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         model,
         target=given.sample.target,
         named=given.sample.named,
+        monotone=settings.monotone,
         inputs=tuple(given.sample.table.names),
         together=settings.cluster or (named.columns if named else ()),
     )

@@ -15,6 +15,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import check_random_state
 
 from coverfit.errors import CoverfitError, check_choice
+from coverfit.fitting.monotone import monotone_of
 from coverfit.learners.choose import LEARNERS, SOLVERS
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import as_times
@@ -37,6 +38,7 @@ class Settings:
     loss: Any
     time: str | None
     calibration_size: Any
+    monotone: dict[str, int]
     learner: Any
     solver: str
     verbose: Any
@@ -78,6 +80,7 @@ class Settings:
             loss=parameters["loss"],
             time=times[0] if times else None,
             calibration_size=parameters["calibration_size"],
+            monotone=monotone_of(parameters, columns, [*promise.by, *times]),
             learner=parameters["learner"],
             solver=parameters["solver"],
             verbose=parameters["verbose"],

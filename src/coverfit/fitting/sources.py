@@ -13,6 +13,7 @@ import numpy as np
 
 from coverfit.fitting.cut_labels import labels_to_learn
 from coverfit.fitting.examination import Subjects
+from coverfit.fitting.monotone import feature_directions
 from coverfit.fitting.own_regressor import fit_regressor
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.split import counted_masks
@@ -181,6 +182,7 @@ class InMemory:
     ) -> Predictor:
         fitted = replace(self.sample, table=settings.features(self.sample.table))
         sample = replace(as_sample(fitted, encoder, groups, task.scale, self.survey), clusters=self.subjects)
+        task = replace(task, monotone=feature_directions(encoder, settings.monotone))
         if (times := settings.times(fitted.table)) is not None:
             sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
         if fitted.censored is not None:

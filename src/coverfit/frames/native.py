@@ -63,7 +63,7 @@ class MadeUpRows:
         return cls(library, tuple(columns))
 
     def table(self) -> Table:
-        columns = {column.name: _objects(column) for column in self.columns}
+        columns = {column.name: as_objects(column) for column in self.columns}
         return as_table(self.in_library(columns), list(columns))
 
     def in_library(self, columns: Mapping[str, Any]) -> Any:
@@ -145,7 +145,7 @@ def _made_up(column: Column, random: np.random.Generator) -> list[Any]:
     return (drawn.round() if (finite % 1 == 0).all() else drawn).tolist()
 
 
-def _objects(column: MadeUpColumn) -> list[Any]:
+def as_objects(column: MadeUpColumn) -> list[Any]:
     epoch = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC if column.zone else None)
     if column.kind == "date":
         moments = [epoch + datetime.timedelta(microseconds=value) for value in column.values]

@@ -90,6 +90,7 @@ class Model:
     named: bool = True  # whether the fitted columns had names
     inputs: tuple[str, ...] = ()  # every fitted column in order, where some are not features
     together: tuple[str, ...] = ()  # the columns whose joint values name a row's subject
+    monotone: dict[str, int] = field(default_factory=dict)  # columns along which the bound keeps an order
     gaps: Gaps | None = None
     newcomers: Newcomers | None = None
 
@@ -201,6 +202,8 @@ class Model:
         guarded = () if self.gaps is None else self.gaps.columns
         widened = "Their bounds are set to keep the share without it."
         topics: dict[str, tuple[Any, str]] = {}
+        for name, (outside, topic) in self.encoder.outside(table).items():
+            topics[name] = outside, f"have {topic}. Their bounds are extrapolated, and may cover less often."
         for name, unseen in self.encoder.unseen(table).items():
             consequence = widened if name in guarded else "They are treated as rare values."
             topics[name] = unseen, f"have a value of {name!r} not seen in fitting. {consequence}"

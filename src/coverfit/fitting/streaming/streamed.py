@@ -199,12 +199,8 @@ class Streamed:
         directly = settings.solver == "implicit" or (
             settings.solver == "auto" and task.promise.holds_on == "training"
         )
-        if (
-            not directly
-            or settings.learner not in ("auto", "network")
-            or self.survey.censored
-            or settings.time
-        ):
+        needs_memory = self.survey.censored or settings.time or settings.monotone
+        if not directly or needs_memory or settings.learner not in ("auto", "network"):
             whole = (
                 InMemory(self.sample, self.survey, self.subjects)
                 if settings.time is None
