@@ -8,7 +8,6 @@ from collections.abc import Collection
 import numpy as np
 from sklearn.linear_model import Ridge
 
-from coverfit.frames.observed import Observed
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Encoder, FittedColumn
@@ -19,12 +18,16 @@ MOST_CELLS = 8_000_000  # of the columns that are made dense
 PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 
 
-def fit_encoder(fitted: Observed, time: str | None, named: Collection[str] = ()) -> Encoder:
-    """Of a sparse table, it reads the fullest columns, the most telling ones and the `named` ones."""
-    table = fitted.table
+def fit_encoder(
+    table: Table, labels: np.ndarray | None, time: str | None, named: Collection[str] = ()
+) -> Encoder:
+    """Of a sparse table, it reads the fullest columns, the `named` ones, and those that tell of `labels`.
+
+    Labels that will be counted must not choose columns, so None chooses the fullest in their place.
+    """
     if not isinstance(table, SparseTable):
         return Encoder.fit(table, time)
-    chosen = {*table.columns, *named, time, *_telling(table, fitted.labels)}
+    chosen = {*table.columns, *named, time, *(_fullest(table) if labels is None else _telling(table, labels))}
     encoder = Encoder.fit(Table.of([table.column(name) for name in table.names if name in chosen]), time)
     read = dict(zip(encoder.columns, encoder.fitted, strict=True))
     return Encoder(tuple(read.get(name) or FittedColumn(name, "empty") for name in table.names))
@@ -57,6 +60,12 @@ def fit_line(table: SparseTable, sample: Sample, task: Task) -> tuple[SparseLine
     if len(unheld := np.setdiff1d(rows, held_rows(folds))):
         folds.append(Fold(held_rows(folds), unheld, kept=False))
     return line, line.in_label_units(in_row_order(folds, [guesses(fold, penalty) for fold in folds]))
+
+
+def _fullest(table: SparseTable) -> list[str]:
+    names = table.names
+    filled = np.bincount(table.matrix.indices, minlength=len(names))
+    return [names[place] for place in np.argsort(-filled, kind="stable")[: MOST_DENSE // 2]]
 
 
 def _telling(table: SparseTable, labels: np.ndarray) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -231,6 +231,9 @@ class Table:
         if name not in self.columns:
             require_columns(self.names, [name])
         return self.columns[name]
+
+    def without(self, names: Collection[str]) -> Table:
+        return replace(self, columns={name: each for name, each in self.columns.items() if name not in names})
 
     def __len__(self) -> int:
         return self.rows
