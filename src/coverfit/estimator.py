@@ -23,7 +23,7 @@ from coverfit.frames.tables import as_table
 from coverfit.model.encoding import Encoder
 from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
-from coverfit.model.file import Saved
+from coverfit.model.file import Origin, Saved
 from coverfit.model.model import Model
 from coverfit.promise.certificate import Certificate
 
@@ -72,6 +72,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     model_: Model
     certificate_: Certificate
     _layout: dict[str, Any] | None
+    _origin: Origin | None  # the file that it was loaded from
 
     def __init__(
         self,
@@ -213,9 +214,10 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         """Write one file, whole or not at all. It holds no training rows and no code."""
         predictor = self._fitted().predictor
         own = predictor.own.saved() if predictor.own is not None and predictor.graph.reads_own else None
-        Saved(self.model_, self.certificate_, save_parameters(self._parameters), own, self.layout_).write(
-            path
-        )
+        saved = Saved(self.model_, self.certificate_, save_parameters(self._parameters), own, self.layout_)
+        saved.write(path, self._origin if self.model_.history is not None else None)
+        if self._origin is not None and self._origin.path == os.path.realpath(path):
+            self._origin = Origin.of(path)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file that gives the same bounds without coverfit."""
@@ -287,6 +289,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
     def _adopt(self, model: Model, certificate: Certificate, parameters: dict[str, Any]) -> Self:
         """Take on a finished fit. Later calls to `set_params` do not change what it promises."""
         self.model_, self.certificate_, self._parameters, self._layout = model, certificate, parameters, None
+        self._origin = None
         self.n_features_in_ = len(model.columns)
         self.__dict__.pop("feature_names_in_", None)
         if model.named:
@@ -309,7 +312,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         return Observed.of(X, y, sample_weight, model.columns, censored, model.unread)
 
 
-def restored(saved: Saved, learner: Any = None, loss: Any = None) -> BoundRegressor:
+def restored(saved: Saved, origin: Origin, learner: Any = None, loss: Any = None) -> BoundRegressor:
     parameters, predictor = load_parameters(saved.parameters, learner, loss), saved.model.predictor
     if saved.own is not None and saved.own["kind"] == "module":
         from coverfit.learners.own_module import OwnModule
@@ -322,5 +325,5 @@ def restored(saved: Saved, learner: Any = None, loss: Any = None) -> BoundRegres
     estimator = BoundRegressor(**parameters)._adopt(
         replace(saved.model, predictor=predictor), saved.certificate, parameters
     )
-    estimator.layout_ = saved.layout
+    estimator.layout_, estimator._origin = saved.layout, origin
     return estimator

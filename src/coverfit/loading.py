@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from coverfit.frames.tables import as_table
-from coverfit.model.file import Saved
+from coverfit.model.file import Origin, Saved
 
 if TYPE_CHECKING:
     from coverfit.estimator import BoundRegressor
@@ -21,12 +21,12 @@ def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) ->
     `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
     which only `score` and the loss in `evaluate` need.
     """
-    saved = Saved.read(path)
+    origin, saved = Origin.of(path), Saved.read(path)
     if "sklearn" not in sys.modules and saved.own is None and learner is None and loss is None:
-        return cast("BoundRegressor", _Predicting(saved))
+        return cast("BoundRegressor", _Predicting(saved, origin))
     from coverfit.estimator import restored
 
-    return restored(saved, learner, loss)
+    return restored(saved, origin, learner, loss)
 
 
 class _Predicting:
@@ -35,8 +35,8 @@ class _Predicting:
     Importing scikit-learn would more than double a service's start and memory.
     """
 
-    def __init__(self, saved: Saved) -> None:
-        self._saved, self.model_, self.certificate_ = saved, saved.model, saved.certificate
+    def __init__(self, saved: Saved, origin: Origin) -> None:
+        self._saved, self.model_, self.certificate_ = (saved, origin), saved.model, saved.certificate
 
     def predict(self, X: Any) -> np.ndarray:
         return self.model_.predict(as_table(X, self.model_.columns, self.model_.unread))
@@ -62,7 +62,7 @@ class _Predicting:
         from coverfit.estimator import restored
 
         if (saved := vars(self).get("_saved")) is not None:
-            estimator = restored(saved)
+            estimator = restored(*saved)
             vars(self).update(vars(estimator) | vars(self))
             vars(object)["__class__"].__set__(self, type(estimator))
             vars(self).pop("_saved", None)

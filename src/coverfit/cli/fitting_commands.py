@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -111,7 +111,7 @@ def backtest(
     before = int(start) if start.isdecimal() else share("--start", start)
     roles, rows = Files(expand(data), columns, reading).read_whole()
     X, y, weights = rows.arguments
-    schedule = {"every": every, "update": update, "delay": delay, "refit": refit}
+    schedule: dict[str, Any] = {"every": every, "update": update, "delay": delay, "refit": refit}
     result = coverfit.backtest(
         estimator_for(roles, parameters), X, y, **schedule, start=before, sample_weight=weights
     )

@@ -9,6 +9,7 @@ BLOCKS = 10
 FEWEST_BLOCKS = 5
 MOST_BUCKETS = 1024
 MOST_SUMS = 2**22
+UNKNOWN_DAYS = 0.1  # the part of the errors' variance that a day is taken to share, where no rows can tell
 
 
 class Stretches:
@@ -95,3 +96,44 @@ def with_caution(multiple: np.ndarray, blocks: np.ndarray | float, level: float)
     """The estimate, with its part above 1 widened as Student's law widens the normal one at `level`."""
     widening = special.stdtrit(np.maximum(blocks - 1, 1), level) / special.ndtri(level)
     return 1 + np.maximum(multiple - 1, 0) * widening**2
+
+
+def day_effects(errors: np.ndarray, days: np.ndarray) -> tuple[float, float]:
+    """The part of the errors' variance that a day's rows share, and how successive days' parts correlate.
+
+    Each is 0 where chance could explain it, and otherwise errs on the high side. Ranks stand for the errors.
+    """
+    _, places, ties = np.unique(errors, return_inverse=True, return_counts=True)
+    scores = special.ndtri((ties.cumsum() - ties / 2)[places] / len(errors))
+    scores -= scores.mean()
+    _, codes, sizes = np.unique(days, return_inverse=True, return_counts=True)
+    count, means = len(sizes), np.bincount(codes, scores) / sizes
+    if count < 2 or not scores.any():
+        return (UNKNOWN_DAYS if count < 2 and len(errors) > 1 else 0.0), 0.0
+    shared, noise = 0.0, 0.0
+    if len(errors) > count + 5:
+        within = float(np.square(scores - means[codes]).sum()) / (len(errors) - count)
+        between, noise = (sizes * means**2).sum() / (count - 1), within / sizes.mean()
+        if special.fdtrc(count - 1, len(errors) - count, between / max(within, 1e-300)) < 0.05:
+            shared = float((between - within) / (between + (sizes.mean() - 1) * within))
+    follows = float(means[1:] @ means[:-1] / (means @ means + 1e-300))
+    if follows < 2 / np.sqrt(count):
+        return shared, 0.0
+    # A short series understates it, and the rows' own noise blurs it.
+    follows = (
+        (follows + (1 + 3 * follows) / count)
+        * means.var()
+        / float(np.maximum(means.var() - noise, means.var() / 2))
+    )
+    return shared, min(follows, 0.97)
+
+
+def day_clustering(
+    shared: float, persistence: float, shares: np.ndarray, day_sizes: np.ndarray
+) -> np.ndarray:
+    """By share: the variance of these days' misses as a multiple of that of independent rows."""
+    score = special.ndtri(shares)
+    # The first two terms of the correlation of two normal errors both being misses.
+    alike = np.exp(-(score**2)) / (2 * np.pi * shares * (1 - shares)) * (shared + (score * shared) ** 2 / 2)
+    run = min((1 + persistence) / (1 - persistence), len(day_sizes))
+    return 1 + np.minimum(alike, 1) * (np.square(day_sizes).sum() / day_sizes.sum() * run - 1)

@@ -65,18 +65,25 @@ class Monitor:
                 self.orders[name].add(places[known], cells[known], values[known, 1 : 3 + len(self.shares)])
 
     def findings(
-        self, past_clustering: np.ndarray | None = None, support: np.ndarray | None = None
+        self,
+        past_clustering: np.ndarray | None = None,
+        support: np.ndarray | None = None,
+        by_days: np.ndarray | None = None,
     ) -> tuple[Finding, ...]:
         """Test every promise that has rows.
 
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
-        moved, `support (cells, shares)` stands for the number of calibration rows.
+        moved, `support (cells, shares)` stands for the number of calibration rows. `by_days` is the
+        `day_clustering` of all checked rows.
         """
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
         missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
         evenness = weight**2 / square / rows
-        clustering, cautious, draw_clustering = self._clustering(past_clustering)[:, tested]
+        found = self._clustering(past_clustering)
+        if by_days is not None:
+            found[:2] = np.maximum(found[:2], 1 + (by_days - 1) * self.sums[:, :1] / self.rows)
+        clustering, cautious, draw_clustering = found[:, tested]
         size = rows * evenness / cautious
 
         calibrated = self._field("rows") + 1.0

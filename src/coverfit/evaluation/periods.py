@@ -102,13 +102,12 @@ class Clock:
         first = np.flatnonzero(np.diff(np.maximum.accumulate(starts), prepend=-np.inf))
         return first, starts[first]
 
-    def known_at(self, moments: np.ndarray, delay: Length) -> np.ndarray:
-        """How many rows have their outcome by each of the ascending `moments`."""
+    def later_by(self, delay: Length) -> np.ndarray:
+        """Each row's time after `delay`."""
         if delay.unit is None:
-            return np.searchsorted(self.times, moments - delay.count)
-        dates = pl.Series(moments.astype(np.int64)).cast(pl.Datetime("us"))
-        earlier = dates.dt.offset_by(f"-{_in_polars(delay)}").dt.epoch("us").to_numpy()
-        return np.searchsorted(self.times, np.maximum.accumulate(earlier))
+            return self.times + delay.count
+        dates = pl.Series(self.times.astype(np.int64)).cast(pl.Datetime("us"))
+        return dates.dt.offset_by(_in_polars(delay)).dt.epoch("us").to_numpy().astype(np.float64)
 
     def names(self, moments: np.ndarray, unit: str | None) -> list[str]:
         if self.dates is None or unit is None:

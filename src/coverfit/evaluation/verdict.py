@@ -52,6 +52,7 @@ class Verdict:
     seen_rows: int = 0  # those from times that the model has learned from
     brief: bool = False  # the rows span a few days, and the model has no record of how days differ
     unseen_group_rows: int = 0  # those in a group not seen in fitting
+    immature_rows: int = 0  # those left out, since the slow outcomes of their period have not come in
     untested: tuple[str, ...] = ()  # the `by` columns none of whose promised groups has a row
 
     @property
@@ -140,10 +141,15 @@ class Verdict:
                 f"Groups not seen in fitting hold {self.unseen_group_rows:,} of the rows, and have no "
                 "promise of their own. Check how their names are spelled."
             )
-        if self.brief and (self.status == "broken" or self.loose):
+        if self.brief and (self.status != "holds" or self.loose):
             lines.append(
                 "The rows span only a few days, and an unusual day can look like this. Check a longer "
                 "stretch, or fit with a time column, which records how much days differ."
+            )
+        if self.immature_rows:
+            lines.append(
+                f"The latest {self.immature_rows:,} rows are left out: their slow outcomes have not come in "
+                "yet."
             )
         if self.seen_rows:
             lines.append(

@@ -11,30 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.errors import CoverfitError, InfeasibleError
-from coverfit.evaluation.clustering import clustering_by_length
+from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.fitting.cut_labels import too_much_cut
 from coverfit.fitting.gaps import Held, gaps_of
 from coverfit.fitting.scoring import loss_in_own_units
 from coverfit.fitting.settings import Settings
-from coverfit.fitting.sources import Source, Split, in_first_process
+from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
+from coverfit.fitting.timing import independent_stretches, replayed, started, trend_of, without_trend
 from coverfit.learners.task import Progress, Task, scaled_loss
+from coverfit.model.dates import DAY
 from coverfit.model.encoding import Encoder
 from coverfit.model.formulas.scalers import LabelScale
 from coverfit.model.graph import Graph
 from coverfit.model.groups import Groups
-from coverfit.model.history import History, Ledger
+from coverfit.model.history import History
 from coverfit.model.model import Model, Predictor
 from coverfit.model.table import Table
 from coverfit.nn.losses import Loss
-from coverfit.promise.bounds import covers, finish
+from coverfit.promise.bounds import Offsets, finish, to_raw
 from coverfit.promise.calibration import Calibration, calibrate
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate, certify
+from coverfit.promise.correction import Correction
 from coverfit.promise.order import Reduce
 from coverfit.promise.promise import NO_LIMITS, Promise
+from coverfit.promise.ranks import risk_per_count, rows_needed
 from coverfit.promise.rows import Rows, mapped
-from coverfit.promise.tracking import Tracker
+from coverfit.wording import setting
 
 
 @dataclass(frozen=True)
@@ -71,73 +74,129 @@ class Counting:
         return replace(counting, promise=replace(counting.promise, limits=NO_LIMITS))._with_shares()
 
     def fitted(self, settings: Settings, given: Source, encoder: Encoder) -> tuple[Model, Certificate, Held]:
-        predictors = []
-        for done, (fitted, counted) in enumerate(self.splits):
-            task, loss = _task(settings, self.promise, self.shares, fitted, partial(self._report, done))
-            predictors.append(fitted.learn(settings, task, encoder, self.groups, counted.sample.table))
+        """Also returns the counted rows, each with a predictor that has not learned from them."""
+        learned = [
+            self._learn(settings, split, encoder, partial(self._report, done))
+            for done, split in enumerate(self.splits)
+        ]
+        predictors, (_, loss, spread) = [each[0] for each in learned], learned[0]
         held = [
             (predictor, split.counted.sample)
             for predictor, split in zip(predictors, self.splits, strict=True)
         ]
+        forecasts, first_rows = self.promise.holds_on == "new", held[0][1].table
+        options = {"loss": loss.on_arrays, "epsilon": predictors[0].precision(first_rows)}
+        model = Model(
+            self.promise,
+            self.shares,
+            predictors[0],
+            self.groups,
+            Offsets(()),
+            spread,
+            settings.listed_shares,
+            settings.time,
+        )
+        censored, history = sum(split.counted.survey.censored for split in self.splits), None
         self.progress("Counting", 0)
         with self.rows("Counting", [predictor.raw for predictor in predictors], raw=True) as rows:
-            calibration = self.calibration(
-                rows, loss=loss.on_arrays, epsilon=predictors[0].precision(held[0][1].table)
-            )
-            history = None
-            if settings.time is not None and self.promise.holds_on == "new":
-                history = _history(
-                    calibration, next(iter(rows)), encoder.times(held[0][1].table, settings.time).floats()
-                )
-        models = [
-            Model(
-                self.promise,
-                self.shares,
-                predictor,
-                self.groups,
-                calibration.offsets,
-                task.scale.spread,
-                settings.listed_shares,
-                settings.time,
-                history,
-            )
-            for predictor in predictors
-        ]
-        model = models[0]
-        if self.promise.holds_on == "new":
-            model = replace(
-                model,
-                gaps=in_first_process(lambda: gaps_of(self.promise, held, given.sample.table))
-                if model.predictor.own is None
-                else gaps_of(self.promise, held, given.sample.table),
-            )
-        censored = sum(split.counted.survey.censored for split in self.splits)
-        with self.rows(
-            "Recounting",
-            [predictor.raw for predictor in predictors] if censored else [each.bounds for each in models],
-            raw=bool(censored),
-        ) as rows:
-            if censored:  # the completed labels depend on the raw bounds
-                rows = mapped(
-                    lambda each: each._replace(
-                        bounds=finish(self.promise, each.bounds, model.offsets.of_rows(each.groups))
+            if settings.time is not None and forecasts:
+                calibration, history, rows = self._in_time(settings, model, next(iter(rows)), options)
+            else:
+                calibration = self.calibration(rows, **options)
+            model = replace(model, offsets=calibration.offsets, history=history)
+            # Completed labels and corrected bounds exist only here. Any other rows are predicted again.
+            if censored or history is not None:
+                certificate = self._certify(
+                    calibration,
+                    mapped(
+                        lambda each: each._replace(
+                            bounds=finish(self.promise, each.bounds, model.offsets.of_rows(each.groups))
+                        ),
+                        rows,
                     ),
-                    rows,
                 )
-            certificate = replace(
-                certify(calibration, rows, self.groups.names, reduce=self._reduce), censored=censored
+        if not censored and history is None:
+            with self.rows(
+                "Recounting", [replace(model, predictor=each).bounds for each in predictors], raw=False
+            ) as rows:
+                certificate = self._certify(calibration, rows)
+        if forecasts:
+            gaps = partial(gaps_of, self.promise, held, given.sample.table)
+            model = replace(model, gaps=in_first_process(gaps))
+        if len(predictors) > 1 and isinstance(settings.learner, str):
+            graph = Graph.mean([each.graph for each in predictors], encoder.transform(first_rows[:1]))
+            model = replace(model, predictor=Predictor(encoder, graph))
+        elif len(predictors) > 1:  # a model file can be given back only one of a user's own
+            model = replace(
+                model, predictor=self._learn(settings, Split(given, given), encoder, self.progress)[0]
             )
-        if len(predictors) == 1:
-            return model, certificate, held
-        if isinstance(settings.learner, str):
-            predictor = Predictor(
-                encoder,
-                Graph.mean([each.graph for each in predictors], encoder.transform(held[0][1].table[:1])),
+        return (
+            model,
+            replace(certificate, censored=censored, folds=len(predictors) if predictors[1:] else 0),
+            held,
+        )
+
+    def _learn(
+        self, settings: Settings, split: Split, encoder: Encoder, progress: Progress
+    ) -> tuple[Predictor, Loss, float]:
+        """Also returns the loss in the label's own units, and the labels' spread."""
+        fitted, trend, logarithmic = split.fitted, None, self.promise.logarithmic
+        # A user's own loss may depend on the label's level, and their own learner may model the trend.
+        plain = isinstance(settings.learner, str) and isinstance(settings.loss, str)
+        if settings.time is not None and self.promise.holds_on == "new" and plain:
+            trend = trend_of(fitted.sample, encoder, settings.time, logarithmic)
+        if trend is not None:
+            fitted = InMemory(
+                without_trend(fitted.sample, encoder, trend, logarithmic), fitted.survey, fitted.subjects
             )
-        else:  # a model file can be given back only one of a user's own
-            task = _task(settings, self.promise, self.shares, given, self.progress)[0]
-            predictor = given.learn(settings, task, encoder, self.groups, held[0][1].table)
-        return replace(model, predictor=predictor), replace(certificate, folds=len(predictors)), held
+        task, loss = _task(settings, self.promise, self.shares, fitted, progress)
+        predictor = fitted.learn(settings, task, encoder, self.groups, split.counted.sample.table)
+        return replace(predictor, trend=trend), loss, task.scale.spread
+
+    def _in_time(
+        self, settings: Settings, model: Model, rows: Rows, options: dict[str, Any]
+    ) -> tuple[Calibration, History, list[Rows]]:
+        """Count the latest rows with the bounds that updates would have given them, and start from there."""
+        fitted, counted = (source.sample for source in self.splits[0])
+        column, times = model.encoder.times(counted.table, str(settings.time)), model.clock(counted.table)
+        day = DAY / 1e6 if column.kind == "date" else 0.0
+        days, correction = times // day if day else times, None
+        if (
+            self.promise.confidence is not None
+            and (stretches := independent_stretches(self.promise, rows, days)) is not None
+        ):
+            rows = rows._replace(subjects=stretches)
+            if (count := len(np.unique(stretches))) < (
+                needed := rows_needed(self.promise, risk_per_count(self.promise))
+            ):
+                raise TooFewRowsError(
+                    f"Errors that are close in time are alike, so the latest rows count as only {count:,} "
+                    "independent stretches, and "
+                    f"{setting('confidence')} needs {needed:,}. Leave it out and follow the outcomes with "
+                    "update, or raise "
+                    f"{setting('calibration_size')}."
+                )
+        calibration = self.calibration([rows], **options)
+        span = float(np.ptp(times)) or float(np.ptp(np.r_[times, model.clock(fitted.table)])) / 4
+        if self.promise.confidence is None and span and len(fitted) > 2:
+            some = fitted[:: len(fitted) // 5000 + 1]
+            known = Rows(model.predictor.raw(some.table), to_raw(self.promise, some.labels))
+            own = [decision.own for decision in calibration.decisions[0][1:]]
+            correction = Correction.start(
+                known, own, span, float(times.min()), keeps_order=bool(settings.monotone)
+            )
+            correction, rows = replayed(
+                self.promise, correction, rows, times, day if span > 10 * day else 0.0
+            )
+            calibration = self.calibration([rows], **options)
+        history = started(calibration, correction, rows, column.floats(), days)
+        last = max(
+            history.ledger.closed, float(model.encoder.times(fitted.table, column.name).floats().max())
+        )
+        return calibration, replace(history, ledger=replace(history.ledger, closed=last)), [rows]
+
+    def _certify(self, calibration: Calibration, rows: Iterable[Rows]) -> Certificate:
+        return certify(calibration, rows, self.groups.names, reduce=self._reduce)
 
     @property
     def _reduce(self) -> Reduce:
@@ -178,14 +237,6 @@ class Counting:
 
     def _report(self, split: int, stage: str, done: float) -> None:
         self.progress(stage if len(self.splits) == 1 else f"{stage}, {split + 1} of {len(self.splits)}", done)
-
-
-def _history(calibration: Calibration, rows: Rows, times: np.ndarray) -> History:
-    """From the calibration rows in time order, with their raw bounds."""
-    promise = calibration.targets.promise
-    bounds = finish(promise, rows.bounds, calibration.offsets.of_rows(rows.groups))
-    clustering = clustering_by_length(~covers(promise, bounds, rows.labels))
-    return History(Tracker.start(calibration, rows), Ledger.start(float(times.max())), clustering)
 
 
 def _task(

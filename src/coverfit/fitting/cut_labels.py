@@ -28,7 +28,7 @@ MOST_CELLS = 50
 MOST_CAPS = 200  # columns that are tried as a cap
 MATURE = 0.985  # a period is mature once this share of its outcomes has had the time to come in
 # Microseconds in the units that a label may give a duration in.
-UNITS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": DAY, "weeks": 7 * DAY}
+DURATION_UNITS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": DAY, "weeks": 7 * DAY}
 
 
 def labels_to_learn(sample: Sample, labels: np.ndarray, censored: np.ndarray, task: Task) -> np.ndarray:
@@ -137,7 +137,7 @@ def immature_period(times: Column, labels: np.ndarray) -> Immature | None:
         return None
     starts, usual = times.floats(), float(np.median(labels))
     early = np.sort(labels[starts <= np.quantile(starts, 0.3)])
-    for name, unit in (UNITS if times.kind == "date" else {"steps": 1.0}).items():
+    for name, unit in (DURATION_UNITS if times.kind == "date" else {"steps": 1.0}).items():
         ends = starts + labels * unit
         allowed = (ends.max() - starts) / unit
         # Without such a moment, about one row would be expected to outlast the latest end.

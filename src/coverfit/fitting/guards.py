@@ -12,6 +12,7 @@ from coverfit.fitting.cut_labels import check_showable, check_uncapped, immature
 from coverfit.fitting.examination import Examination, examine, label_order_columns
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source
+from coverfit.fitting.timing import check_times
 from coverfit.frames.observed import Observed
 from coverfit.model.encoding import as_times
 from coverfit.model.hashing import column_bits, hashed, number_bits
@@ -88,6 +89,7 @@ def examined(
     if not settings.cuts_declared and not given.survey.censored and settings.promise.side != "lower":
         check_uncapped(sample)
     if settings.time is not None:
+        check_times(given.sample, settings.time)
         # Counting the latest rows already holds them out as new ones will differ.
         immature = (
             None if held_out else immature_period(as_times(sample.table.column(settings.time)), sample.labels)

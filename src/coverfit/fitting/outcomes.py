@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
+from coverfit.evaluation.clustering import UNKNOWN_DAYS, day_clustering
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
+from coverfit.fitting.cut_labels import immature_period
 from coverfit.frames.observed import Observed
 from coverfit.frames.tables import date_columns
-from coverfit.model.dates import DAY
-from coverfit.model.history import MOST_REMEMBERED, marks_of
+from coverfit.model.dates import on_clock
+from coverfit.model.hashing import column_bits, hashed, number_bits, text_marks
+from coverfit.model.history import Snapshot
+from coverfit.model.ledger import MOST_REMEMBERED, NEW, TOO_EARLY, Outcomes, turns
 from coverfit.model.model import Model
+from coverfit.model.table import require_columns
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.wording import setting
+from coverfit.wording import listed, setting
 
 MOST_DATE_COLUMNS = 3
-FEW_DAYS = 7 * DAY
+FEW_DAYS = 7
+MOST_DAYS = 100_000
 
 
 def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -> Verdict:
@@ -35,64 +43,163 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
             "new ones, "
             f"so there is no promise to check. Fit with {setting('holds_on', 'new')}."
         )
-    monitor, history, seen, unseen = Monitor(certificate), model.history, 0, 0
+    monitor, history, seen, unseen, immature = Monitor(certificate), model.history, 0, 0, 0
+    days: dict[str, Counter[float]] = defaultdict(Counter)
     for X, batch in _observed(model, batches):
-        rows = batch.rows(model.bounds(batch.table), model.groups)
-        rows = rows._replace(subjects=model.subjects_of(batch.table), censored=batch.censored)
-        rows = with_whole_labels(model.promise, rows, raw=False)[0]
-        unseen += 0 if rows.groups is None else int((rows.groups < 0).any(1).sum())
         if history is None or model.time is None:
             # Without a time column, misses may still cluster along any dates, be they features or not.
             kept = slice(None) if batch.table.positions is None else batch.table.positions
-            monitor.add(
-                rows, {column.name: column.floats()[kept] for column in date_columns(X)[:MOST_DATE_COLUMNS]}
-            )
+            columns = [column[kept] for column in date_columns(X)[:MOST_DATE_COLUMNS]]
         else:
-            times = model.encoder.times(batch.table, model.time).floats()
-            seen += int(history.ledger.has_seen(times).sum())
-            monitor.add(rows, {model.time: times})
+            columns = [model.encoder.times(batch.table, model.time)]
+            with suppress(TooFewRowsError):
+                if (period := immature_period(columns[0], batch.labels)) is not None:
+                    immature += int(period.rows.sum())
+                    batch, columns = batch[np.flatnonzero(~period.rows)], [columns[0][~period.rows]]
+            seen += int(history.ledger.has_seen(columns[0].floats()).sum())
+        rows = batch.rows(model.bounds(batch.table), model.groups)._replace(
+            subjects=model.subjects_of(batch.table), censored=batch.censored
+        )
+        if history is not None and rows.censored is None:
+            plain = rows._replace(bounds=model.raw(batch.table))
+            rows = rows._replace(
+                censored=history.piled_up(model.promise, plain, rows.bounds, model.clock(batch.table))[0]
+            )
+        unseen += 0 if rows.groups is None else int((rows.groups < 0).any(1).sum())
+        monitor.add(
+            with_whole_labels(model.promise, rows, raw=False)[0],
+            {column.name: column.floats() for column in columns},
+        )
+        for column in columns:
+            if len(days[column.name]) < MOST_DAYS:
+                found, sizes = np.unique(
+                    on_clock(column.values, column.zone).astype("datetime64[D]")
+                    if column.kind == "date"
+                    else column.values,
+                    return_counts=True,
+                )
+                days[column.name].update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
     if not monitor.rows:
         return Verdict(())
+    shares, day_sizes = (
+        np.array(model.promise.shares),
+        [np.array(list(each.values())) for each in days.values()],
+    )
     if history is None:
-        spans = [line.high - line.low for name, line in monitor.orders.items() if name]
-        verdict = Verdict(monitor.findings(), brief=min(spans, default=np.inf) < FEW_DAYS)
+        brief = [sizes for sizes in day_sizes if len(sizes) < FEW_DAYS]
+        by_days = day_clustering(UNKNOWN_DAYS, 0.0, shares, brief[0]) if brief else None
+        verdict = Verdict(monitor.findings(by_days=by_days), brief=bool(brief))
     else:
-        support = history.tracker.support if model.outcomes else None
-        verdict = Verdict(
-            monitor.findings(history.clustering, support), model.promise.confidence is None, seen
+        by_days = None if history.days is None else day_clustering(*history.days, shares, day_sizes[0])
+        findings = monitor.findings(
+            history.clustering, history.current.tracker.support if model.outcomes else None, by_days
         )
+        verdict = Verdict(findings, model.promise.confidence is None, seen, immature_rows=immature)
     promised = {str(tally.column) for tally in certificate.groups if not tally.pooled}
     untested = promised - {finding.column for finding in verdict.findings}
     return replace(verdict, unseen_group_rows=unseen, untested=tuple(sorted(untested)))
 
 
 def updated(model: Model, batches: Iterable[Any]) -> Model:
-    """The model with its offsets moved by the outcomes that it has not counted yet. Batches may overlap."""
+    """The model after the outcomes that it has not counted yet, or that have changed. Batches may overlap."""
     check_updatable(model.promise, model.time)
-    assert model.history is not None and model.time is not None
+    assert model.history is not None
     history, parts = model.history, [batch for _, batch in _observed(model, batches)]
     if not parts:
         return model
     model.promise.check_labels(min(float(part.labels.min()) for part in parts))
-    part_times = [model.encoder.times(part.table, model.time).floats() for part in parts]
-    marks = [
-        marks_of(model.encoder, part.table, part.labels, times)
-        for part, times in zip(parts, part_times, strict=True)
-    ]
-    times = np.concatenate(part_times)
-    ledger, new = history.ledger.admit(np.concatenate(marks), times)
-    if early := int((times <= history.ledger.closed).sum()):
+    outcomes, once = _outcomes(model, parts)
+    matched = history.ledger.match(outcomes)
+    if early := int((matched == TOO_EARLY).sum()):
         warnings.warn(
-            f"{early:,} of {len(times):,} rows are left out as too early by {model.time!r}: they are "
+            f"{early:,} of {len(matched):,} rows are left out as too early by {model.time!r}: they are "
             f"no later than the rows of the fit, or older than the last {MOST_REMEMBERED:,} outcomes.",
             CoverfitWarning,
             stacklevel=4,
         )
-    if not len(new):
+    # Where all outcomes since a snapshot are given again, they are counted anew from there.
+    start = next(
+        (each for each in history.past if history.ledger.holds_all_after(each.update, matched)),
+        history.current,
+    )
+    needed = np.flatnonzero((matched == NEW) | (matched > start.update))
+    if not len(needed):
         return model
-    rows = Rows.joined([part.rows(model.raw(part.table), model.groups) for part in parts])
-    tracker = history.tracker.after(model.promise, rows.take(new))
-    return replace(model, offsets=tracker.offsets, history=replace(history, tracker=tracker, ledger=ledger))
+    rows, times = _rows(model, parts, once[needed])
+    again = history.rolled_back(start)
+    for update in range(start.update + 1, history.current.update + 1):
+        again = again.after(
+            model.promise, rows.take(matched[needed] == update), times[matched[needed] == update]
+        )
+    if start is not history.current and not _alike(again.current, history.current):
+        history = again
+    if (new := matched[needed] == NEW).any():
+        ledger = history.ledger.with_update(outcomes.take(needed[new]))
+        history = replace(history.after(model.promise, rows.take(new), times[new]), ledger=ledger)
+    return (
+        model
+        if history is model.history
+        else replace(model, offsets=history.current.tracker.offsets, history=history)
+    )
+
+
+def _outcomes(model: Model, parts: Sequence[Observed]) -> tuple[Outcomes, np.ndarray]:
+    """Each outcome once, and its position among the rows of all parts. Of one ID's rows, the last counts."""
+    found, keys = [], []
+    for part in parts:
+        require_columns(part.table.names, model.row_id)
+        if any(part.table.column(name).missing.any() for name in model.row_id):
+            raise CoverfitError(
+                f"Some rows have no {listed(model.row_id)}, the {setting('row_id')} of this model. Give "
+                "each outcome one."
+            )
+        times = model.encoder.times(part.table, str(model.time)).floats()
+        features = hashed(
+            column_bits(part.table.column(column.name).as_kind(column.kind))
+            for column in model.encoder.fitted
+            if column.name != model.time and column.kind != "empty"
+        )
+        features = np.broadcast_to(features, times.shape)
+        ids = hashed(text_marks(part.table.column(name)) for name in model.row_id) if model.row_id else None
+        found.append(Outcomes(times, part.labels, features, ids))
+        # Equal rows of one part are different outcomes, and are told apart by their turn.
+        whole = hashed([(times + 0.0).view(np.uint64), number_bits(part.labels), features])
+        keys.append(hashed([whole, turns(whole).astype(np.uint64)]) if ids is None else ids)
+    every = np.concatenate(keys)
+    once = np.sort(len(every) - 1 - np.unique(every[::-1], return_index=True)[1])
+    fields: Any = (None if each[0] is None else np.concatenate(each) for each in zip(*found, strict=True))
+    return Outcomes(*fields).take(once), once
+
+
+def _rows(model: Model, parts: Sequence[Observed], positions: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """The rows at these ascending positions, with their uncorrected raw bounds, and their times."""
+    starts = np.cumsum([0, *map(len, parts)])
+    chosen = [
+        part[positions[(positions >= start) & (positions < start + len(part))] - start]
+        for part, start in zip(parts, starts, strict=False)
+    ]
+    chosen = [part for part in chosen if len(part)]
+    rows = [
+        part.rows(model.raw(part.table), model.groups)._replace(censored=part.censored) for part in chosen
+    ]
+    return Rows.joined(rows), np.concatenate([model.clock(part.table) for part in chosen])
+
+
+def _alike(first: Snapshot, second: Snapshot) -> bool:
+    """Whether two states differ by no more than a trip through a text file does."""
+
+    def numbers(snapshot: Snapshot) -> list[np.ndarray]:
+        offsets = np.concatenate([levels.offset for levels in snapshot.tracker.cells])
+        return (
+            [offsets]
+            if snapshot.correction is None
+            else [offsets, snapshot.correction.products[..., 3], snapshot.correction.sizes]
+        )
+
+    return all(
+        np.abs(one - other).max() <= 1e-7 * np.abs(other).max()
+        for one, other in zip(numbers(first), numbers(second), strict=True)
+    )
 
 
 def check_updatable(promise: Promise, time: str | None) -> None:

@@ -19,13 +19,16 @@ from coverfit.fitting.newcomers import with_newcomers
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
+from coverfit.fitting.timing import drift_along
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
 from coverfit.model.encoding import Encoder
 from coverfit.model.groups import Groups
 from coverfit.model.model import SET_ASIDE, Model
+from coverfit.model.table import require_columns
 from coverfit.nn import processes
 from coverfit.promise.certificate import Certificate
+from coverfit.wording import setting
 
 
 class Fit(NamedTuple):
@@ -42,6 +45,7 @@ def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None
 def fit_rows(settings: Settings, given: Source, held_out: Source | None, progress: Progress) -> Fit:
     """`held_out` holds the calibration rows, if the user gave them. Every process of a group calls this."""
     check_rows(settings, given, held_out)
+    require_columns(given.sample.table.names, settings.row_id)
     survey = given.survey if held_out is None else given.survey + held_out.survey
     settings.promise.check_labels(survey.lowest_label)
     groups, findings, found = Groups.of(survey.groups), list[str](), Examination()
@@ -63,12 +67,28 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
             )
     if model.predictor.own is not None and not model.predictor.graph.reads_own:
         findings.append(SET_ASIDE)
+    drift = None
+    if settings.time is None and settings.promise.holds_on == "new":
+        drift = drift_along(
+            replace(given.sample, table=settings.features(given.sample.table)), model.promise, settings.seed
+        )
+    if drift is not None:
+        findings.append(
+            f"The labels drift along {drift.column!r}, so later rows are refused. To predict those, fit with "
+            f"{setting('time', drift.column)}."
+        )
+    if model.predictor.trend is not None:
+        findings.append(
+            f"The labels follow a steady trend along {settings.time!r}, which the bounds continue."
+        )
     named = found.subjects or found.copies
     model = replace(
         model,
         target=given.sample.target,
         named=given.sample.named,
         monotone=settings.monotone,
+        drift=drift,
+        row_id=settings.row_id,
         inputs=tuple(given.sample.table.names),
         together=settings.cluster or (named.columns if named else ()),
     )

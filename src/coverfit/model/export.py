@@ -27,10 +27,12 @@ OUTPUT = "bounds"
 
 def export_model(model: Model, certificate: Certificate, path: str | os.PathLike[str]) -> None:
     """Write the file whole or not at all. It traces the code that `predict` runs."""
+    current = None if model.history is None else model.history.current
+    timed = [model.time] if model.predictor.trend is not None or (current and current.correction) else []
     read = [
         column
         for column in model.encoder.fitted
-        if column.parts or column.values is not None or column.name in model.groups.by
+        if column.parts or column.values is not None or column.name in (*model.groups.by, *timed)
     ]
     _check_exportable(model, read)
     tape = Tape()
@@ -55,6 +57,8 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
 
     def raw_and_offsets(route: Model) -> list[Any]:
         raw = tape.inline(route.predictor.graph.proto(), features)
+        if (trend := route.predictor.trend) is not None:
+            raw = raw + trend(inputs[trend.column])[:, None, None]
         if route.gaps is not None:
             flags = [
                 np.isnan(plain(name)) if model.encoder.column(name).values is None else plain(name) == 0
@@ -63,8 +67,11 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
             raw = model.widened(
                 raw, route.gaps.extra(np.column_stack([each.astype(np.float64) for each in flags]))
             )
+        codes = np.column_stack(groups) if groups else None
+        if current is not None and timed:
+            raw = current.corrected(model.promise, raw, codes, inputs[str(model.time)])
         tables = Offsets(tuple(map(tape.constant, route.offsets.tables)))
-        return [raw, tables.of_rows(np.column_stack(groups) if groups else None)]
+        return [raw, tables.of_rows(codes)]
 
     raw, offsets = raw_and_offsets(model if model.newcomers is None else model.for_newcomers)
     if model.newcomers is not None and (known := model.newcomers.known) is not None and len(known.marks):

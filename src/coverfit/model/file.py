@@ -12,13 +12,14 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from coverfit.errors import ModelFileError
+from coverfit.errors import CoverfitError, ModelFileError
 from coverfit.files import replacing
 from coverfit.model.format1 import migrated
 from coverfit.model.model import Model
@@ -31,6 +32,17 @@ METADATA_KEY = "coverfit"  # only one, since safetensors writes several in rando
 Tensors = dict[str, np.ndarray]
 
 
+class Origin(NamedTuple):
+    """A file and what it held."""
+
+    path: str
+    start: bytes  # the header's first bytes, which hold the checksum
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> Origin:
+        return cls(os.path.realpath(path), _start(path))
+
+
 @dataclass(frozen=True)
 class Saved:
     """All that a model file holds."""
@@ -41,8 +53,20 @@ class Saved:
     own: dict[str, Any] | None  # what restores or recognises a user's own learner
     layout: dict[str, Any] | None  # how the command line read the training file
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        write_state(path, as_plain(self))
+    def write(self, path: str | os.PathLike[str], replaces: Origin | None = None) -> None:
+        """With `replaces`, a write to that very file is refused if another one has come between."""
+        if replaces is None or os.path.realpath(path) != replaces.path:
+            return write_state(path, as_plain(self))
+        from filelock import FileLock  # it takes a while to import, and prediction does not need it
+
+        with FileLock(Path(replaces.path).with_name(f".{Path(replaces.path).name}.lock")):
+            if os.path.exists(path) and Origin.of(path) != replaces:
+                raise CoverfitError(
+                    f"{path} has changed since this model was loaded from it, perhaps by another update, "
+                    "which saving "
+                    "would undo. Load it again, and repeat this update."
+                )
+            return write_state(path, as_plain(self))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Saved:
@@ -73,7 +97,7 @@ def write_state(path: str | os.PathLike[str], state: Any) -> None:
 
 def read_state(path: str | os.PathLike[str]) -> tuple[int, Any]:
     """The format's version, and the state with tuples as lists and the keys of each dict in sorted order."""
-    _check_start(path)
+    _start(path)
     damaged = f"{path} is cut short or was altered after it was saved. Copy it again, or fit the model again."
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -91,17 +115,18 @@ def read_state(path: str | os.PathLike[str]) -> tuple[int, Any]:
     raise ModelFileError(damaged)
 
 
-def _check_start(path: str | os.PathLike[str]) -> None:
+def _start(path: str | os.PathLike[str]) -> bytes:
     """Tell a foreign file from a damaged one: ours name their key just after the header's length."""
     try:
         with open(path, "rb") as file:
-            start = file.read(64)
+            start = file.read(256)
     except OSError as error:
         raise ModelFileError(f"Cannot read the model file {path}: {error.strerror}.") from error
-    if f'"{METADATA_KEY}"'.encode() not in start[8:] or b'"__metadata__"' not in start[8:]:
+    if f'"{METADATA_KEY}"'.encode() not in start[8:64] or b'"__metadata__"' not in start[8:64]:
         raise ModelFileError(
             f"{path} is not a coverfit model file. Give a file written by `coverfit fit` or `model.save`."
         )
+    return start
 
 
 def _check_version(path: str | os.PathLike[str], version: Any) -> None:

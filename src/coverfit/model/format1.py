@@ -24,6 +24,7 @@ from coverfit.model.formulas.predictions import (
 )
 from coverfit.model.formulas.scalers import LabelScale, Scaler
 from coverfit.model.graph import Formula, Graph
+from coverfit.model.ledger import Ledger
 from coverfit.model.model import SET_ASIDE, Predictor
 from coverfit.promise.promise import NO_LIMITS
 from coverfit.records import as_plain, from_plain
@@ -63,7 +64,25 @@ def migrated(state: State) -> State:
     graph, own = _graph(predictor, encoder)
     if history is not None:
         cells = [dict(zip(_LEVEL_FIELDS, arrays, strict=True)) for arrays in history["tracker"]["cells"]]
-        history = history | {"tracker": history["tracker"] | {"cells": cells}}
+        # Its hashes of rows could be undone, so only the number of outcomes at each time goes on.
+        old = history["ledger"]
+        times, counts = np.unique(old["times"], return_counts=True)
+        ledger = replace(
+            Ledger.start(np.r_[old["times"], old["closed"]]),
+            closed=old["closed"],
+            times=times,
+            counts=counts,
+            updates=np.ones_like(counts),
+            rows=old["rows"],
+            last=1,
+        )
+        current = {
+            "tracker": history["tracker"] | {"cells": cells},
+            "correction": None,
+            "lag_margins": np.zeros((0, 0)),
+            "update": 1,
+        }
+        history = {"current": current, "ledger": as_plain(ledger), "clustering": history["clustering"]}
     certificate = named_certificate(state["certificate"])
     if predictor["base"] is not None and own is None:
         certificate["findings"] = [SET_ASIDE]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Iterable
 from functools import reduce
@@ -26,6 +27,16 @@ def number_bits(numbers: np.ndarray) -> np.ndarray:
 
 def text_bits(column: Column) -> np.ndarray:
     return column.looked_up(lambda text: zlib.crc32((text or "").encode(errors="surrogatepass")), np.uint64)
+
+
+def text_marks(column: Column) -> np.ndarray:
+    """64 bits for each value as text, so that no two of a million IDs are likely to share them."""
+    return column.looked_up(
+        lambda text: int.from_bytes(
+            hashlib.blake2b((text or "").encode(errors="surrogatepass"), digest_size=8).digest()
+        ),
+        np.uint64,
+    )
 
 
 def column_bits(column: Column) -> np.ndarray:

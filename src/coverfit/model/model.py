@@ -16,11 +16,11 @@ from coverfit.model.groups import Groups
 from coverfit.model.hashing import row_marks
 from coverfit.model.history import History
 from coverfit.model.table import Table
-from coverfit.model.unlike_rows import Gaps, Newcomers, has_gap
+from coverfit.model.unlike_rows import Drift, Gaps, Newcomers, Trend, has_gap, plain_values
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.promise import Promise
 from coverfit.records import UNSAVED
-from coverfit.wording import listed, percent
+from coverfit.wording import listed, percent, setting
 
 CELLS_AT_ONCE = 4_000_000
 SET_ASIDE = (
@@ -45,6 +45,7 @@ class Predictor:
     encoder: Encoder
     graph: Graph
     own: OwnLearner | None = field(default=None, metadata=UNSAVED)
+    trend: Trend | None = None
 
     def raw(self, table: Table) -> np.ndarray:
         """Raw bounds `(rows, ends, shares)`, all of them finite."""
@@ -69,7 +70,12 @@ class Predictor:
 
     def _raw(self, table: Table) -> np.ndarray:
         features = self.encoder.transform(table)
-        return self.graph(features, self._own_output(table, features))
+        raw = self.graph(features, self._own_output(table, features))
+        return (
+            raw
+            if self.trend is None
+            else raw + self.trend(plain_values(self.encoder, table, self.trend.column))[:, None, None]
+        )
 
     def _own_output(self, table: Table, features: Features) -> np.ndarray | None:
         return self.own(table, features) if self.own is not None and self.graph.reads_own else None
@@ -93,6 +99,8 @@ class Model:
     monotone: dict[str, int] = field(default_factory=dict)  # columns along which the bound keeps an order
     gaps: Gaps | None = None
     newcomers: Newcomers | None = None
+    drift: Drift | None = None
+    row_id: tuple[str, ...] = ()
 
     @property
     def encoder(self) -> Encoder:
@@ -122,17 +130,7 @@ class Model:
         return [end + suffix for end in ends for suffix in suffixes]
 
     def predict(self, table: Table) -> np.ndarray:
-        if (
-            self.newcomers is not None
-            and self.newcomers.refused
-            and (new := self.newcomers.among(self.encoder, table)).any()
-        ):
-            raise CoverfitError(
-                f"Row {int(new.argmax())} (counting from 0) belongs to a subject that fitting never saw, by "
-                f"{listed(self.together, 6)}, "
-                "and the fitted subjects were too few for a promise about new ones. Fit on more subjects, "
-                "or promise less."
-            )
+        self._refuse_unlike_rows(table)
         bounds = self.bounds(table)
         self._warn_of_unlike_rows(table)
         return self.as_asked(bounds)
@@ -148,6 +146,10 @@ class Model:
             rows = flags.any(1)
             raw[rows] = self.widened(raw[rows], self.gaps.extra(flags[rows]))
         return raw
+
+    def clock(self, table: Table) -> np.ndarray:
+        """The rows' times as the correction takes them."""
+        return plain_values(self.encoder, table, str(self.time))
 
     def widened(self, raw: np.ndarray, amounts: np.ndarray) -> np.ndarray:
         """Raw bounds with each end moved outwards by `amounts` `(rows or 1, shares)`."""
@@ -177,7 +179,10 @@ class Model:
 
     def _raw_and_offsets(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         if self.newcomers is None or not (new := self.newcomers.among(self.encoder, table)).any():
-            return self.raw(table), self.offsets.of_rows(self.groups.codes(table))
+            raw, codes = self.raw(table), self.groups.codes(table)
+            if self.history is not None and self.history.current.correction is not None:
+                raw = self.history.current.corrected(self.promise, raw, codes, self.clock(table))
+            return raw, self.offsets.of_rows(codes)
         raw, offsets = (
             np.empty((len(table), *self.promise.shape)),
             np.empty((len(table), self.promise.shape[1])),
@@ -197,6 +202,30 @@ class Model:
         listed = self.listed_shares
         bounds = bounds[:, :, 0] if listed is None else bounds[:, :, np.searchsorted(self.shares, listed)]
         return bounds[:, 0] if bounds.shape[1] == 1 else bounds
+
+    def _refuse_unlike_rows(self, table: Table) -> None:
+        if (
+            self.newcomers is not None
+            and self.newcomers.refused
+            and (new := self.newcomers.among(self.encoder, table)).any()
+        ):
+            raise CoverfitError(
+                f"Row {int(new.argmax())} (counting from 0) belongs to a subject that fitting never saw, by "
+                f"{listed(self.together, 6)}, "
+                "and the fitted subjects were too few for a promise about new ones. Fit on more subjects, "
+                "or promise less."
+            )
+        # A few later rows among many are only the edge of a random split.
+        if (
+            self.drift is not None
+            and np.mean(plain_values(self.encoder, table, self.drift.column) > self.drift.last) > 0.5
+        ):
+            raise CoverfitError(
+                f"These rows are later by {self.drift.column!r} than all fitted ones, and the labels drift "
+                "along it, so "
+                "the bounds would cover far less than promised. Fit again with "
+                f"{setting('time', self.drift.column)}."
+            )
 
     def _warn_of_unlike_rows(self, table: Table) -> None:
         guarded = () if self.gaps is None else self.gaps.columns

@@ -104,16 +104,39 @@ class Newcomers:
         return np.ones(len(table), bool) if self.known is None else self.known.lacks(encoder, table)
 
 
-def _plain(encoder: Encoder, table: Table, columns: Sequence[str]) -> list[np.ndarray]:
-    def of(fitted: FittedColumn, given: Column) -> np.ndarray:
-        if fitted.values is not None:
-            return fitted.codes(given).astype(np.float64)
-        if fitted.kind == "date":
-            column = fitted.dates(given)
-            return as_floats(on_clock(column.values, column.zone)) / 1e6
-        return given.as_kind(fitted.kind).floats()
+@dataclass(frozen=True)
+class Trend:
+    """A straight line in time, which the learner does not see."""
 
-    return [of(encoder.column(name), table.column(name)) for name in columns]
+    column: str
+    slope: float  # on the scale of raw bounds, for each second or step
+    origin: float
+
+    def __call__(self, times: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(times), 0.0, self.slope * (times - self.origin))
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The labels move along this date column, and the model was not told that it orders the rows."""
+
+    column: str
+    last: float  # in seconds: about the latest fitted date
+
+
+def plain_values(encoder: Encoder, table: Table, name: str) -> np.ndarray:
+    """A column as an exported file takes it: numbers, or seconds on its clock. Categories come as codes."""
+    fitted, given = encoder.column(name), table.column(name)
+    if fitted.values is not None:
+        return fitted.codes(given).astype(np.float64)
+    if fitted.kind == "date":
+        column = fitted.dates(given)
+        return as_floats(on_clock(column.values, column.zone)) / 1e6
+    return given.as_kind(fitted.kind).floats()
+
+
+def _plain(encoder: Encoder, table: Table, columns: Sequence[str]) -> list[np.ndarray]:
+    return [plain_values(encoder, table, name) for name in columns]
 
 
 def _remainder(values: np.ndarray, modulus: int) -> np.ndarray:

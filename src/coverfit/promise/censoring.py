@@ -29,8 +29,12 @@ def completed(
     censored: np.ndarray,
     weights: np.ndarray | None = None,
     strata: np.ndarray | None = None,
+    tail: float = 0.0,
 ) -> Completed:
-    """`values`, with a larger one for each that is `censored`. `strata` orders rows by how alike they are."""
+    """`values`, with a larger one for each that is `censored`. `strata` orders rows by how alike they are.
+
+    `tail` is the mean excess over the largest uncut value, where the rows are too few to tell.
+    """
     weights = np.ones(len(values)) if weights is None else weights
     found, guessed, cut = values.copy(), censored.copy(), np.flatnonzero(censored)
     # Evenly spread chances, in place of random ones, add next to no noise to a count.
@@ -57,12 +61,14 @@ def completed(
         floors[beyond] = np.maximum(floors[beyond], times[-1] if len(times) else -np.inf)
         chances[beyond] = np.clip(wanted[~inside] / last, 1e-9, 1) if last else chances[beyond]
     low, high = np.quantile(values, [0.25, 0.75])
-    tail = (high - low) / 2 or float(values.std()) or 0.1 * float(np.abs(values).max()) or 1.0
+    tail = tail or (high - low) / 2 or float(values.std()) or 0.1 * float(np.abs(values).max()) or 1.0
     found[guessed] = floors[guessed] - tail * np.log(chances[guessed] * 0.99)
     return Completed(found, guessed)
 
 
-def with_whole_labels(promise: Promise, rows: Rows, *, raw: bool) -> tuple[Rows, np.ndarray]:
+def with_whole_labels(
+    promise: Promise, rows: Rows, *, raw: bool, tail: float = 0.0
+) -> tuple[Rows, np.ndarray]:
     """The rows with completed labels, and which of those are guesses. `raw` says what their bounds are."""
     if rows.censored is None or not rows.censored.any():
         return rows._replace(censored=None), np.zeros(len(rows.labels), bool)
@@ -70,7 +76,7 @@ def with_whole_labels(promise: Promise, rows: Rows, *, raw: bool) -> tuple[Rows,
     logarithms = promise.logarithmic and bool(rows.labels.min() > 0 and (raw or edge.min() > 0))
     edge = np.log(edge) if logarithms and not raw else edge
     errors, guessed = completed(
-        (np.log(rows.labels) if logarithms else rows.labels) - edge, rows.censored, rows.weights, edge
+        (np.log(rows.labels) if logarithms else rows.labels) - edge, rows.censored, rows.weights, edge, tail
     )
     labels = np.exp(edge + errors) if logarithms else edge + errors
     if (rows.labels % 1 == 0).all():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,7 +14,9 @@ from sklearn.frozen import FrozenEstimator
 
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
+from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.evaluation.periods import Clock
+from coverfit.fitting.cut_labels import DURATION_UNITS
 from coverfit.fitting.outcomes import check_updatable
 from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.scoring import loss_of
@@ -20,11 +24,12 @@ from coverfit.fitting.settings import Settings
 from coverfit.frames.observed import Observed
 from coverfit.model.encoding import as_times
 from coverfit.model.groups import Groups
+from coverfit.model.history import History
 from coverfit.nn.losses import Loss
-from coverfit.promise.bounds import covers, finish
+from coverfit.promise.bounds import covers
+from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import Promise, exact
 from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import Tracker
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.wording import setting
 
@@ -44,6 +49,8 @@ def backtest(
     refit: Any = None,
     start: float = 0.4,
     sample_weight: Any = None,
+    censored: Any = None,
+    stock: bool = False,
 ) -> Backtest:
     """What `model` would have done on these rows, with updates and without. No bound sees a later outcome.
 
@@ -54,12 +61,14 @@ def backtest(
         model: A `BoundRegressor` with `time`. Copies of it are fitted, and it stays as it is.
         every: The period of the report. "auto" gives at least about five.
         update: The time between updates. "auto" is a day, or a few hundred steps through numbers.
-        delay: How long after a row's time its outcome is known.
+        delay: How long after a row's time its outcome is known. "label in days" takes it from the label.
         refit: The time between fits on all the outcomes known by then. None fits once.
         start: The share or number of rows that come before the replay.
+        censored: As for `fit`. The figures are then estimates.
+        stock: Whether updates see each outcome only up to its own bound, as sales are cut by stock.
     """
-    given = Observed.of(X, y, sample_weight)
-    settings = _settings(model, given)
+    given = Observed.of(X, y, sample_weight, censored=censored)
+    settings = replace(_settings(model, given), cuts_declared=censored is not None)
     clock, order = Clock.of(as_times(given.table.column(str(settings.time))))
     history, first = given[order], _first_replayed(clock, start)
     settings.promise.check_labels(float(history.labels.min()))
@@ -67,33 +76,52 @@ def backtest(
     steps = NUMERIC_UPDATES if clock.dates is None else DAILY_FROM
     period = replayed.length_for(PERIODS, "year") if _is_auto(every) else clock.length("every", every)
     step = replayed.length_for(steps, "day") if _is_auto(update) else clock.length("update", update)
-    late = clock.length("delay", delay, zero=True)
+    late, ready = _delays(clock, delay, history.labels)
     renewal = None if refit is None else clock.length("refit", refit)
+    if stock and (settings.promise.side != "upper" or settings.promise.shape != (1, 1)):
+        raise CoverfitError(
+            f"{setting('stock')} needs one upper bound to stock to. Leave out the other ends and shares."
+        )
 
     fit_rows, fit_times = replayed.periods(renewal) if renewal else (np.zeros(1, int), replayed.times[:1])
-    fit_known = clock.known_at(np.maximum(fit_times, replayed.times[0]), late)
-    if not fit_known[0]:
+    fit_known = [np.flatnonzero(ready < moment) for moment in np.maximum(fit_times, replayed.times[0])]
+    if not len(fit_known[0]):
         raise CoverfitError(f"With a delay of {late}, no outcome is known at the start. Shorten it.")
     update_rows, update_times = replayed.periods(step)
-    update_rows, update_known = update_rows + first, clock.known_at(update_times, late)
     bounds = np.full((2, len(history), *settings.promise.shape), np.nan)  # updated, fixed
     for begin, end, known in zip(
         fit_rows + first, [*fit_rows[1:] + first, len(history)], fit_known, strict=True
     ):
-        fitted = fit_in_memory(settings, history[:known]).model
+        fitted = fit_in_memory(
+            settings, _as_sold(history, bounds[0])[known] if stock else history[known]
+        ).model
         assert fitted.history is not None
-        later = history[known:end]
-        rows = later.rows(fitted.predictor.raw(later.table), fitted.groups)
-        due = (update_rows >= begin) & (update_rows < end)
+        since = min(int(np.searchsorted(clock.times, fitted.history.ledger.closed, side="right")), begin)
+        later = history[since:end]
+        rows = later.rows(fitted.raw(later.table), fitted.groups)._replace(censored=later.censored)
+        times, due = fitted.clock(later.table), (update_rows + first >= begin) & (update_rows + first < end)
+        schedule = list(zip(update_rows[due] + first - since, update_times[due], strict=True))
+        waits = np.where(clock.times[since:end] > fitted.history.ledger.closed, ready[since:end], np.inf)
         moved = replay(
-            fitted.promise, fitted.history.tracker, rows, update_rows[due] - known, update_known[due] - known
+            fitted.promise,
+            fitted.history,
+            rows,
+            times,
+            schedule,
+            waits,
+            sells_from=begin - since if stock else None,
         )
-        fixed = finish(fitted.promise, rows.bounds, fitted.offsets.of_rows(rows.groups))
-        bounds[:, begin:end] = moved[begin - known :], fixed[begin - known :]
+        fixed = fitted.history.current.bounds(fitted.promise, rows, times)
+        bounds[:, begin:end] = moved[begin - since :], fixed[begin - since :]
         if begin == first:
             loss = loss_of(fitted, settings.loss, later.labels)
 
-    scored = _Scored(settings.promise, loss, bounds[:, first:], history[first:])
+    outcomes = history[first:]
+    whole = with_whole_labels(
+        settings.promise, Rows(bounds[0, first:], outcomes.labels, censored=outcomes.censored), raw=False
+    )[0]
+    scored = _Scored(settings.promise, loss, bounds[:, first:], replace(outcomes, labels=whole.labels))
+    missed = ~covers(settings.promise, whole.bounds, whole.labels)
     period_rows, period_times = replayed.periods(period)
     periods = np.split(np.arange(len(replayed.times)), period_rows[1:])
     as_given = [fitted.as_asked(_in_given_order(each, order, given)) for each in bounds]
@@ -104,28 +132,79 @@ def backtest(
         bounds=as_given[0],
         fixed_bounds=as_given[1],
         loss_name=loss.name,
-        fitted_rows=int(fit_known[0]),
+        fitted_rows=len(fit_known[0]),
         fits=len(fit_rows),
+        misses=tuple(missed.sum(0).tolist()),
+        in_runs=tuple((clustering_by_length(missed).max(0) > 1).tolist()),
         schedule={
             "every": str(period),
             "update": str(step),
-            "delay": str(late) if late.count else None,
+            "delay": late,
             "refit": str(renewal) if renewal else None,
         },
     )
 
 
 def replay(
-    promise: Promise, tracker: Tracker, rows: Rows, starts: np.ndarray, known: np.ndarray
+    promise: Promise,
+    history: History,
+    rows: Rows,
+    times: np.ndarray,
+    schedule: Sequence[tuple[int, float]],
+    ready: np.ndarray,
+    sells_from: int | None = None,
 ) -> np.ndarray:
-    """Final bounds for `rows` in time order. From row `starts[i]` on, the first `known[i]` are counted."""
+    """Final bounds for `rows` in time order, which have their uncorrected raw bounds.
 
-    offsets, counted = np.empty((len(rows.labels), promise.shape[1])), 0
-    for begin, end, ready in zip([0, *starts], [*starts, len(offsets)], [0, *known], strict=True):
-        if ready > counted:
-            tracker, counted = tracker.after(promise, rows.take(slice(counted, ready))), ready
-        offsets[begin:end] = tracker.offsets.of_rows(rows.take(slice(begin, end)).groups)
-    return finish(promise, rows.bounds, offsets)
+    `schedule` has each update's first row and moment. It counts the outcomes that are `ready` before then.
+    From the row `sells_from` on, an outcome is cut at its own bound, and the model is not told.
+    """
+    bounds, order, counted = np.empty_like(rows.bounds), np.argsort(ready, kind="stable"), 0
+    starts, moments = [0, *(row for row, _ in schedule)], [-np.inf, *(moment for _, moment in schedule)]
+    for begin, end, known in zip(
+        starts, [*starts[1:], len(times)], np.searchsorted(ready[order], moments), strict=True
+    ):
+        if known > counted:
+            due, counted = order[counted:known], known
+            batch = rows.take(due)
+            if sells_from is not None:
+                batch = batch._replace(
+                    labels=np.where(
+                        due >= sells_from, np.minimum(batch.labels, bounds[due, 0, 0]), batch.labels
+                    )
+                )
+            history = history.after(promise, batch, times[due])
+        if end > begin:
+            bounds[begin:end] = history.current.bounds(
+                promise, rows.take(slice(begin, end)), times[begin:end]
+            )
+    return bounds
+
+
+def _delays(clock: Clock, delay: Any, labels: np.ndarray) -> tuple[str | None, np.ndarray]:
+    """The delay in words, and when each outcome is known."""
+    if isinstance(delay, str) and (found := re.fullmatch(r"label(?: in (\w+))?", delay.strip())):
+        unit = 1.0 if clock.dates is None else DURATION_UNITS.get(found[1] or "")
+        if unit is None:
+            raise CoverfitError(
+                f"{setting('delay')} must say what the label counts, as in 'label in days', with one of the "
+                "units "
+                f"{', '.join(DURATION_UNITS)}; got {delay!r}."
+            )
+        return "as long as their label", clock.times + np.maximum(labels, 0) * unit
+    length = clock.length("delay", delay, zero=True)
+    return str(length) if length.count else None, clock.later_by(length)
+
+
+def _as_sold(history: Observed, bounds: np.ndarray) -> Observed:
+    """The outcomes as a shop that stocks to the bounds would know them."""
+    sold_out = history.labels >= bounds[:, 0, 0]
+    censored = sold_out if history.censored is None else sold_out | history.censored
+    return replace(
+        history,
+        labels=np.fmin(history.labels, bounds[:, 0, 0]),
+        censored=censored if censored.any() else None,
+    )
 
 
 @dataclass(frozen=True)

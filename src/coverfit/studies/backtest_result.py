@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.wording import percent, text_table
+from coverfit.wording import counted, percent, text_table
 
 # A stub at either end, with under this part of the usual rows, says too little to be named the worst.
 STUB = 0.25
@@ -38,6 +38,8 @@ class Backtest:
     loss_name: str
     fitted_rows: int  # in the first fit
     fits: int
+    misses: tuple[int, ...]  # of the updated bound, by share
+    in_runs: tuple[bool, ...]  # whether those come together more than chance explains
     schedule: dict[str, str | None]  # every, update, delay and refit, as they were understood
 
     @property
@@ -55,6 +57,8 @@ class Backtest:
             "loss": self.loss_name,
             "fitted_rows": self.fitted_rows,
             "fits": self.fits,
+            "misses": list(self.misses),
+            "in_runs": list(self.in_runs),
             **self.schedule,
             "overall": list(map(asdict, self.overall)),
             "worst": asdict(self.worst),
@@ -72,12 +76,18 @@ class Backtest:
             + (f", with outcomes {delay} late" if delay else "")
             + f". The fixed bound gets no updates. The loss is {self.loss_name}.",
         ]
-        for overall in self.overall:
+        for overall, misses, in_runs in zip(self.overall, self.misses, self.in_runs, strict=True):
             periods, groups = (
                 [part for part in parts if part.share == overall.share]
                 for parts in (self.periods, self.groups)
             )
             lines += ["", *_table(overall.share, [*periods, overall, *groups])]
+            runs = (
+                "They come in runs, so one miss makes the next more likely"
+                if in_runs
+                else "They show no runs"
+            )
+            lines.append(f"The updated bound missed {counted(misses, 'row')}. {runs}.")
         worst, fixed = self.worst, self.worst_fixed
         lines += [
             "",
