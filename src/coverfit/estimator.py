@@ -25,7 +25,9 @@ from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
 from coverfit.model.file import Origin, Saved
 from coverfit.model.model import Model
+from coverfit.model.sparse import SparseLine
 from coverfit.promise.certificate import Certificate
+from coverfit.records import from_plain
 
 if TYPE_CHECKING:
     from coverfit.evaluation.evaluation import Evaluation
@@ -51,7 +53,8 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         row_id: The column that identifies an outcome for `update`. Neither it nor `cluster` is a feature.
         calibration_size: The share or number of rows kept out of fitting, or "cross" to fit and count every
             row by folds. "auto" is "cross" for small tables, and otherwise about 20%.
-        round_to: Bounds are multiples of this, and are counted after rounding.
+        round_to: Bounds are multiples of this, or values from this list, and are counted after rounding.
+            With labels that are durations or sizes, it and `limits` take those: "15min", "1Gi".
         limits: `(low, high)` for the bounds, or None. "auto" keeps forecasts from 0 up if the labels are.
         monotone: Columns along which the bound never falls (1) or never rises (-1), as in `{"km": 1}`.
         learner: "auto", "network", "trees", "linear", a `torch.nn.Module`, or a scikit-learn-style regressor.
@@ -88,7 +91,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         cluster: Any = None,
         row_id: Any = None,
         calibration_size: Any = "auto",
-        round_to: float | None = None,
+        round_to: Any = None,
         limits: Any = "auto",
         monotone: Any = None,
         learner: Any = "auto",
@@ -131,7 +134,9 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         parameters, given = self.get_params(deep=False), Observed.of(X, y, sample_weight, censored=censored)
         settings = replace(Settings.of(parameters, given.table.names), cuts_declared=censored is not None)
         fit = fit_in_memory(
-            settings, given, Observed.of_argument("calibration", calibration, given.table.names)
+            settings,
+            given,
+            Observed.of_argument("calibration", calibration, given.table.names, notation=given.notation),
         )
         return self._adopt(fit.model, fit.certificate, parameters)
 
@@ -159,13 +164,14 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
         fit = fit_streamed(Settings.of(parameters), read, rows, held_out, saving)
         return self._adopt(fit.model, fit.certificate, parameters)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, *, as_numbers: bool = False) -> np.ndarray:
         """Float64 bounds: `(n,)`, or `(n, 2)` for an interval, with a last axis over a list of shares.
 
-        A dict of single values is one row.
+        A dict of single values is one row. Durations and sizes come in the labels' own form, or with
+        `as_numbers` as seconds and bytes.
         """
         model = self._fitted()
-        return model.predict(as_table(X, model.columns, model.unread))
+        return model.predict(as_table(X, model.columns, model.unread), as_numbers)
 
     def explain(self, X: Any) -> Explanation:
         """Each column's Shapley value for each row. With `.base` they add up to the unrounded bound."""
@@ -282,7 +288,7 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         tags.regressor_tags.poor_score = True  # `score` is minus a loss, not R squared
         return tags
 
@@ -309,12 +315,16 @@ class BoundRegressor(RegressorMixin, BaseEstimator):
 
     def _observed(self, X: Any, y: Any, sample_weight: Any = None, censored: Any = None) -> Observed:
         model = self._fitted()
-        return Observed.of(X, y, sample_weight, model.columns, censored, model.unread)
+        return Observed.of(
+            X, y, sample_weight, model.columns, censored, model.unread, notation=model.promise.notation
+        )
 
 
 def restored(saved: Saved, origin: Origin, learner: Any = None, loss: Any = None) -> BoundRegressor:
     parameters, predictor = load_parameters(saved.parameters, learner, loss), saved.model.predictor
-    if saved.own is not None and saved.own["kind"] == "module":
+    if saved.own is not None and saved.own["kind"] == "sparse":
+        predictor = replace(predictor, own=from_plain(saved.own["line"], SparseLine))
+    elif saved.own is not None and saved.own["kind"] == "module":
         from coverfit.learners.own_module import OwnModule
 
         predictor = replace(predictor, own=OwnModule.restored(saved.own, learner))

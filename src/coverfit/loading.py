@@ -38,8 +38,8 @@ class _Predicting:
     def __init__(self, saved: Saved, origin: Origin) -> None:
         self._saved, self.model_, self.certificate_ = (saved, origin), saved.model, saved.certificate
 
-    def predict(self, X: Any) -> np.ndarray:
-        return self.model_.predict(as_table(X, self.model_.columns, self.model_.unread))
+    def predict(self, X: Any, *, as_numbers: bool = False) -> np.ndarray:
+        return self.model_.predict(as_table(X, self.model_.columns, self.model_.unread), as_numbers)
 
     @property
     def bound_names_(self) -> list[str]:

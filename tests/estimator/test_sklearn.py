@@ -10,9 +10,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from coverfit import BoundRegressor, CoverfitError
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": (
+    f"check_sample_weight_equivalence_on_{form}_data": (
         "A repeated row can be both fitted and counted, and a weighted one cannot."
-    ),
+    )
+    for form in ("dense", "sparse")
 }
 
 

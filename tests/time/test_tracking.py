@@ -4,12 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from coverfit.promise.bounds import covers
+from coverfit.promise.bounds import covers, finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.promise.tracking import Tracker
-from coverfit.studies.backtest import replay
 
 NORMAL = stats.norm.ppf(np.random.default_rng(0).permutation(np.arange(1, 2000)) / 2000)
 
@@ -24,8 +23,15 @@ def started(promise, labels=NORMAL, groups=None):
 
 
 def served(promise, tracker, labels, batch, delay=0, **more):
-    starts = np.arange(0, len(labels), batch)
-    return replay(promise, tracker, rows_of(promise, labels, **more), starts, starts - delay * batch)
+    rows, starts = rows_of(promise, labels, **more), np.arange(0, len(labels), batch)
+    offsets, counted = np.empty((len(labels), promise.shape[1])), 0
+    for start in starts:
+        if (known := start - delay * batch) > counted:
+            tracker, counted = tracker.after(promise, rows.take(slice(counted, known))), known
+        offsets[start : start + batch] = tracker.offsets.of_rows(
+            rows.take(slice(start, start + batch)).groups
+        )
+    return finish(promise, rows.bounds, offsets)
 
 
 def noise(rows):

@@ -12,7 +12,7 @@ import pytest
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning
-from coverfit.model import history as ledger
+from coverfit.model import ledger
 
 
 def give(model, rows):

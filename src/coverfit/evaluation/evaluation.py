@@ -229,25 +229,26 @@ def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
 def cost_text(evaluation: Evaluation, result: ShareResult) -> str:
     parts = []
     if result.room is not None and evaluation.promise.side == "both":
-        parts.append(f"The interval is typically {amount(result.room)} wide.")
+        parts.append(f"The interval is typically {evaluation.promise.amount(result.room)} wide.")
     elif result.room is not None:
         where = "above" if evaluation.promise.side == "upper" else "below"
-        parts.append(f"Where it covers, the bound is typically {amount(result.room)} {where} the outcome.")
+        room = evaluation.promise.amount(result.room)
+        parts.append(f"Where it covers, the bound is typically {room} {where} the outcome.")
     if result.loss is not None:
         parts.append(f"The mean {loss_words(str(evaluation.loss_name))} is {amount(result.loss)}.")
     return " ".join(parts)
 
 
 def misses_text(evaluation: Evaluation, result: ShareResult) -> str:
-    misses = result.misses
+    misses, size = result.misses, evaluation.promise.amount
     if misses is None:
         return "None."
     count = misses.above + misses.below
     where = f" ({misses.above:,} above, {misses.below:,} below)" if evaluation.promise.side == "both" else ""
     if count == 1:
-        return f"1 row{where}, by {amount(misses.largest)}."
-    tail = f" one in ten by over {amount(misses.ninth_decile)}," if count >= 20 else ""
-    sizes = f"typically by {amount(misses.median)},{tail} at worst by {amount(misses.largest)}"
+        return f"1 row{where}, by {size(misses.largest)}."
+    tail = f" one in ten by over {size(misses.ninth_decile)}," if count >= 20 else ""
+    sizes = f"typically by {size(misses.median)},{tail} at worst by {size(misses.largest)}"
     return f"{count:,} rows{where}: {sizes}."
 
 

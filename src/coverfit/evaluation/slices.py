@@ -144,6 +144,8 @@ def _range(start: float, stop: float, whole: bool) -> str:
 def cuts_of(table: Table, encoder: Encoder) -> Iterator[Cut]:
     """A column at a time, so that only a byte or two a cell is kept."""
     for column in encoder.fitted:
+        if column.kind == "empty":
+            continue
         given = table.column(column.name)
         if column.values is not None:
             names = ["(other)", *("(missing)" if value is None else value for value in column.values)]

@@ -123,7 +123,7 @@ class Counting:
         if forecasts:
             gaps = partial(gaps_of, self.promise, held, given.sample.table)
             model = replace(model, gaps=in_first_process(gaps))
-        if len(predictors) > 1 and isinstance(settings.learner, str):
+        if len(predictors) > 1 and not any(each.own for each in predictors):
             graph = Graph.mean([each.graph for each in predictors], encoder.transform(first_rows[:1]))
             model = replace(model, predictor=Predictor(encoder, graph))
         elif len(predictors) > 1:  # a model file can be given back only one of a user's own

@@ -224,7 +224,7 @@ def check_updatable(promise: Promise, time: str | None) -> None:
 def _observed(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Observed]]:
     """Each batch that has any weight, with its `X` as it was given."""
     for given in batches:
-        batch = Observed.of_batch(given, model.columns, model.unread)
+        batch = Observed.of_batch(given, model.columns, model.unread, notation=model.promise.notation)
         if model.promise.weighted and batch.weights is None:
             warnings.warn(
                 "The promise is about weight, but these rows have no weights and so count equally. "

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from coverfit.errors import CoverfitError
-from coverfit.promise.promise import is_listed, listed_shares
+from coverfit.promise.promise import is_listed, listed_shares, plain_values
 
 
 class Absent:
@@ -35,13 +35,12 @@ def save_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
         "loss": loss if isinstance(loss, str) else {"own": _name(loss)},
         "learner": learner if isinstance(learner, str) else {"own": _name(learner)},
         "monotone": parameters.get("monotone") and list(parameters["monotone"].items()),
+        **{name: plain_values(parameters[name]) for name in ("round_to", "limits")},
         "device": str(parameters["device"]),
         "random_state": seed if isinstance(seed, Integral) else None,
     }
     return {
-        name: list(value)
-        if name in ("by", "time", "cluster", "row_id", "limits") and is_listed(value)
-        else value
+        name: list(value) if name in ("by", "time", "cluster", "row_id") and is_listed(value) else value
         for name, value in plain.items()
     }
 

@@ -19,10 +19,10 @@ from coverfit.fitting.newcomers import with_newcomers
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
+from coverfit.fitting.sparse import fit_encoder
 from coverfit.fitting.timing import drift_along
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
-from coverfit.model.encoding import Encoder
 from coverfit.model.groups import Groups
 from coverfit.model.model import SET_ASIDE, Model
 from coverfit.model.table import require_columns
@@ -44,6 +44,7 @@ def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None
 
 def fit_rows(settings: Settings, given: Source, held_out: Source | None, progress: Progress) -> Fit:
     """`held_out` holds the calibration rows, if the user gave them. Every process of a group calls this."""
+    settings = settings.for_labels(given.sample.notation)
     check_rows(settings, given, held_out)
     require_columns(given.sample.table.names, settings.row_id)
     survey = given.survey if held_out is None else given.survey + held_out.survey
@@ -59,7 +60,13 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         counting = Counting.checked(settings, given, splits, groups, heaviest, progress)
         # Under folds every row is fitted, so the encoding may know them all.
         learning = splits[0].fitted if len(splits) == 1 else given
-        encoder = Encoder.fit(settings.features(learning.sample.table), settings.time)
+        labels = learning.sample.labels if len(splits) == 1 else None
+        encoder = fit_encoder(
+            settings.features(learning.sample.table),
+            labels,
+            settings.time,
+            [*settings.promise.by, *settings.monotone],
+        )
         model, certificate, held = counting.fitted(settings, given, encoder)
         if found.subjects is not None:
             model = in_first_process(

@@ -58,14 +58,8 @@ def at_equal_coverage(
 
     A limit that these labels overstep is dropped, since the share could then be out of reach.
     """
-    low, high = promise.limits
-    limits = (
-        low if observed.labels.min() >= low else -np.inf,
-        high if observed.labels.max() <= high else np.inf,
-    )
-    exact = replace(
-        promise, shares=shares, count=None, holds_on="training", confidence=None, by=(), limits=limits
-    )
+    reaching = promise.reaching(float(observed.labels.min()), float(observed.labels.max()))
+    exact = replace(reaching, shares=shares, count=None, holds_on="training", confidence=None, by=())
     offsets = calibrate(exact, [Rows(raw, observed.labels, None, observed.weights)]).offsets
     return finish(exact, raw, offsets.of_rows(None))
 

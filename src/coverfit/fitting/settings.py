@@ -23,6 +23,7 @@ from coverfit.model.graph import Formula
 from coverfit.model.hashing import row_marks
 from coverfit.model.table import Table, require_columns
 from coverfit.nn.losses import loss_name
+from coverfit.promise.notation import Notation
 from coverfit.promise.promise import Promise, is_listed, listed_shares
 from coverfit.wording import counted, setting
 
@@ -35,6 +36,7 @@ class Settings:
     promise: Promise
     listed_shares: tuple[float, ...] | None  # in the user's order, when `cover` is a list
     automatic_limits: bool
+    values: tuple[Any, Any]  # `round_to` and `limits` as given, since the labels decide what "1G" means
     loss: Any
     time: str | None
     calibration_size: Any
@@ -77,6 +79,7 @@ class Settings:
             if is_listed(parameters["cover"])
             else None,
             automatic_limits=automatic_limits,
+            values=(parameters["round_to"], None if automatic_limits else parameters["limits"]),
             loss=parameters["loss"],
             time=times[0] if times else None,
             calibration_size=parameters["calibration_size"],
@@ -101,9 +104,7 @@ class Settings:
     def features(self, table: Table) -> Table:
         """The table without the columns that only name rows or subjects."""
         unread = {*self.cluster, *self.row_id, *self.ignored} - {*self.promise.by, self.time}
-        return replace(
-            table, columns={name: column for name, column in table.columns.items() if name not in unread}
-        )
+        return table.without(unread)
 
     def subjects(self, table: Table) -> np.ndarray | None:
         """Marks that are equal for the rows of one `cluster`."""
@@ -148,6 +149,9 @@ class Settings:
                 f"{setting('solver', 'alternating')} counts rows and takes no weights. Use "
                 f"{setting('solver', 'implicit')}."
             )
+
+    def for_labels(self, notation: Notation | None) -> Settings:
+        return replace(self, promise=self.promise.for_labels(notation, *self.values))
 
     def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
         """The promise with what the rows add to it: the automatic limits, and whether it is about weight."""

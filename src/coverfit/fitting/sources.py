@@ -10,12 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 
 from coverfit.fitting.cut_labels import labels_to_learn
 from coverfit.fitting.examination import Subjects
 from coverfit.fitting.monotone import feature_directions
 from coverfit.fitting.own_regressor import fit_regressor
 from coverfit.fitting.settings import Settings
+from coverfit.fitting.sparse import fit_line
 from coverfit.fitting.split import counted_masks
 from coverfit.frames.observed import Observed
 from coverfit.learners.choose import learn
@@ -25,6 +27,7 @@ from coverfit.model.formulas.predictions import traced
 from coverfit.model.formulas.scalers import LabelScale
 from coverfit.model.groups import Groups, check_group_limit
 from coverfit.model.model import Predictor
+from coverfit.model.sparse import SparseTable
 from coverfit.model.table import Table, require_columns
 from coverfit.nn import processes
 from coverfit.promise.order import Reduce, alone
@@ -190,6 +193,13 @@ class InMemory:
             fitted, sample = replace(fitted, labels=labels), replace(sample, labels=task.scale.scaled(labels))
         if settings.baseline is not None:
             return Predictor(encoder, traced(settings.baseline(sample, task), task.scale, sample.features))
+        if isinstance(fitted.table, SparseTable):
+            # Models that see only some columns are poor witnesses against one that sees all.
+            task = replace(task, honest_base=not isinstance(settings.learner, FrozenEstimator))
+            if settings.learner == "auto":
+                line, guesses = fit_line(fitted.table, sample, task)
+                graph = learn("auto", sample, task, guesses)[0]
+                return Predictor(encoder, graph, line if graph.reads_own else None)
         if not settings.builds_on_regressor:
             return Predictor(encoder, *learn(settings.learner, sample, task))
         own, predictions = fit_regressor(

@@ -40,7 +40,7 @@ def _fit_join(
     sample, anchors = sample[held], np.column_stack([quantiles @ MASSES, centres, line])
     # Trees are the keenest witness against other trees, and the blend against the rest.
     witnesses = [centres, anchors @ best_blend(anchors, sample)]
-    if base is not None and not remembers(base[held], witnesses, sample.labels):
+    if base is not None and (task.honest_base or not remembers(base[held], witnesses, sample.labels)):
         anchors = np.column_stack([anchors, base[held]])
     blend, ordered = best_blend(anchors, sample), sample.times is not None
     opinions = replace(sample, features=opinions_of(sample.features, quantiles, anchors, blend, ordered))

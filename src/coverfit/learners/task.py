@@ -54,6 +54,7 @@ class Task:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     progress: Progress = lambda stage, done: None
     solver: str = "auto"
+    honest_base: bool = False  # its predictions are known to be out of fold, and need no test for that
     monotone: tuple[int, ...] = ()  # for each number feature 1 or -1, or 0 if it is free; empty if all are
 
 

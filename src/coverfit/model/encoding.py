@@ -253,13 +253,14 @@ def _fit_time(given: Column) -> FittedColumn:
 def _fit_column(column: Column, trend: bool) -> FittedColumn:
     if column.missing.all():
         return FittedColumn(column.name, "empty")
+    column = column.as_kind(column.quantity_kind() or column.kind)
     if column.kind == "text":
         return _fit_text(column)
     if column.kind == "date":
         return _fit_date(column, trend)
     if column.kind == "number":
         return _fit_number(column)
-    part = {"boolean": "", "time": "hour", "duration": "seconds"}[column.kind]
+    part = {"boolean": "", "time": "hour", "duration": "seconds"}.get(column.kind, "bytes")
     return FittedColumn(column.name, column.kind, (part,))
 
 

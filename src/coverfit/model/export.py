@@ -95,8 +95,8 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
 def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
     if model.predictor.graph.reads_own:
         raise CoverfitError(
-            "This model runs your own module or regressor, which an exported file cannot hold. Fit with a "
-            "built-in learner, or use save and load."
+            "This model runs your own module or regressor, or reads a wide sparse matrix, which an exported "
+            "file cannot hold. Fit with a built-in learner such as trees, or use save and load."
         )
     for column in read:
         if column.name in ("", OUTPUT) or column.name.startswith("coverfit/"):

@@ -129,11 +129,12 @@ class Model:
         suffixes = [f"_{percent(share)[:-1]}" for share in listed] if len(listed) > 1 else [""]
         return [end + suffix for end in ends for suffix in suffixes]
 
-    def predict(self, table: Table) -> np.ndarray:
+    def predict(self, table: Table, as_numbers: bool = False) -> np.ndarray:
         self._refuse_unlike_rows(table)
         bounds = self.bounds(table)
         self._warn_of_unlike_rows(table)
-        return self.as_asked(bounds)
+        notation, asked = self.promise.notation, self.as_asked(bounds)
+        return asked if notation is None or as_numbers else notation.write(asked)
 
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""

@@ -133,7 +133,8 @@ class _Share:
         target = self.targets.weight_to_cover(totals, self.targets.shares[self.index])
         deciding = np.where(own, population.select(target), 0)
         if np.isposinf(deciding).any():
-            raise self._out_of_reach()
+            reached = population.count_up_to(np.full(size, np.finfo(float).max))
+            raise self._out_of_reach(population, reached, np.isposinf(deciding))
         unbounded = np.isneginf(deciding)
         if unbounded.any():
             deciding = np.where(unbounded, self._resting_offset(), deciding)
@@ -205,14 +206,29 @@ class _Share:
         ]
         return -float(self.reduce(np.array([-min(found, default=np.inf)]), "max")[0])
 
-    def _out_of_reach(self) -> InfeasibleError:
+    def _out_of_reach(
+        self, population: Population, reached: np.ndarray, short: np.ndarray
+    ) -> InfeasibleError:
+        """`reached` is each group's weight within the limits, which is too little in the `short` ones."""
+        shares = (share / 1000 for share in range(int(self.targets.shares[self.index] * 1000), 0, -1))
+        keeps = (
+            share
+            for share in shares
+            if (self.targets.weight_to_cover(population.totals, share) <= reached)[short].all()
+        )
+        most = next(keeps, None)
+        less = f"promise at most {percent(most)}" if most else "promise less"
+        low, high = map(self.promise.limit, self.promise.limits)
+        within, wider = f"the limits ({low}, {high})", "Widen the limits"
+        if self.promise.allowed:
+            within, wider = f"the allowed values, {low} to {high},", f"Add values to {setting('round_to')}"
         rounded = self.promise.logarithmic and self.promise.round_to is not None
         finer = f", use a finer {setting('round_to')}" if rounded else ""
         return InfeasibleError(
-            f"No bound within the limits {self.promise.limits} covers "
+            f"No bound within {within} covers "
             f"{percent(round(self.targets.shares[self.index], 6))} of the rows"
             f"{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
-            f"Widen the limits{finer}, or promise less."
+            f"{wider}{finer}, or {less}."
         )
 
 

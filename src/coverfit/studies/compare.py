@@ -120,7 +120,7 @@ def _checked_settings(model: Any, given: Observed) -> Settings:
             f"compare takes a BoundRegressor first, as in compare(BoundRegressor(0.9), X, y); "
             f"got {type(model).__name__}."
         )
-    settings = Settings.of(model.get_params(deep=False), given.table.names)
+    settings = Settings.of(model.get_params(deep=False), given.table.names).for_labels(given.notation)
     if settings.promise.holds_on == "training":
         raise CoverfitError(
             "A comparison is made on unseen rows, of which a training count promises nothing. "
@@ -141,7 +141,8 @@ def _checked_shares(shares: Any) -> list[float]:
 
 def _split(given: Observed, test: Any, settings: Settings) -> tuple[Observed, Observed, str]:
     """The rows to fit, the rows to test on, and how those were chosen."""
-    unseen, kind = Observed.of_argument("test", test, given.table.names), "given for the test"
+    unseen = Observed.of_argument("test", test, given.table.names, notation=given.notation)
+    kind = "given for the test"
     if unseen is None:
         times = settings.times(given.table)
         subjects = _subjects(given, settings)
