@@ -21,7 +21,8 @@ from coverfit.model.unlike_rows import Drift, Trend, plain_values
 from coverfit.promise.bounds import covers, finish, needs, to_raw
 from coverfit.promise.calibration import Calibration
 from coverfit.promise.correction import Correction
-from coverfit.promise.promise import Promise
+from coverfit.promise.order import quantile
+from coverfit.promise.promise import NO_LIMITS, Promise
 from coverfit.promise.rows import Rows
 from coverfit.promise.tracking import Tracker
 
@@ -102,7 +103,17 @@ def replayed(
         return state, bounds
 
     # The first run shows how large the errors usually are, and the second scales by that.
-    correction, bounds = run(replace(correction, usual_ratio=correction.ratio_of(raw, run(correction)[1])))
+    bounds = run(correction)[1]
+    offsets = [
+        quantile(
+            needs(replace(promise, round_to=None, limits=NO_LIMITS), bounds[:, :, index], rows.labels), share
+        )[0]
+        for index, share in enumerate(promise.shares)
+    ]
+    correction = replace(
+        correction, margins=np.outer(promise.signs, np.nan_to_num(offsets, posinf=0, neginf=0))
+    )
+    correction, bounds = run(replace(correction, usual_ratio=correction.ratio_of(raw, bounds)))
     return correction, rows._replace(bounds=bounds)
 
 

@@ -150,6 +150,8 @@ class History:
                 np.add.at(excess, bands, shares - covers(promise, bounds, rows.labels[late]))
                 seen += np.bincount(bands, minlength=len(LAGS))
         unit = shares * (1 - shares)
+        # One break in the series must not widen every stale bound for months.
+        excess = np.minimum(excess, 3 * (1 - shares) * seen[:, None])
         return np.maximum(margins + error * LAG_GAIN * excess / (seen[:, None] * unit + 1), 0)
 
     def _kept(self) -> tuple[Snapshot, ...]:

@@ -2,7 +2,7 @@
 
 A row's centre `c` is a fixed line in its raw bounds. The corrected bound is
 
-    c + shift(c, time) + scale * (raw - c)
+    c + shift(c, time) + scale * (raw + margin - c) - margin
 
 `shift` is a ridge regression of the recent errors `label - c` on 1, `c` and the time. Several such
 regressions forget at different rates, and each counts by how well it has predicted the batches so far. One of
@@ -27,15 +27,15 @@ from coverfit.promise.rows import Rows
 HALF_LIVES = np.array([2, 2, 1 / 2, 1 / 8, 1 / 32, 1 / 128, 2, 1 / 2, 1 / 8])
 TRENDS = np.array([0, 0, 0, 0, 0, 0, 1, 1, 1])
 _STILL, _STEADY = 0, 1  # the regression that is always 0, and the one that the others fade to
-PRIOR_ROWS = (0.5, 3.0, 0.02)  # the ridge's penalties on the three terms
-FADING = 8.0  # half-lives, after which a regression says little about a row
+PRIOR_ROWS = (0.5, 1.0, 0.02)  # the ridge's penalties on the three terms
+FADING = 4.0  # half-lives, after which a regression says little about a row
 JUDGING_HALF_LIFE = 1 / 2
 SHARPNESS = (
     4.0,
     30.0,
 )  # a regression counts by its loss to this negative power: with few rows, and with many
 SCALE_HALF_LIFE = 1 / 8
-SCALE_PRIOR_ROWS = 40.0
+SCALE_DOUBT = 4.0
 WILD = 6.0  # usual errors; a wild label must not move the bound far
 LONGEST_TREND = 2.0  # spans
 
@@ -52,9 +52,8 @@ class Correction:
     error: float  # the recent mean size of an error
     keeps_order: bool  # the result never falls where the raw bounds rise
     cell_of: tuple[np.ndarray, ...]  # for each `by` column and group, with unseen groups last
-    products: (
-        np.ndarray
-    )  # (cells, regressions, 3, 4): weighted sums of the terms times the terms and the error
+    margins: np.ndarray  # (ends, shares): about what the offsets add, which is scaled with the rest
+    products: np.ndarray  # (cells, regressions, 3, 4): sums of the terms times the terms and the error
     losses: np.ndarray  # (cells, regressions + 1), with the weight behind them last
     sizes: (
         np.ndarray
@@ -81,7 +80,18 @@ class Correction:
         cells, count = starts[-1] + 1, len(HALF_LIVES)
         centres = float(labels.mean()), max(slope * float(middles.std()), error, 1e-300)
         empty = np.zeros((cells, count, 3, 4)), np.zeros((cells, count + 1)), np.zeros((cells, 3))
-        return cls((intercept, slope), centres, span, now, 0.0, error, keeps_order, cell_of, *empty)
+        return cls(
+            (intercept, slope),
+            centres,
+            span,
+            now,
+            0.0,
+            error,
+            keeps_order,
+            cell_of,
+            np.zeros(fitted.bounds.shape[1:]),
+            *empty,
+        )
 
     def __call__(self, raw: np.ndarray, groups: np.ndarray | None, times: np.ndarray) -> np.ndarray:
         """Corrected raw bounds. A missing time counts as now. An export traces this."""
@@ -172,10 +182,10 @@ class Correction:
     @cached_property
     def _scales(self) -> np.ndarray:
         found, expected, rows = self.sizes.T
-        ratio = np.divide(
-            found, expected * self.usual_ratio, out=np.ones(len(rows)), where=expected * self.usual_ratio > 0
-        )
-        return np.clip(1 + (ratio - 1) * rows / (rows + SCALE_PRIOR_ROWS), 0.1, 100)
+        usual = expected * self.usual_ratio
+        change = np.log(np.clip(np.divide(found, usual, out=np.ones(len(rows)), where=usual > 0), 0.1, 100))
+        # A change that few rows could show by chance hardly counts.
+        return np.exp(change * change**2 / (change**2 + SCALE_DOUBT / (rows + 1e-9)))
 
     def _cells(self, groups: np.ndarray | None) -> list[Any]:
         """Each row's cell: that of all rows, then one for each `by` column."""
@@ -197,7 +207,11 @@ class Correction:
         slope = np.maximum(terms[:, 1] / self.centres[1], -0.9)
         scale = np.minimum(scale, 1 + slope) if self.keeps_order else scale
         shift = terms[:, 0] + slope * (centres - self.centres[0]) + terms[:, 2] * ahead
-        return raw + shift[:, None, None] + (scale - 1)[:, None, None] * (raw - centres[:, None, None])
+        return (
+            raw
+            + shift[:, None, None]
+            + (scale - 1)[:, None, None] * (raw + self.margins - centres[:, None, None])
+        )
 
     def _centres(self, raw: np.ndarray) -> np.ndarray:
         return self.line[0] + self.line[1] * _middles(raw)
@@ -212,7 +226,7 @@ class Correction:
 
     def _reach(self, raw: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """How large an error the model expects of each row, up to a factor."""
-        return np.abs(raw[:, :, -1] - centres[:, None]).mean(1) + 0.05 * self.centres[1]
+        return np.abs(raw[:, :, -1] + self.margins[:, -1] - centres[:, None]).mean(1) + 0.05 * self.centres[1]
 
 
 def _middles(raw: np.ndarray) -> np.ndarray:

@@ -32,13 +32,14 @@ from coverfit.promise.rows import Rows
 GAIN = 0.4  # the part of a Newton step that a small batch may take
 # These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
 CALM_INERTIA = (150.0, 600.0)  # between these, the offset stays as steady as calibration left it
-LEAST_INERTIA = 3.0
+LEAST_INERTIA = 5.0
 RUN_MEMORY = 8.0
 SURPRISE_MEMORY = 60.0
 SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
 DISTANCE_ROWS = 400  # about how many of the latest rows set the spread
 OUTLIER = 5.0  # usual distances; a wild label counts as one miss, and must not set the step
 REPAYMENT = 0.07  # the margin's step beside the level's largest
+DEBT_INERTIA = 0.4  # in calm times, beside the level's: a slow drift never sounds the alarm
 # These are in spreads. A debt that chance could run up gives no margin.
 FORGIVEN = 0.05
 DEBT_RANGE = (-1.0, 4.0)
@@ -103,7 +104,7 @@ def stepped(cells: Levels, share: float, needs: Values, extremes: np.ndarray, no
     # What a tie or a limit keeps the level from mending is neither owed nor a credit.
     stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
     owed = share * rows - batch.count_up_to(cells.offset)
-    debt = cells.debt + owed / np.maximum(least / REPAYMENT, inertia)
+    debt = cells.debt + owed / np.maximum(least / REPAYMENT, inertia * DEBT_INERTIA)
     no_larger = np.clip(debt, np.minimum(cells.debt, 0), np.maximum(cells.debt, 0))
     debt = np.clip(np.where(stuck, no_larger, debt), *DEBT_RANGE)
     margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
