@@ -78,7 +78,7 @@ def test_a_wide_sparse_matrix_is_learned_from_in_full(tmp_path, learner):
     shops = random.integers(0, 250, 3000)
     y = 5 * random.normal(size=250)[shops] + random.normal(size=3000)
     matrix = OneHotEncoder().fit_transform(shops[:, None])
-    model = BoundRegressor(learner=learner).fit(matrix[:2000], y[:2000])
+    model = BoundRegressor(learner=learner, calibration_size=0.2).fit(matrix[:2000], y[:2000])
     model.save(tmp_path / "model")
     loaded = coverfit.load(tmp_path / "model", getattr(model, "regressor_", None))
     bounds = loaded.predict(matrix[2000:].tocoo())
@@ -92,3 +92,14 @@ def test_a_narrow_sparse_matrix_is_an_ordinary_table():
     matrix = scipy.sparse.random(300, 5, 0.3, random_state=0)
     sparse, dense = (linear().fit(each, NOISE).predict(each) for each in (matrix, matrix.toarray()))
     assert np.array_equal(sparse, dense)
+
+
+def test_copies_in_a_sparse_matrix_are_found():
+    matrix = scipy.sparse.random(300, 400, 0.02, "csr", random_state=0)
+    model = linear(calibration_size=0.3).fit(scipy.sparse.vstack([matrix, matrix]), np.r_[NOISE, NOISE])
+    assert "copy another row" in str(model.certificate_)
+
+
+def test_an_explanation_comes_before_the_allowed_values():
+    model = linear(round_to=[64, 512, 8192], calibration_size=0.3).fit(X, MEGABYTES)
+    assert len(np.unique(model.explain(X[:20]).contributions)) == 20

@@ -84,6 +84,8 @@ def label_order_columns(observed: Observed) -> list[str]:
 def examine(observed: Observed, seed: int) -> Examination:
     if len(observed) < 2 * FEWEST_CELLS or np.ptp(observed.labels) == 0:
         return Examination()
+    # Of a sparse table, that leaves the few dense columns.
+    observed = replace(observed, table=Table.of(list(observed.table.columns.values())))
     rows = _Rows(observed, seed)
     copies = rows.exact_copies() or rows.repeated_outcomes()
     if copies is not None:  # they would pass for subjects

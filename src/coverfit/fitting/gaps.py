@@ -11,14 +11,15 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
-from coverfit.frames.series import as_array, is_from
+from coverfit.frames.series import as_array, is_from, is_sparse
 from coverfit.frames.tables import Given
 from coverfit.model.model import Predictor
+from coverfit.model.sparse import SparseTable
 from coverfit.model.table import Column, Table
 from coverfit.model.unlike_rows import Gaps
 from coverfit.promise.bounds import needs
 from coverfit.promise.order import quantile
-from coverfit.promise.promise import NO_LIMITS, Promise
+from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 
 UNSEEN = "\0"  # a category that no table has
@@ -46,7 +47,7 @@ def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
     total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(promise))
     held = [(predictor, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for predictor, rows in held]
     rows = Observed.joined([rows for _, rows in held])
-    plain = replace(promise, round_to=None, limits=NO_LIMITS)
+    plain = promise.unrounded()
 
     def offsets(blanked: Sequence[str]) -> np.ndarray:
         raw = np.concatenate(
@@ -104,6 +105,10 @@ def _blanked(table: Table, names: Sequence[str], predictor: Predictor) -> Table:
         data = data.iloc[kept].copy()
         for position in map(order.index, names):
             data.isetitem(position, data.iloc[:, position].mask(np.ones(len(data), bool)))
+    elif is_sparse(data):
+        data = data[kept].tolil()
+        data[:, [order.index(name) for name in names]] = np.nan
+        return SparseTable.of_matrix(data.tocsr(), order, Given(data.tocsr(), order, rows))
     elif isinstance(data, np.ndarray):
         data = data[kept].astype(
             np.result_type(data.dtype, np.float32) if data.dtype.kind in "biuf" else object

@@ -13,6 +13,7 @@ from coverfit.fitting.gaps import Held
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split
 from coverfit.model.model import Model
+from coverfit.model.sparse import WHOLE_ROW
 from coverfit.model.unlike_rows import KnownSubjects, Newcomers
 from coverfit.promise.bounds import Offsets
 from coverfit.promise.ranks import rows_needed
@@ -37,7 +38,7 @@ def with_newcomers(
     columns = tuple(
         name
         for name in subjects.columns
-        if (encoder.column(name).parts or encoder.column(name).values is not None)
+        if name == WHOLE_ROW or (encoder.column(name).parts or encoder.column(name).values is not None)
     )
     # A row would pass from one bound to the other as such a column grows, and break its order.
     columns = tuple(name for name in columns if name not in settings.monotone)

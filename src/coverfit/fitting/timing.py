@@ -22,7 +22,7 @@ from coverfit.promise.bounds import covers, finish, needs, to_raw
 from coverfit.promise.calibration import Calibration
 from coverfit.promise.correction import Correction
 from coverfit.promise.order import quantile
-from coverfit.promise.promise import NO_LIMITS, Promise
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.promise.tracking import Tracker
 
@@ -105,9 +105,7 @@ def replayed(
     # The first run shows how large the errors usually are, and the second scales by that.
     bounds = run(correction)[1]
     offsets = [
-        quantile(
-            needs(replace(promise, round_to=None, limits=NO_LIMITS), bounds[:, :, index], rows.labels), share
-        )[0]
+        quantile(needs(promise.unrounded(), bounds[:, :, index], rows.labels), share)[0]
         for index, share in enumerate(promise.shares)
     ]
     correction = replace(

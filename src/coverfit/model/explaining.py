@@ -15,9 +15,9 @@ import numpy as np
 from coverfit.errors import CoverfitError
 from coverfit.model.encoding import FittedColumn
 from coverfit.model.model import CELLS_AT_ONCE, Model
+from coverfit.model.sparse import SparseTable
 from coverfit.model.table import Column, Table
 from coverfit.promise.bounds import finish
-from coverfit.promise.promise import NO_LIMITS
 
 PREDICTIONS = 270  # for each explained row, unless a single pair of walks takes more
 MOST_REFERENCES = 64
@@ -38,6 +38,8 @@ class Explanation:
 
 
 def explain(model: Model, table: Table) -> Explanation:
+    if isinstance(table, SparseTable):
+        raise CoverfitError("A wide sparse matrix is not explained. Pass a few of its rows with .toarray().")
     base, contributions = _shapley_values(model, table)
     shaped = model.as_asked(contributions.reshape(-1, *base.shape))
     return Explanation(
@@ -117,7 +119,7 @@ def _shapley_values(model: Model, table: Table) -> tuple[np.ndarray, np.ndarray]
 
 
 def _bounds(model: Model, table: Table) -> np.ndarray:
-    plain = replace(model.promise, round_to=None, limits=NO_LIMITS)
+    plain = model.promise.unrounded()
     return finish(plain, model.unfinished(table), np.zeros((1, len(model.shares))))
 
 

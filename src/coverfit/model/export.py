@@ -16,6 +16,7 @@ from coverfit.files import replacing
 from coverfit.model.encoding import UTC_YEAR, FittedColumn
 from coverfit.model.groups import MISSING_GROUP
 from coverfit.model.model import Model
+from coverfit.model.sparse import WHOLE_ROW
 from coverfit.model.table import Column
 from coverfit.model.traced_encoding import traced_codes, traced_features
 from coverfit.model.tracing import Tape
@@ -93,10 +94,10 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
 
 
 def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
-    if model.predictor.graph.reads_own:
+    if model.predictor.graph.reads_own or WHOLE_ROW in model.together:
         raise CoverfitError(
             "This model runs your own module or regressor, or reads a wide sparse matrix, which an exported "
-            "file cannot hold. Fit with a built-in learner such as trees, or use save and load."
+            "file cannot hold. Fit dense columns with a built-in learner, or use save and load."
         )
     for column in read:
         if column.name in ("", OUTPUT) or column.name.startswith("coverfit/"):

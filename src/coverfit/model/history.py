@@ -110,7 +110,7 @@ class History:
         if promise.side == "lower":
             return nothing, 0
         upper = bounds[:, -1]
-        if promise.round_to is not None or (labels % 1 == 0).all():
+        if promise.round_to or promise.allowed or promise.notation or (labels % 1 == 0).all():
             step = 1.0 if (labels % 1 == 0).all() else 0.0
             rounded = np.rint(upper) if (labels > upper).any() else np.floor(upper)
             tied, beyond = (

@@ -11,6 +11,7 @@ import numpy as np
 from coverfit.model.dates import as_floats, on_clock
 from coverfit.model.encoding import Encoder, FittedColumn
 from coverfit.model.graph import Graph
+from coverfit.model.sparse import WHOLE_ROW, whole_rows
 from coverfit.model.table import Column, Table
 from coverfit.promise.bounds import Offsets
 
@@ -67,7 +68,7 @@ class KnownSubjects:
         rare = [
             each == 0
             for name, each in zip(columns, values, strict=True)
-            if encoder.column(name).values is not None
+            if name != WHOLE_ROW and encoder.column(name).values is not None
         ]
         return replace(
             known, marks=np.unique(known.marks_of(values)[~np.any([np.zeros(len(table), bool), *rare], 0)])
@@ -126,6 +127,8 @@ class Drift:
 
 def plain_values(encoder: Encoder, table: Table, name: str) -> np.ndarray:
     """A column as an exported file takes it: numbers, or seconds on its clock. Categories come as codes."""
+    if name == WHOLE_ROW:
+        return whole_rows(table, encoder.columns)
     fitted, given = encoder.column(name), table.column(name)
     if fitted.values is not None:
         return fitted.codes(given).astype(np.float64)

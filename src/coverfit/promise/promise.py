@@ -97,6 +97,10 @@ class Promise:
                 _check_form(name, value, notation)
         return replace(self, notation=notation, **_values(round_to, limits, notation))
 
+    def unrounded(self) -> Promise:
+        """With bounds that may take any value."""
+        return replace(self, round_to=None, allowed=(), notation=None, limits=NO_LIMITS)
+
     def reaching(self, lowest: float, highest: float) -> Promise:
         """Without the limits that labels in this range overstep, so that any share of them can be covered."""
         low, high = self.limits
