@@ -6,6 +6,7 @@ import pytest
 
 import coverfit
 from coverfit.cli.options import ModelOptions
+from coverfit.datafiles.roles import Roles
 
 FIT = "fit parcels.csv --target days --learner linear -o days.coverfit"
 
@@ -39,7 +40,7 @@ def test_options_reach_the_estimator(run):
         "--solver implicit --device cpu --seed 3 -q"
     )
     model = coverfit.load("days.coverfit")
-    assert model.get_params() == {
+    assert model.get_params() == coverfit.BoundRegressor().get_params() | {
         "cover": [0.5, 0.6, 0.7], "count": None, "side": "both", "loss": "absolute", "holds_on": "new",
         "confidence": 0.8, "by": ["carrier", "zip"], "time": "sent", "calibration_size": 100, "round_to": 0.5,
         "limits": (1, None), "learner": "linear", "solver": "implicit", "device": "cpu", "random_state": 3,
@@ -52,7 +53,7 @@ def test_options_reach_the_estimator(run):
 def test_percentages_are_exact_and_defaults_are_the_estimators():
     parameters = ModelOptions(cover=["99.9%"], calibration_size="30%", limits="none").parameters()
     assert (parameters["cover"], parameters["calibration_size"], parameters["limits"]) == (0.999, 0.3, None)
-    assert ModelOptions().parameters() | {"by": None, "time": None} == coverfit.BoundRegressor().get_params()
+    assert ModelOptions().parameters() | Roles("y", ()).parameters() == coverfit.BoundRegressor().get_params()
 
 
 def test_weights_and_calibration_rows_are_used_as_in_python(run, parcels):

@@ -1,6 +1,7 @@
 import datetime as dt
 import json
 import math
+from zoneinfo import ZoneInfo
 
 import polars as pl
 import pytest
@@ -47,7 +48,13 @@ def read(table_from):
         (["NA", "US", ""], ["NA", "US", None]),
         ([" red ", "NULL", "None"], ["red", None, "None"]),
         (["6:30 PM", "00:15:30"], [dt.time(18, 30), dt.time(0, 15, 30)]),
-        (["6:30", "36:00:30"], [dt.timedelta(hours=6.5), dt.timedelta(hours=36, seconds=30)]),
+        (["6:30", "36:00"], [dt.timedelta(hours=6.5), dt.timedelta(hours=36)]),
+        (["UNLIMITED", "1-00:00:00", "12:30"], [None, dt.timedelta(1), dt.timedelta(seconds=750)]),
+        (["1m 23s", "-", "0"], [dt.timedelta(seconds=83), None, dt.timedelta(0)]),
+        (["512 MB", "2,5 GB", "1.024 KB"], [2**29, 2.5 * 2**30, 2**20]),
+        (["1Gi", "2Mi", "3M", "1000"], [2**30, 2**21, 3e6, 1000]),
+        (["3G", "4G", "LTE"], ["3G", "4G", "LTE"]),
+        (["5 m", "7 m"], [5, 7]),
         (["31/01/24", "01/02/24"], [DAY, dt.datetime(2024, 2, 1)]),
         (["1/31/2024 6:30 pm", "2/1/2024 12:00 AM"], [EVENING, dt.datetime(2024, 2, 1)]),
         (["31 Jan 2024", "Wednesday, January 31st, 2024", "31-JAN-24", "2024/1/31"], [DAY] * 4),
@@ -74,6 +81,8 @@ def test_cells_become_their_values(read, cells, expected):
         (["19/01/01", "20/02/01"], "--dates", {"dates": "year-first"}, dt.datetime(2019, 1, 1)),
         (["1,234"], "row 2, column 'a'.*--decimal", {"decimal": ","}, 1.234),
         (["1.234"], "--decimal", {"decimal": ","}, 1234),
+        (["1.024 KB"], "--decimal", {"decimal": ","}, 2**20),
+        (["6:30", "36:00:30"], "--durations h:mm or", {"durations": "m:ss"}, dt.timedelta(seconds=390)),
         (["1", "2", "3+"], "row 4, column 'a'.*--text a", {"text": ["A"]}, "1"),
         (
             ["2024-01-31", "2024-01-31", "2024-02-30"],
@@ -220,3 +229,45 @@ def test_cells_find_the_categories_of_a_frame(table_from):
 
 def test_text_takes_a_comma_list(table_from):
     assert typed(table_from("a,b\n1,2\n", text=["a,b"]), ["a", "b"], {})[0].rows() == [("1", "2")]
+
+
+def test_the_advice_for_many_remarks_is_one_pattern(read):
+    cells = [cell for number in range(30) for cell in (number, number, f"see note {number}")]
+    with pytest.raises(CoverfitError, match=r"--missing 'see note \*'"):
+        read(cells)
+    values, layout = read(cells, missing=["see note *"])
+    assert values[3:6] == [1, 1, None]
+    assert read(["See note 99", "4"], layout)[0] == [None, 4]
+    assert read(["see note 1"], missing=["*"])[0] == ["see note 1"]  # a category can be read
+
+
+@pytest.mark.parametrize(
+    "cells", [["1", "2", "2.4 GB"], ["5 kg"] * 20 + ["2 t"], ["500m"] * 20 + ["2"], ["1h", "2h", "3 GB"] * 20]
+)
+def test_a_value_in_another_unit_is_never_called_missing(read, cells):
+    with pytest.raises(CoverfitError) as refused:
+        read(cells, {"columns": {"a": {"is_target": True}}})
+    assert "--missing" not in str(refused.value)
+
+
+@pytest.mark.parametrize("below", ["Stock,\nitem,left\nnut,5\n", "item,left,place\nnut,5,A\n"])
+def test_a_second_table_is_left_out_by_one_range(table_from, below):
+    content = "shop,sold\n" + "a,1\nb,2\n" * 7 + "\n" + below
+    with pytest.raises(CoverfitError, match=r"--skip-row 17-[ .]"):
+        typed(table_from(content), ["sold"], {})
+    assert table_from(content, skip_row=["2-12", "17-"]).rows.to_list() == [13, 14, 15]
+
+
+def test_serial_numbers_in_the_time_column_are_dates(read):
+    ordering = {"columns": {"a": {"orders_rows": True}}}
+    times, layout = read(["45322", "45322,7708333333"], ordering)
+    assert times == [DAY, EVENING]
+    assert read(["2024-01-31", "45322"], layout)[0] == [DAY, DAY]
+    assert read(["45322"], ordering, number=["a"])[0] == [45322]
+    assert read(["45322", "7"], ordering)[0] == [45322, 7]
+
+
+def test_a_time_that_the_clocks_skipped_is_read_as_python_reads_it(read):
+    zone = ZoneInfo("Europe/Berlin")
+    (found,), _ = read(["2024-03-31 02:30"], {"columns": {"a": {"kind": "date", "zone": zone.key}}})
+    assert found.timestamp() == dt.datetime(2024, 3, 31, 2, 30, tzinfo=zone).timestamp()

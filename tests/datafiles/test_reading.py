@@ -89,7 +89,7 @@ def test_rows_that_are_left_out_are_reported(table_from):
     assert table.rows.to_list() == [3, 5]
     assert table.notes == [
         "Took row 2 as the column names, and left out the rows above it.",
-        "Left out row 4, as --skip-row asks.",
+        "Left out 1 row, as --skip-row asks.",
         "Left out 1 empty row among the data.",
         "Left out the total in row 7.",
     ]

@@ -3,6 +3,7 @@ import html
 import json
 import re
 import shlex
+from datetime import date
 from xml.etree import ElementTree
 
 import matplotlib
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 
 import coverfit
 from coverfit.cli import app
-from coverfit.report import write_comparison, write_report
+from coverfit.report import rendering, write_comparison, write_report
 
 
 def words(path):
@@ -108,3 +109,40 @@ def test_the_wrong_kind_of_argument_is_named(model, outcomes, tmp_path):
     with pytest.raises(coverfit.CoverfitError, match="got BoundRegressor"):
         write_comparison(model, tmp_path / "page.html")
     assert not list(tmp_path.iterdir())
+
+
+def banner(path):
+    tone, text = re.search(r'(?s)class="banner (\w+)">(.*?)</div>', path.read_text("utf-8")).groups()
+    return tone, " ".join(html.unescape(re.sub("<[^>]*>", " ", text)).split())
+
+
+@pytest.mark.parametrize(
+    ("by", "city", "late", "headline"),
+    [
+        (None, "Oslo", 40, ", but none of the parcels where city is Oslo are covered"),
+        ("city", "Front row", 5, "holds overall, but none of the parcels with city Front row are covered"),
+        ("city", "Oslo", 40, "The promise is broken for city Oslo"),
+        ("city", "Oslo", 1, "in doubt: none of the parcels with city Oslo are covered"),
+    ],
+)
+def test_the_banner_tells_of_a_city_that_is_never_covered(tmp_path, monkeypatch, by, city, late, headline):
+    monkeypatch.setattr(rendering, "_image", lambda *_: "")
+    X, y = {"city": ["Rome", "Oslo"] * 100}, np.arange(200) % 50
+    model = coverfit.BoundRegressor(by=by, learner="linear", calibration_size=0.5).fit(X, y)
+    new = {"city": ["Rome"] * 900 + [city] * late}
+    write_report(model, new, [0] * 900 + [99] * late, path=tmp_path / "page.html", row_name="parcel")
+    tone, text = banner(tmp_path / "page.html")
+    assert tone != "good" and headline in text
+    assert "The evidence is counted" in text
+
+
+def test_a_page_says_what_it_describes_in_the_users_words(model, outcomes, comparison, tmp_path, monkeypatch):
+    monkeypatch.setattr(rendering, "_image", lambda *_: "")
+    path, options = tmp_path / "page.html", {"title": "<b>A row", "unit": "days", "source": "rows.csv"}
+    write_report(model, *outcomes, path=path, row_name="delivery", model_name="june.coverfit", **options)
+    report = words(path)
+    write_comparison(comparison, path, row_name="order,orders", **options)
+    for text, rows in ((report, "600 deliveries"), (words(path), "400 orders")):
+        assert all(phrase in text for phrase in (f"rows.csv: {rows}", f"{date.today():%B %Y}", " days"))
+        assert not re.search(r"(?i)\brows?\b", text.replace("<b>A row", "").replace("rows.csv", ""))
+    assert "june.coverfit" in report and "size $^$ moves it most" in report

@@ -42,4 +42,5 @@ def _overview(
 
 
 def main() -> None:
-    app(prog_name="coverfit")
+    # Typer would expand --test "parts/*.parquet" on Windows, and all but one part would then be DATA.
+    app(prog_name="coverfit", windows_expand_args=False)

@@ -9,7 +9,9 @@ import io
 import logging
 import os
 import re
+import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +26,9 @@ from coverfit.wording import SPELLING
 BAD_INPUT = 2
 CRASHED = 70  # Python's own status would be 1, which `check` uses for a broken promise
 CLOSED_PIPE = 141  # what a shell reports for a program that the pipe's signal ended
+TERMINATED = 143
+# PyTorch, ONNX Runtime, LightGBM and the loader each have an error of their own for it.
+NO_MEMORY = re.compile(r"(?i)allocate memory|out of memory|bad.alloc|failed to (allocate|map segment)")
 RENAMED = {"sample_weight": "weight", "random_state": "seed"}
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -92,7 +97,7 @@ def _reporting() -> Iterator[None]:
     log.addHandler(notes)
     log.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _stopping_cleanly():
             warnings.showwarning = tell_once
             yield
             sys.stdout.flush()
@@ -103,18 +108,46 @@ def _reporting() -> Iterator[None]:
     except CoverfitError as error:
         tell(f"Error: {error}")
         raise typer.Exit(BAD_INPUT) from None
-    except OSError as error:
-        tell(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
-        raise typer.Exit(BAD_INPUT) from None
+    except _Terminated:
+        tell("Stopped by SIGTERM. No file was left half written.")
+        raise typer.Exit(TERMINATED) from None
     except (typer.Exit, typer.Abort):
         raise
-    except Exception:
+    except Exception as error:
+        if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
+            tell("Error: There is not enough memory. Allow more, or use fewer rows or columns.")
+            raise typer.Exit(BAD_INPUT) from None
+        if isinstance(error, OSError):
+            tell(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+            raise typer.Exit(BAD_INPUT) from None
         traceback.print_exc()
         raise typer.Exit(CRASHED) from None
     finally:
         SPELLING.reset(spelling)
         log.removeHandler(notes)
         log.setLevel(level)
+
+
+class _Terminated(BaseException):
+    """Like an interrupt, it passes every `except Exception`."""
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Make SIGTERM unwind the command, so that its drafts and temporary files are removed."""
+    # A launcher's process may be waiting for another inside PyTorch, where no handler would run.
+    if threading.current_thread() is not threading.main_thread() or os.environ.get("WORLD_SIZE", "1") != "1":
+        yield
+        return
+
+    def stop(*_: Any) -> None:
+        raise _Terminated
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
 
 class _Notes(logging.Handler):
@@ -126,6 +159,8 @@ def _as_option(name: str, value: Any) -> str:
     """A parameter of the library as a user of the command knows it."""
     if name == "n_samples":  # the words that scikit-learn's checks look for
         return f"there are {value:,}"
+    if name == "monotone":
+        return "--increasing or --decreasing"
     option = name if name.startswith("--") else f"--{RENAMED.get(name, name).replace('_', '-')}"
     return option if value is ... else f"{option} {value}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,15 @@ import typer
 
 import coverfit
 from coverfit.cli.command import is_first_process, show, tell
-from coverfit.cli.options import ColumnOptions, DataFiles, FileOptions, ModelOptions, option, share
+from coverfit.cli.options import (
+    ColumnOptions,
+    DataFiles,
+    FileOptions,
+    ModelOptions,
+    PageOptions,
+    option,
+    share,
+)
 from coverfit.errors import CoverfitError, log
 
 
@@ -49,21 +58,21 @@ def fit(
 
     parameters = settings.parameters()
     files = Files(expand(data), columns, reading, calibration, test)
-    files.check(output)
+    files.check(output, "a model")
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     if streams := files.streams(parameters, stream):
         roles, layout, read, size = files.stream()
     else:
         roles, rows = files.read_whole()
         layout = rows.layout
-    held_out, unseen = (each and each.arguments for each in files.read_others(roles, layout))
+    held_out, unseen = (each and each.batch for each in files.read_others(roles, layout))
     model = estimator_for(roles, parameters)
     if streams:
         if settings.learner == "auto":
             log.info("The default trees need all rows in memory at once, so the streaming network is used.")
         model.fit_batches(read, size, held_out, checkpoint=checkpoint, checkpoint_every=checkpoint_every)
     else:
-        model.fit(*rows.arguments, calibration=held_out)
+        model.fit(*rows.batch[:3], calibration=held_out, censored=rows.batch.censored)
     if not is_first_process():
         return
     model.layout_ = layout
@@ -73,7 +82,8 @@ def fit(
     tell(f"Wrote the model to {output}.\n")
     show(model.certificate_)
     if unseen is not None:
-        show(f"\nOn the rows of {test}, which the fit has not seen:\n{model.evaluate(*unseen)}")
+        evaluation = model.evaluate(*unseen[:3], censored=unseen.censored)
+        show(f"\nOn the rows of {test}, which the fit has not seen:\n{evaluation}")
 
 
 def backtest(
@@ -88,6 +98,9 @@ def backtest(
     start: Annotated[
         str, option("SIZE", "The share or number of rows before the replay. Default: 40%.")
     ] = "40%",
+    stock: Annotated[
+        bool, typer.Option("--stock", help="Replay as if the bound were the stock, and only sales were seen.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     columns: ColumnOptions,
     settings: ModelOptions,
@@ -110,10 +123,17 @@ def backtest(
     parameters = settings.parameters()
     before = int(start) if start.isdecimal() else share("--start", start)
     roles, rows = Files(expand(data), columns, reading).read_whole()
-    X, y, weights = rows.arguments
+    X, y, weights, censored = rows.batch
     schedule: dict[str, Any] = {"every": every, "update": update, "delay": delay, "refit": refit}
     result = coverfit.backtest(
-        estimator_for(roles, parameters), X, y, **schedule, start=before, sample_weight=weights
+        estimator_for(roles, parameters),
+        X,
+        y,
+        **schedule,
+        start=before,
+        sample_weight=weights,
+        censored=censored,
+        stock=stock,
     )
     show(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
@@ -129,6 +149,7 @@ def compare(
         option("SHARES", "The shares to price, one fit each, or none. Default: 80%,90%,95%,99%.", "--shares"),
     ] = "80%,90%,95%,99%",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    page: PageOptions,
     settings: ModelOptions,
     reading: FileOptions,
 ) -> None:
@@ -141,18 +162,22 @@ def compare(
     Example:
       coverfit compare flights.csv --target arr_delay --cover 90% --loss padding -o comparison.html
     """
-    from coverfit.cli.inputs import Files, estimator_for
+    from coverfit.cli.inputs import Files, estimator_for, files_name
     from coverfit.datafiles.parts import expand
 
     parameters = settings.parameters()
     priced = [] if shares.lower() == "none" else [share("--shares", part) for part in shares.split(",")]
     files = Files(expand(data), columns, reading, test=test)
-    files.check(output)
+    files.check(output, "a page")
     roles, rows = files.read_whole()
     _, unseen = files.read_others(roles, rows.layout)
     model = estimator_for(roles, parameters)
-    comparison = coverfit.compare(model, *rows.arguments, test=unseen and unseen.arguments, shares=priced)
+    comparison = coverfit.compare(
+        model, *rows.batch[:3], test=unseen and unseen.batch, shares=priced, censored=rows.batch.censored
+    )
     if output is not None:
-        coverfit.report.write_comparison(comparison, output)
+        coverfit.report.write_comparison(
+            comparison, output, **asdict(page), source=files_name(*files.paths, *expand(test or ()))
+        )
         tell(f"Wrote the page to {output}.")
     show(json.dumps(comparison.to_dict(), indent=2) if as_json else comparison)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +13,34 @@ import coverfit
 from coverfit.cli.options import ColumnOptions, FileOptions, OutcomeOptions
 from coverfit.datafiles.layout import Layout, dates_among, typed
 from coverfit.datafiles.memory import most_bytes
-from coverfit.datafiles.parts import BATCH_ROWS, Parts, expand
-from coverfit.datafiles.reading import are_parquet, parquet_table, read_batches, read_table
-from coverfit.datafiles.roles import KnownRows, Roles, known_rows, model_layout
+from coverfit.datafiles.parts import BATCH_ROWS, PARQUET_SUFFIXES, Parts, expand
+from coverfit.datafiles.reading import EXCEL_SUFFIXES, are_parquet, parquet_table, read_batches, read_table
+from coverfit.datafiles.roles import KnownRows, Roles, known_rows
 from coverfit.datafiles.sheet import Sheet
 from coverfit.errors import CoverfitError, log
 from coverfit.files import check_writable
-from coverfit.wording import counted, listed
+from coverfit.wording import counted, join, listed
 
 MOST_ROWS_WHOLE = 1_000_000
 MOST_BYTES_WHOLE = 2**28
+DATA_SUFFIXES = (
+    *PARQUET_SUFFIXES,
+    *EXCEL_SUFFIXES,
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".zip",
+)
+# Each kind's usual ending, and what its first bytes hold.
+OUTPUTS = {
+    "a model": (".coverfit", rb'"coverfit"'),
+    "an ONNX model": (".onnx", rb"\x12\x08coverfit"),
+    "a page": (".html", rb"(?i)^<!doctype html"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +51,11 @@ class Files:
     calibration: str | None = None
     test: str | None = None
 
-    def check(self, output: Path | None) -> None:
+    def check(self, output: Path | None, kind: str) -> None:
         """Refuse, before any work, a file that is given for two purposes."""
         inputs = [*self.paths, *expand(self.calibration or ()), *expand(self.test or ())]
         if output is not None:
-            check_output(output, inputs)
+            check_output(output, inputs, kind)
         if len(expand(inputs)) < len(inputs):
             given = [
                 "DATA",
@@ -84,52 +103,48 @@ class Files:
 
             def read_whole(start: int, stop: int) -> Iterator[Any]:
                 for first in range(start, stop, BATCH_ROWS):
-                    yield [
-                        None if part is None else part[first : min(first + BATCH_ROWS, stop)]
-                        for part in whole.arguments
-                    ]
+                    yield whole.batch.at(slice(first, min(first + BATCH_ROWS, stop)))
 
-            return roles, whole.layout, read_whole, whole.arguments[0].height
+            return roles, whole.layout, read_whole, whole.batch.X.height
         parts, options = Parts(self.paths), self.reading.for_file()
         first = next(read_batches(self.paths, options))
         roles = Roles.choose(first, self.columns)
-        layout = typed(first, [*roles.features, roles.target, *filter(None, [roles.weight])], roles.layout())[
-            1
-        ]
+        layout = typed(first, roles.columns, roles.layout())[1]
         log.info(f"Streaming {counted(parts.rows, 'row')} from {parts.name}.")
         _tell_columns(first, roles, layout)
+
+        # One batch may lack a column's values, so most are read by the kinds that the encoder finds.
+        known = set(roles.layout()["columns"]) - set(roles.by) | {roles.time}
+        columns = {
+            name: each for name, each in layout["columns"].items() if name in known or "notation" in each
+        }
+        settled = layout | {"columns": columns}
 
         def read(start: int, stop: int) -> Iterator[Any]:
             for cells in parts.between(start, stop):
                 table = parquet_table(parts, cells, options, rows_before=start)
-                rows = known_rows(table, roles, roles.layout(), self.columns.drop_missing_target)
+                rows = known_rows(table, roles, settled, self.columns.drop_missing_target)
                 start += cells.height
                 if rows.kept.any():
-                    yield rows.arguments
+                    yield rows.batch
 
-        # One batch may lack a column's values, so later files are read by the kinds that the encoder found.
-        settled = {name: layout["columns"][name] for name in roles.layout()["columns"]}
-        return roles, layout | {"columns": settled}, read, parts.rows
+        return roles, settled, read, parts.rows
 
 
 def estimator_for(roles: Roles, parameters: dict[str, Any]) -> coverfit.BoundRegressor:
-    return coverfit.BoundRegressor(**parameters, by=list(roles.by) or None, time=roles.time)
+    return coverfit.BoundRegressor(**parameters, **roles.parameters())
 
 
 def read_outcomes(
     model: coverfit.BoundRegressor, options: OutcomeOptions, tables: Iterable[Sheet]
 ) -> Iterator[KnownRows]:
     """The rows with outcomes, of each table that has some. Tables may be the batches of one file."""
-    roles, layout = Roles.of_model(model, options.target, options.weight), model_layout(model)
-    # Under whatever name they come, outcomes and weights have the units that they had in fitting.
-    for name, fitted in ((roles.target, model.target_name_), (roles.weight, layout.get("weight"))):
-        if name is not None:
-            layout["columns"][name] = layout["columns"].get(fitted, {"kind": "number", "unit": None})
-    if roles.time is not None:
-        layout["columns"][roles.time] |= {"orders_rows": True}
     read = kept = 0
     notes: list[str] = []
     for table in tables:
+        if not read:
+            roles = Roles.of_model(model, table, options)
+            layout = roles.layout_for(model)
         rows = known_rows(table, roles, layout, options.drop_missing_target)
         read, kept, notes = read + table.cells.height, kept + int(rows.kept.sum()), notes or table.notes
         if rows.kept.any():
@@ -141,12 +156,28 @@ def read_outcomes(
         log.info(f"Left out {counted(read - kept, 'row')}, where the target is missing or infinite.")
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, an output that cannot be written or that is one of the inputs."""
+def files_name(*paths: Path) -> str:
+    """For a page that is sent on, and so without folders."""
+    return join([path.name for path in paths])
+
+
+def check_output(output: Path, inputs: Iterable[Path], kind: str) -> None:
+    """Refuse, before any work, an output that cannot be written, is an input, or is of another `kind`."""
     for path in inputs:
         if output.exists() and path.exists() and os.path.samefile(output, path):
             raise CoverfitError(f"The output {output} would overwrite the input {path}. Choose another name.")
     check_writable(output)
+    if kind == "table":
+        return
+    ending, start = OUTPUTS[kind]
+    if output.suffix.lower() in DATA_SUFFIXES:
+        raise CoverfitError(
+            f"{output} is the name of a data file, and this writes {kind}. End it in {ending}."
+        )
+    if output.exists() and output.suffix.lower() != ending:
+        with output.open("rb") as file:
+            if (found := file.read(64)) and not re.search(start, found):
+                raise CoverfitError(f"{output} exists, and is not {kind}. Choose another name, or delete it.")
 
 
 def _read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
@@ -164,16 +195,25 @@ def _read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
 
 def _tell_columns(table: Sheet, roles: Roles, layout: Layout) -> None:
     """Say how each column is used, so that a wrong type or a column that leaks the target is seen."""
-    log.info(f"  Target: {roles.target!r}" + (f", weighted by {roles.weight!r}" if roles.weight else ""))
+    kind = layout["columns"][roles.target]["kind"]
+    remarks = [
+        None if kind == "number" else f"as {kind.split()[-1]}s",
+        roles.weight and f"weighted by {roles.weight!r}",
+        roles.censored and f"cut short where {roles.censored!r} says so",
+    ]
+    log.info(", ".join([f"  Target: {roles.target!r}", *filter(None, remarks)]))
+    if roles.carried:
+        log.info(f"  Identifiers: {listed(roles.carried)}")
     for words, names in roles.features_by_kind(layout).items():
         log.info(f"  Features with {words}: {listed(names)}")
-    used = {roles.target, roles.weight, *roles.features}
+    used = set(roles.columns)
     if unused := [name for name in table.cells.columns if name not in used]:
         log.info(f"  Left out: {listed(unused)}")
 
 
 def _with_other_dates(table: Sheet, rows: KnownRows) -> KnownRows:
     """Without a time column, misses may cluster along dates that are not features."""
-    used, (X, y, weights) = {table.find(name) for name in rows.layout["columns"]}, rows.arguments
+    used = {table.find(name) for name in rows.layout["columns"]}
     dates = dates_among(table, [name for name in table.cells.columns if name not in used], rows.layout)
-    return rows._replace(arguments=(X.hstack([column.filter(rows.kept) for column in dates]), y, weights))
+    X = rows.batch.X.hstack([column.filter(rows.kept) for column in dates])
+    return rows._replace(batch=rows.batch._replace(X=X))

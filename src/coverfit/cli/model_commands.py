@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,10 +17,10 @@ import typer
 
 import coverfit
 from coverfit.cli.command import show, tell
-from coverfit.cli.options import DataFiles, FileOptions, ModelFile, OutcomeOptions, option
+from coverfit.cli.options import DataFiles, FileOptions, ModelFile, OutcomeOptions, PageOptions, option
 from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
 from coverfit.files import replacing
-from coverfit.wording import amount, counted, listed, percent
+from coverfit.wording import counted, listed, percent
 
 if TYPE_CHECKING:
     from coverfit.datafiles.sheet import Sheet
@@ -40,6 +41,9 @@ def predict(
         ),
     ] = None,
     prefix: Annotated[str, option("TEXT", "Put this before the names of the new columns.")] = "",
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add what each column contributes to each bound.")
+    ] = False,
     reading: FileOptions,
 ) -> None:
     """Add a model's bounds to the rows of a file.
@@ -57,10 +61,12 @@ def predict(
 
     paths, write = expand(data), writer_for(output)
     if output is not None:
-        check_output(output, [model_file, *paths])
-    bounding = _Bounding(coverfit.load(model_file), prefix)
+        check_output(output, [model_file, *paths], "table")
+    bounding = _Bounding(coverfit.load(model_file), prefix, explain)
+    batches = bounding.extend(read_batches(paths, reading.for_file()))
+    first = next(batches)  # before there is a draft, which a process that memory kills would leave behind
     with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
-        write(file, bounding.extend(read_batches(paths, reading.for_file())))
+        write(file, itertools.chain([first], batches))
     for warning in bounding.warned.values():
         warnings.warn(
             warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning, stacklevel=1
@@ -95,7 +101,7 @@ def check(
 
     tables, model = read_batches(expand(data), reading.for_file()), coverfit.load(model_file)
     try:
-        verdict = model.check_batches(rows.arguments for rows in read_outcomes(model, outcomes, tables))
+        verdict = model.check_batches(rows.batch for rows in read_outcomes(model, outcomes, tables))
     except NoRowsError:
         verdict = model.check_batches([])
     show(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
@@ -107,6 +113,7 @@ def report(
     data: DataFiles,
     *,
     output: Annotated[Path, option("FILE", "The HTML page to write.", "--output", "-o")],
+    page: PageOptions,
     outcomes: OutcomeOptions,
     reading: FileOptions,
 ) -> None:
@@ -117,17 +124,25 @@ def report(
 
     \b
     Example:
-      coverfit report delay.coverfit flights_new.csv -o report.html
+      coverfit report delay.coverfit flights_new.csv -o report.html --unit minutes --row-name flight
     """
-    from coverfit.cli.inputs import check_output, read_outcomes
+    from coverfit.cli.inputs import check_output, files_name, read_outcomes
     from coverfit.datafiles.parts import expand
     from coverfit.datafiles.reading import read_table
 
     paths = expand(data)
-    check_output(output, [model_file, *paths])
+    check_output(output, [model_file, *paths], "a page")
     table, model = read_table(paths, reading.for_file()), coverfit.load(model_file)
     (rows,) = read_outcomes(model, outcomes, [table])
-    verdict = coverfit.report.write_report(model, *rows.arguments, path=output)
+    verdict = coverfit.report.write_report(
+        model,
+        *rows.batch[:3],
+        censored=rows.batch.censored,
+        path=output,
+        **asdict(page),
+        source=files_name(*paths),
+        model_name=model_file.name,
+    )
     tell(f"Wrote the report to {output}.")
     if verdict is not None:
         show(verdict)
@@ -156,7 +171,7 @@ def update(
     from coverfit.datafiles.sheet import NoRowsError
 
     paths = expand(data)
-    check_output(output, paths)
+    check_output(output, paths, "a model")
     # With no outcomes this only refuses a model that cannot follow any, before a file is read.
     model = coverfit.load(model_file).update_batches([])
     try:
@@ -164,12 +179,12 @@ def update(
     except NoRowsError:
         tell("There are no outcomes yet, so the model stays as it is.")
     else:
-        before, batches = copy.copy(model), [rows.arguments]
+        before, batches = copy.copy(model), [rows.batch]
         if paths[1:]:  # they may overlap
             files = Parts(paths).file_of_each_row()
             batches = [rows.among(files == file) for file in range(len(paths))]
-        model.update_batches(batch for batch in batches if len(batch[0]))
-        _tell_moves(before, model, rows.arguments[0])
+        model.update_batches(batch for batch in batches if len(batch.X))
+        _tell_moves(before, model, rows.batch.X)
     model.save(output)
     tell(f"Wrote the model to {output}.")
 
@@ -187,7 +202,7 @@ def export(
     """
     from coverfit.cli.inputs import check_output
 
-    check_output(output, [model_file])
+    check_output(output, [model_file], "an ONNX model")
     coverfit.load(model_file).export(output)
     tell(f"Wrote the ONNX model to {output}.")
 
@@ -199,59 +214,96 @@ def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor,
     if not new:
         return
     with warnings.catch_warnings(action="ignore"):
-        old, now = (each.predict(X[:: len(X) // SAMPLE_ROWS + 1]).mean(0).ravel() for each in (before, after))
+        old, now = (
+            each.predict(X[:: len(X) // SAMPLE_ROWS + 1], as_numbers=True).mean(0).ravel()
+            for each in (before, after)
+        )
     sides = ("lower", "upper") if promise.side == "both" else (promise.side,)
     shares = after.cover if isinstance(after.cover, list) else promise.shares
     for (side, level), move, mean in zip(itertools.product(sides, shares), now - old, now, strict=True):
         sign = "+" if move > 0 else ""
         tell(
-            f"On these rows, the mean {side} bound for {percent(level)} moved by {sign}{amount(move)}, to "
-            f"{amount(mean)}."
+            f"On these rows, the mean {side} bound for {percent(level)} moved by "
+            f"{sign}{promise.amount(move)}, to {promise.amount(mean)}."
         )
 
 
 class _Bounding:
     """Bounds for one batch after another, with each note and kind of warning told once."""
 
-    def __init__(self, model: coverfit.BoundRegressor, prefix: str) -> None:
-        self.model = model
+    def __init__(self, model: coverfit.BoundRegressor, prefix: str, explains: bool) -> None:
+        self.model, self.explains = model, explains
         self.names = [prefix + name for name in model.bound_names_]
+        if explains:
+            parts = ["base", *(f"from_{column}" for column in model.encoder_.columns)]
+            self.names += [f"{name}_{part}" for part in parts for name in self.names]
         self.rows = 0
         self.warned: dict[str, Warning | str] = {}
 
     def extend(self, tables: Iterable[Sheet]) -> Iterator[Extended]:
+        """At least one batch, which for a file without rows has only its header."""
         import polars as pl
 
         from coverfit.datafiles.layout import typed
         from coverfit.datafiles.roles import model_layout
+        from coverfit.datafiles.sheet import NoRowsError
         from coverfit.datafiles.writing import Extended
 
         fitted = model_layout(self.model)
-        for table in tables:
-            self._check_names(table)
-            X, layout = typed(table, self.model.encoder_.columns, fitted)
-            for note in table.notes if self.rows == 0 else ():
-                tell(note)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", CoverfitWarning)
-                bounds = self.model.predict(X).reshape(len(X), -1)
-            for warning in (each.message for each in caught):
-                if isinstance(warning, RowsWarning):
-                    earlier = self.warned.get(warning.topic)
-                    self.warned[warning.topic] = (
-                        warning + earlier if isinstance(earlier, RowsWarning) else warning
-                    )
-                else:
-                    self.warned[str(warning)] = warning
-            self.rows += len(X)
-            columns = layout["columns"]
-            # Only a file that is not split by commas has room for a decimal comma in the new columns.
-            uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
-            categories = frozenset(table.find(name) for name in columns if columns[name]["kind"] == "text")
-            added = pl.DataFrame(bounds, schema=self.names, orient="row")
-            yield Extended(table, added, "," if uses_commas else ".", categories)
+        try:
+            for table in tables:
+                self._check_names(table)
+                X, layout = typed(table, self.model.encoder_.columns, fitted)
+                for note in table.notes if self.rows == 0 else ():
+                    tell(note)
+                added = self._columns(X)
+                self.rows += len(X)
+                columns = layout["columns"]
+                # Only a file that is not split by commas has room for a decimal comma in the new columns.
+                uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
+                texts = frozenset(table.find(name) for name in columns if columns[name]["kind"] == "text")
+                yield Extended(table, added, "," if uses_commas else ".", texts)
+        except NoRowsError as error:
+            if error.table is None:
+                raise
+            self._check_names(error.table)
+            notation = self.model.certificate_.promise.notation
+            bounds = (
+                pl.Float64
+                if notation is None
+                else pl.Duration("us")
+                if notation.style == "timedelta"
+                else pl.String
+            )
+            types = dict.fromkeys(self.names, pl.Float64) | dict.fromkeys(
+                self.names[: len(self.model.bound_names_)], bounds
+            )
+            yield Extended(error.table, pl.DataFrame(schema=types), ".", frozenset(error.table.cells.columns))
+
+    def _columns(self, X: Any) -> Any:
+        import polars as pl
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", CoverfitWarning)
+            bounds = self.model.predict(X).reshape(len(X), -1)
+        for warning in (each.message for each in caught):
+            if isinstance(warning, RowsWarning):
+                earlier = self.warned.get(warning.topic)
+                self.warned[warning.topic] = (
+                    warning + earlier if isinstance(earlier, RowsWarning) else warning
+                )
+            else:
+                self.warned[str(warning)] = warning
+        columns = [column.tolist() if column.dtype == object else column for column in bounds.T]
+        if self.explains:
+            found = self.model.explain(X)
+            columns += [pl.repeat(base, len(X), eager=True) for base in pl.Series(found.base.ravel())]
+            columns += list(found.contributions.reshape(len(X), -1).T)
+        return pl.DataFrame(dict(zip(self.names, columns, strict=True)))
 
     def _check_names(self, table: Sheet) -> None:
+        for name in self.model.encoder_.columns:
+            table.find(name)
         if taken := [name for name in self.names if name in table.cells.columns]:
             raise CoverfitError(
                 f"{table.name} already has a column {taken[0]!r}. "

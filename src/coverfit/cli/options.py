@@ -25,7 +25,7 @@ DataFiles = Annotated[
     list[str],
     typer.Argument(
         metavar="DATA",
-        help="A CSV, TSV, Excel or Parquet file; or several Parquet files, a folder or a pattern.",
+        help="A CSV, CSV.gz, Excel or Parquet file; or several Parquet files, a folder or a pattern.",
     ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]
@@ -33,6 +33,7 @@ DropMissingTarget = Annotated[
     bool, typer.Option("--drop-missing-target", help="Leave out rows whose target is missing, and say so.")
 ]
 Names = list[str] | None
+CENSORED = "True where the real outcome is at least the given one; or COLUMN=VALUES."
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class ColumnOptions:
         str | None, option("COLUMN", "The column that orders rows; calibration uses the latest.", "--time")
     ] = None
     weight: Annotated[str | None, option("COLUMN", "How much each row counts.")] = None
+    cluster: Annotated[
+        Names, option("COLUMNS", "Columns that name each row's subject; the promise is about new ones.")
+    ] = None
+    row_id: Annotated[str | None, option("COLUMN", "The column that identifies an outcome for update.")] = (
+        None
+    )
+    censored: Annotated[str | None, option("COLUMN", CENSORED)] = None
+    increasing: Annotated[Names, option("COLUMNS", "The bound never falls as these columns grow.")] = None
+    decreasing: Annotated[Names, option("COLUMNS", "The bound never rises as these columns grow.")] = None
     drop_missing_target: DropMissingTarget = False
 
 
@@ -66,7 +76,19 @@ class OutcomeOptions:
     weight: Annotated[str | None, option("COLUMN", "How much each row counts. Default: as in fitting.")] = (
         None
     )
+    censored: Annotated[str | None, option("COLUMN", f"{CENSORED} Default: as in fitting.")] = None
     drop_missing_target: DropMissingTarget = False
+
+
+@dataclass(frozen=True)
+class PageOptions:
+    """What a page tells a reader who has not seen the data."""
+
+    title: Annotated[str | None, option("TEXT", "The page's title.")] = None
+    unit: Annotated[str | None, option("TEXT", "The target's unit, such as days.")] = None
+    row_name: Annotated[
+        str, option("WORD", "What a row is, such as parcel; or person,people. Default: row.")
+    ] = "row"
 
 
 @dataclass(frozen=True)
@@ -92,11 +114,11 @@ class ModelOptions:
         str | None, option("SHARE", "Make this very model keep the promise with, say, 95% confidence.")
     ] = None
     calibration_size: Annotated[
-        str, option("SIZE", "The share or number of rows kept for calibration. Default: about 20%.")
+        str, option("SIZE", "The share or number of rows kept for calibration, or cross. Default: by size.")
     ] = "auto"
-    round_to: Annotated[float | None, option("STEP", "Make bounds multiples of this, such as 1 or 0.05.")] = (
-        None
-    )
+    round_to: Annotated[
+        str | None, option("STEP", "Make bounds multiples of 0.05, 15min or 1Gi, or one of 2,8,16.")
+    ] = None
     limits: Annotated[
         str,
         option(
@@ -117,9 +139,17 @@ class ModelOptions:
         given["cover"] = shares[0] if len(shares) == 1 else shares or None
         given["confidence"] = None if self.confidence is None else share("--confidence", self.confidence)
         size = self.calibration_size
-        if size != "auto":
+        if size not in ("auto", "cross"):
             given["calibration_size"] = int(size) if size.isdecimal() else share("--calibration-size", size)
         given["limits"] = _limits(self.limits)
+        if self.round_to is not None:
+            values = [_value(part) for part in self.round_to.split(",")]
+            if re.fullmatch(r"0,0*[1-9]\d*", self.round_to):
+                raise CoverfitError(
+                    f"--round-to {self.round_to} may be a step or a list. Write a step with a point, as in "
+                    "0.5, and a list with a space, as in '0, 5'."
+                )
+            given["round_to"] = values if values[1:] else values[0]
         given["random_state"] = given.pop("seed")
         given["verbose"] = False if given.pop("quiet") else "auto"
         return given
@@ -139,13 +169,18 @@ class FileOptions:
     header_row: Annotated[
         int | None, option("ROW", "The row of column names, from 1. Default: detected.")
     ] = None
-    skip_row: Annotated[Names, option("ROWS", "Rows to leave out, as a spreadsheet numbers them.")] = None
+    skip_row: Annotated[
+        Names, option("ROWS", "Rows to leave out, as a spreadsheet numbers them: 2,5-9,100-.")
+    ] = None
     total_row: Annotated[str | None, option("ACTION", "drop or keep rows that look like totals.")] = None
     decimal: Annotated[str | None, option("MARK", "point or comma, where 1,234 could be either.")] = None
     dates: Annotated[str | None, option("ORDER", "day-first, month-first or year-first, for 01/02/24.")] = (
         None
     )
-    missing: Annotated[Names, option("TEXT", "One more spelling of a missing value; may be repeated.")] = None
+    durations: Annotated[str | None, option("FORM", "h:mm or m:ss, for durations such as 12:30.")] = None
+    missing: Annotated[
+        Names, option("TEXT", "One more spelling of a missing value, with * for any text; may be repeated.")
+    ] = None
     text: Annotated[Names, option("COLUMNS", "Read these columns as categories.", "--text")] = None
     number: Annotated[Names, option("COLUMNS", "Read these columns as numbers.")] = None
 
@@ -158,6 +193,7 @@ class FileOptions:
             ("--total-row", self.total_row, ("drop", "keep")),
             ("--decimal", self.decimal, marks),
             ("--dates", self.dates, ("day-first", "month-first", "year-first")),
+            ("--durations", self.durations, ("h:mm", "m:ss")),
         ):
             if value is not None:
                 check_choice(name, value, allowed)
@@ -165,9 +201,10 @@ class FileOptions:
         if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
             raise CoverfitError(f"--separator must be one character such as ';', or tab; got {separator!r}.")
         places = [place.strip() for text in self.skip_row or () for place in text.split(",")]
-        if not all(re.fullmatch(r"(.+:)?[1-9][0-9]*", place) for place in places):
+        ranges = [re.fullmatch(r"(?:.+:)?([1-9][0-9]{0,15})(?:-([0-9]{0,16}))?", place) for place in places]
+        if not all(found and int(found[2] or found[1]) >= int(found[1]) for found in ranges):
             raise CoverfitError(
-                f"--skip-row takes row numbers, such as 2 or 2,150; got {','.join(places)!r}."
+                f"--skip-row takes row numbers, such as 2,150 or 5-9 or 100-; got {','.join(places)!r}."
             )
         for name in filter(None, (place.rpartition(":")[0] for place in places)):
             if not Path(name).is_file():
@@ -181,6 +218,7 @@ class FileOptions:
             total_row=self.total_row,
             decimal=marks.get(self.decimal or ""),
             dates=self.dates,
+            durations=self.durations,
             missing=self.missing or (),
             text=self.text or (),
             number=self.number or (),
@@ -198,15 +236,23 @@ def share(name: str, text: str) -> float:
         raise CoverfitError(f"{name} must be a share such as 90% or 0.9; got {text!r}.") from None
 
 
+def _value(text: str) -> float | str:
+    """A number, or else text for the estimator to read as a duration or a size."""
+    try:
+        return float(text)
+    except ValueError:
+        return text.strip()
+
+
 def _limits(text: str) -> Any:
     if text.lower() in ("auto", "none"):
         return "auto" if text.lower() == "auto" else None
     try:
-        low, high = (None if end.strip().lower() in ("", "none") else float(end) for end in text.split(","))
+        low, high = (None if end.strip().lower() in ("", "none") else _value(end) for end in text.split(","))
     except ValueError:
         raise CoverfitError(
             f"--limits must be LOW,HIGH (leave an open end empty, as in '0,'), auto or none; got {text!r}."
         ) from None
-    if low is not None and high is not None and not low < high:
+    if isinstance(low, float) and isinstance(high, float) and not low < high:
         raise CoverfitError(f"--limits must have LOW below HIGH; got {text!r}.")
     return low, high

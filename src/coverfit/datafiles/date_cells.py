@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
+
 import polars as pl
 
 from coverfit.datafiles.cells import Cells
@@ -25,6 +27,9 @@ ORDERS = {
 }
 LATEST_SHORT_YEAR = 68  # as in POSIX, 68 is 2068 and 69 is 1969
 MONTH_AS_YEARS = 27  # days from 1 to 28 or more, taken for years, lie so far apart
+GAP = timedelta(hours=3)  # longer than any jump of daylight saving
+SERIAL_1970 = 25_569
+SERIAL_DAYS = (32_874, 54_789)  # 1990 to 2050
 
 
 def clock_times(cells: Cells) -> pl.Series:
@@ -33,12 +38,12 @@ def clock_times(cells: Cells) -> pl.Series:
     return fields.select(_clock()).to_series()
 
 
-def durations(cells: Cells) -> pl.Series:
-    """Lengths of time such as 36:30, and null for every other cell."""
-    fields = cells.text.str.extract_groups(r"^(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$").struct.unnest()
-    hours, minutes, seconds = fields.cast(pl.Float64)
-    total = 3600 * hours + 60 * minutes + seconds.fill_null(0)
-    return (total * 1e6).round().cast(pl.Int64).cast(pl.Duration("us"))
+def serial_dates(text: pl.Series) -> pl.Series:
+    """A spreadsheet's days since 1899, as text of dates. Other cells, and unlikely years, give null."""
+    days = text.str.extract(r"^(\d{5}([.,]\d+)?)$").str.replace(",", ".").cast(pl.Float64, strict=False)
+    days = days.set(~days.is_between(*SERIAL_DAYS).fill_null(False), None)
+    milliseconds = ((days - SERIAL_1970) * 86_400).round().cast(pl.Int64) * 1000
+    return milliseconds.cast(pl.Datetime("ms")).dt.to_string("%Y-%m-%d %H:%M:%S")
 
 
 def are_packed_dates(text: pl.Series) -> bool:
@@ -52,13 +57,26 @@ class Dates:
 
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
-        self.fields = _spelled_out(cells.text).str.extract_groups(DATE).struct.unnest()
+        self.serials = (
+            serial_dates(cells.text)
+            if cells.layout.get("kind") == "date"
+            else cells.text.clear(len(cells.text))
+        )
+        self.fields = (
+            _spelled_out(self.serials.fill_null(cells.text)).str.extract_groups(DATE).struct.unnest()
+        )
         self.days = self.fields.select(**{order: _day(order) for order in ORDERS})
 
     def are_dates(self) -> bool:
         return self.cells.are_mostly(self.days.select(pl.coalesce(pl.all())).to_series().is_not_null())
 
     def read(self) -> pl.Series:
+        if len(serial := self.serials.is_not_null().arg_true()):
+            self.cells.note(
+                f"has a spreadsheet's serial numbers, read as dates: {self.cells.text[serial[0]]} is "
+                f"{self.serials[serial[0]].removesuffix(' 00:00:00')}."
+                + (" --number changes that." if self.cells.is_new else "")
+            )
         clock = pl.when(pl.col("hour").is_null()).then(pl.time(0)).otherwise(_clock())
         days = self.days[self._order()]
         moments = self.fields.select(pl.lit(days).dt.combine(clock, time_unit="us")).to_series()
@@ -112,6 +130,13 @@ class Dates:
         minutes = self.fields.select(_offset_minutes()).to_series()
         if zone := layout.get("zone"):
             local = clocks.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+            if len(skipped := (local.is_null() & clocks.is_not_null() & minutes.is_null()).arg_true()):
+                self.cells.note(
+                    f"has {self.cells.text[skipped[0]]!r}, which the clocks of {zone} skipped. Such times "
+                    "are read as if the clocks had not yet been put forward."
+                )
+                before = (clocks - GAP).dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+                local = local.fill_null(before + GAP)
             instants = _shifted(clocks, -minutes).dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
             if minutes.count() < clocks.count():
                 self.cells.note(f"has no time zone, and is read as {zone} time, as in fitting.")

@@ -7,19 +7,23 @@ import csv
 import io
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
+from xml.etree.ElementTree import ParseError
 
 import charset_normalizer
 import fastexcel
 import polars as pl
 
+from coverfit.datafiles.containers import text_bytes
 from coverfit.datafiles.memory import check_size
 from coverfit.datafiles.sheet import ReadOptions
+from coverfit.datafiles.xlsx import prepared
 from coverfit.errors import CoverfitError
 from coverfit.wording import listed
 
@@ -43,8 +47,7 @@ class Grid:
 
 def text_grid(path: Path, options: ReadOptions) -> Grid:
     """Rows come from the `csv` module, because Polars pads a short line without a word."""
-    check_size(str(path), path.stat().st_size)
-    content = path.read_bytes()
+    content = text_bytes(path)
     encoding = _encoding(path, content, options)
 
     def lines() -> Iterator[str]:
@@ -122,18 +125,15 @@ def _checked(path: Path, reader: Iterator[list[str]]) -> Iterator[list[str]]:
 
 def excel_grid(path: Path, options: ReadOptions) -> Grid:
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                check_size(str(path), sum(member.file_size for member in archive.infolist()))
-        book = fastexcel.read_excel(path)
+        book = fastexcel.read_excel(prepared(path))
         name = _sheet_name(path, book, options)
         cells = _sheet_cells(book, name)
         # Read as floats, the text "5.000" would pass for a number. As a truth value, no text does.
         truths = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="boolean").to_polars()
-    except (fastexcel.FastExcelError, zipfile.BadZipFile) as error:
+    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, ParseError) as error:
         raise CoverfitError(
             f"Cannot read {path} as a workbook ({str(error).splitlines()[0]}). "
-            "Save it again as .xlsx or .csv, without a password."
+            "Save it again as .xlsx or .csv, without a password. If it is text, end its name in .csv."
         ) from error
     others = [other for other in book.sheet_names if other != name]
     notes = (f"Read the sheet {name!r}, not {listed(others)}; --sheet changes that.",)

@@ -13,9 +13,10 @@ import polars as pl
 from coverfit.datafiles.grids import Grid
 from coverfit.datafiles.number_cells import NUMBER
 from coverfit.datafiles.sheet import NoRowsError, ReadOptions, Sheet, check_columns
+from coverfit.datafiles.slurm import fold_steps
 from coverfit.datafiles.totals import settle_totals
 from coverfit.errors import CoverfitError
-from coverfit.wording import listed
+from coverfit.wording import counted, listed
 
 SEARCHED_ROWS = 100
 CELLS_AT_ONCE = 2**18  # Python's strings take several times the room of a frame's
@@ -25,11 +26,12 @@ Row = tuple[int, list[str]]  # its number and its cells
 
 def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
     skipped = options.skipped_in(name)
-    rows = _filled(name, source.rows, skipped)
+    left_out: set[int] = set()
+    rows = _filled(name, source.rows, skipped, left_out)
     top = list(islice(rows, max(SEARCHED_ROWS, options.header_row or 0)))
     if not top:
         raise CoverfitError(f"{name} is empty. It needs a row of column names, and rows of data below it.")
-    start = _header_position(name, top, options)
+    start = _header_position(name, top, options, left_out)
     header_row, header = top[start]
     headers = [unicodedata.normalize("NFC", cell).strip() for cell in header]
     names = [header or f"column_{position}" for position, header in enumerate(headers, 1)]
@@ -40,8 +42,6 @@ def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
             "or give the row of the column names with --header-row."
         )
     cells, numbers = _collect(_even(name, chain(top[start + 1 :], rows), headers, options), names)
-    if cells.is_empty():
-        raise NoRowsError(f"{name} has column names in row {header_row}, but no rows of data below them.")
     unnamed = [column for column, header in zip(names, headers, strict=True) if not header]
     blank = [column for column in unnamed if (cells[column].str.strip_chars() == "").all()]
     table = Sheet(
@@ -56,31 +56,38 @@ def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
         notes=list(source.notes),
         numeric=dict(zip(names, source.numeric, strict=False)),
     )
+    if cells.is_empty():
+        message = f"{name} has column names in row {header_row}, but no rows of data below them."
+        raise NoRowsError(message, table)
     if start:
         table.notes.append(f"Took row {header_row} as the column names, and left out the rows above it.")
     if skipped:
-        table.notes.append(f"Left out row {', '.join(map(str, sorted(skipped)))}, as --skip-row asks.")
+        table.notes.append(f"Left out {counted(len(left_out), 'row')}, as --skip-row asks.")
     if (
         empty := numbers[-1]
         - header_row
         - len(numbers)
-        - sum(header_row < row < numbers[-1] for row in skipped)
+        - sum(header_row < row < numbers[-1] for row in left_out)
     ):
         table.notes.append(f"Left out {empty:,} empty row{'s' * (empty > 1)} among the data.")
+    fold_steps(table)
     settle_totals(table)
     return table
 
 
-def _filled(name: str, rows: Iterator[list[str]], skipped: set[int]) -> Iterator[Row]:
+def _filled(name: str, rows: Iterator[list[str]], skipped: list[range], left_out: set[int]) -> Iterator[Row]:
+    """The numbers of the rows that are `skipped` go into `left_out`."""
     number = 0
     for number, cells in enumerate(rows, 1):
-        if number not in skipped and "".join(cells).strip():
+        if skipped and any(number in each for each in skipped):
+            left_out.add(number)
+        elif "".join(cells).strip():
             yield number, cells
-    if max(skipped, default=0) > number:
-        raise CoverfitError(f"{name} ends at row {number}, and has no row {max(skipped)}. Check --skip-row.")
+    if (last := max((each.start for each in skipped), default=0)) > number:
+        raise CoverfitError(f"{name} ends at row {number}, and has no row {last}. Check --skip-row.")
 
 
-def _header_position(name: str, top: list[Row], options: ReadOptions) -> int:
+def _header_position(name: str, top: list[Row], options: ReadOptions, left_out: set[int]) -> int:
     numbers = [number for number, _ in top]
     if options.header_row is not None:
         if options.header_row not in numbers:
@@ -94,7 +101,7 @@ def _header_position(name: str, top: list[Row], options: ReadOptions) -> int:
     for position in wide[1:]:
         # Words, with numbers below them, outrank a row that is narrower or set apart by an empty row.
         heads_numbers = wordy[position] and not all(wordy[position : position + 2])
-        apart = numbers[position] - 1 not in (numbers[position - 1], *options.skipped_in(name))
+        apart = numbers[position] - 1 not in (numbers[position - 1], *left_out)
         if (
             heads_numbers
             and (apart or len(filled[position]) > len(filled[start]))
@@ -122,15 +129,19 @@ def _even(name: str, rows: Iterator[Row], headers: list[str], options: ReadOptio
     """Rows of the header's width. Only empty or unnamed cells at the end may be spare or lacking."""
     width = len(headers)
     named = max(position for position, header in enumerate(headers, 1) if header)
+    previous = None
     for number, cells in rows:
         if len(cells) != width:
             if len(cells) < named or "".join(cells[width:]).strip():
+                rest = f", or all from there on with {options.skipping(f'{number}-')}"
                 raise CoverfitError(
                     f"{name}, row {number}: the header has {named} cells, and this row {len(cells)}. Mend it "
                     f"(a cell that holds the separator needs quotes), or leave it out with "
-                    f"{options.skipping(number)}. If the header is wrong, use --header-row or --separator."
+                    f"{options.skipping(number)}{rest if previous not in (None, number - 1) else ''}. "
+                    "If the header is wrong, use --header-row or --separator."
                 )
             cells = (cells + [""] * width)[:width]
+        previous = number
         yield number, cells
 
 

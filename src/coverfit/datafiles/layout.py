@@ -1,30 +1,33 @@
 """Cells to typed columns, and the layout that lets a later file be read in the same way.
 
 A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, the name
-of the `weight` column, and under `columns` each column's `kind`, with its `unit` (null for none), `order` of
-day and month, time `zone` or `offset`, whether it `orders_rows`, and the `words` that look missing but are
-categories.
+of the `weight` and `censored` columns, and under `columns` each column's `kind`, with its `unit` (null for
+none), `order` of day and month, time `zone` or `offset`, the `notation` of durations or sizes, its role
+(`is_target`, `orders_rows`, `names_groups`), and the `words` that look missing but are categories.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import polars as pl
 
 from coverfit.datafiles.category_cells import as_fitted, categories
 from coverfit.datafiles.cells import MISSING, MISSING_UNLESS_TEXT, Cells, blanked, normalized, trimmed
-from coverfit.datafiles.date_cells import Dates, are_packed_dates, clock_times, durations
+from coverfit.datafiles.date_cells import Dates, are_packed_dates, clock_times, serial_dates
 from coverfit.datafiles.number_cells import Marks, Numerals, first_code
+from coverfit.datafiles.quantity_cells import QuantityCells, quantity_measure
 from coverfit.datafiles.sheet import Sheet
+from coverfit.datafiles.xlsx import UNSAVED_FORMULA
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_column, polars_kind
 from coverfit.model.encoding import Encoder
 from coverfit.model.table import TRUTHS
+from coverfit.promise.quantities import KINDS
 
 Layout = dict[str, Any]
+FLAGS = {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 SAMPLE_CELLS = 1000  # enough to see what most of a column is; every cell is checked afterwards
 NOTABLE_SHARE = 0.1  # of numbers in a column of text
 
@@ -61,7 +64,7 @@ def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFr
     marks = Marks.of(table, [column for column in columns.values() if isinstance(column, Numerals)], layout)
     frame = pl.DataFrame(
         {
-            name: column.read(marks, missing) if isinstance(column, Numerals) else column
+            name: column if isinstance(column, pl.Series) else column.read(marks)
             for name, column in columns.items()
         }
     )
@@ -95,14 +98,26 @@ def _apply_chosen_kinds(table: Sheet, headers: dict[str, str], layouts: dict[str
         if chosen.setdefault(header, "number") != "number":
             raise CoverfitError(f"--text and --number both name {header!r}. Keep one of them.")
     for name, header in headers.items():
-        if header in chosen and layouts[name].setdefault("kind", chosen[header]) != chosen[header]:
+        if header not in chosen:
+            continue
+        kind = layouts[name].setdefault(
+            "kind", "number" if layouts[name].get("is_target") else chosen[header]
+        )
+        if kind != chosen[header]:
             raise CoverfitError(
                 f"Column {header!r} cannot be read as {chosen[header]} here. Drop --{chosen[header]}."
             )
 
 
-def _column(table: Sheet, given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series | Numerals:
+def _column(
+    table: Sheet, given: pl.Series, layout: Layout, missing: list[str]
+) -> pl.Series | Numerals | QuantityCells:
     kind = layout.get("kind")
+    if table.format == "excel" and (position := given.index_of(UNSAVED_FORMULA)) is not None:
+        raise CoverfitError(
+            f"{table.place(position)}, column {given.name!r}: the formula has no saved value. Open the "
+            "workbook in a spreadsheet program, let it calculate, and save it."
+        )
     if table.format == "parquet" and not _needs_parsing(given, layout):
         return _already_typed(given, layout, missing)
     text = blanked(trimmed(given), ["", *(spelling.strip().lower() for spelling in missing)])
@@ -110,7 +125,8 @@ def _column(table: Sheet, given: pl.Series, layout: Layout, missing: list[str]) 
         read = categories(text, layout)
         return as_fitted(given, read, layout["values"]) if layout.get("values") else read
     plain = blanked(normalized(text, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
-    cells = Cells(table, plain, layout, may_be_text=kind is None and not layout.get("orders_rows"))
+    has_role = layout.get("orders_rows") or layout.get("is_target")
+    cells = Cells(table, plain, layout, kind is None and not has_role, missing, is_new=kind is None)
     kind = layout["kind"] = kind or _infer_kind(cells, text)
     if kind == "number":
         numeric = table.numeric.get(given.name)
@@ -120,9 +136,9 @@ def _column(table: Sheet, given: pl.Series, layout: Layout, missing: list[str]) 
     if kind == "time":
         return cells.checked(clock_times(cells), "a time of day such as 18:30")
     if kind == "boolean":
-        return cells.checked(_truths(plain, TRUTHS | {"1": True, "0": False}), "true or false")
-    if kind == "duration":
-        return cells.checked(durations(cells), "a duration such as 36:30")
+        return cells.checked(_truths(plain, TRUTHS | FLAGS), "true or false")
+    if kind in KINDS:
+        return QuantityCells(cells)
     return categories(text, layout, cells)
 
 
@@ -131,7 +147,16 @@ def _needs_parsing(given: pl.Series, layout: Layout) -> bool:
     kind, orders_rows = layout.get("kind"), bool(layout.get("orders_rows"))
     if given.dtype.is_integer():
         return orders_rows and kind != "number" and are_packed_dates(given.cast(pl.String))
-    return polars_kind(given) == "text" and (orders_rows or kind not in (None, "text", "empty"))
+    return polars_kind(given) == "text" and (
+        orders_rows
+        or bool(layout.get("is_target"))
+        or kind not in (None, "text", "empty")
+        or (kind is None and _are_quantities(given))
+    )
+
+
+def _are_quantities(text: pl.Series) -> bool:
+    return as_column(text.name, text.head(SAMPLE_CELLS)).quantity_kind() is not None
 
 
 def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.Series:
@@ -142,6 +167,8 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
     kind = "empty" if given.dtype.is_float() and not given.is_not_nan().any() else polars_kind(given)
     if kind == "date" and "kind" not in layout:
         layout["zone"] = getattr(given.dtype, "time_zone", None)
+    if layout.get("is_target") and kind != "duration":
+        kind = "number"
     if layout.setdefault("kind", kind) != "text":
         return given
     text = _as_text(given)
@@ -152,11 +179,17 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
 
 def _infer_kind(cells: Cells, text: pl.Series) -> str:
     present = cells.text.drop_nulls()
-    if present.is_empty():
+    if present.is_empty() and not cells.layout.get("is_target"):
         return "text" if blanked(text, MISSING).count() else "empty"
     if cells.layout.get("orders_rows") and are_packed_dates(present):
         return "date"
     sample = Cells(cells.table, present.gather_every(len(present) // SAMPLE_CELLS + 1), {}, True)
+    if measure := quantity_measure(cells, sample):
+        return measure
+    if cells.layout.get("is_target"):
+        return "number"
+    if cells.layout.get("orders_rows") and serial_dates(present).null_count() == 0:
+        return "date"
     numerals = Numerals(sample).readable_somehow()
     if sample.are_mostly(numerals):
         code = None if cells.layout.get("orders_rows") else first_code(cells.text)
@@ -165,9 +198,9 @@ def _infer_kind(cells: Cells, text: pl.Series) -> str:
         return "number" if code is None else "text"
     if Dates(sample).are_dates():
         return "date"
-    if sample.are_mostly(durations(sample).is_not_null()) and (durations(cells) > timedelta(days=1)).any():
-        return "duration"
     if sample.are_mostly(clock_times(sample).is_not_null()):
+        if not cells.layout.get("orders_rows") and not sample.text.str.contains("(?i)[ap]m").any():
+            cells.note("is read as times of day; --durations h:mm or m:ss reads it as lengths of time.")
         return "time"
     if _truths(present, TRUTHS).null_count() == 0:
         return "boolean"

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from coverfit.errors import CoverfitError
 
 ASSUMED_MEMORY = 16 * 2**30  # where the system does not say
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 COPIES = 8  # cells, typed columns, features and a learner's own arrays are alive together
 
 
 def most_bytes() -> int:
-    """The largest table that is read whole: an eighth of the machine's or the container's memory."""
+    """The largest table that is read whole: an eighth of the memory that the process may use."""
     memory = ASSUMED_MEMORY
     if hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
+    for path in CONTAINER_LIMITS:
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            memory = min(memory, int(limit))
+    if sys.platform != "win32":
+        import resource
+
+        caps = (resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        memory = min([memory, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
     return memory // COPIES
 
 

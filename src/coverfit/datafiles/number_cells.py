@@ -75,7 +75,7 @@ class Numerals:
         points, commas = self.proofs("."), self.proofs(",")
         return None if points == commas else "." if points > commas else ","
 
-    def read(self, marks: Marks, missing: list[str]) -> pl.Series:
+    def read(self, marks: Marks) -> pl.Series:
         cells = self.cells
         mark = cells.table.options.decimal or self._mark(marks)
         digits = self.text.set(~self.readable[mark], None)
@@ -86,10 +86,15 @@ class Numerals:
             stored = cells.text.set(self.written.is_not_null(), None)
             values = values.fill_null(stored.cast(pl.Float64, strict=False))
         values = cells.checked(values, "a number" + " with a decimal comma" * (mark == ","))
-        spellings = pl.Series(missing, dtype=pl.String)
+        spellings = pl.Series(cells.missing, dtype=pl.String)
         if absent := _values(spellings.filter(spellings.str.contains(_grammar(mark))), mark).to_list():
             values = values.replace(list(set(absent)), None)
         self._settle_unit()
+        # Kubernetes writes half a processor as 500m, and two as 2.
+        if self.unit == "m" and self.written.str.contains(r"\dm$").any():
+            bare = (~self.written.str.ends_with("m") & (values != 0)).arg_true()
+            if len(bare):
+                raise cells.error(bare[0], "has no unit among cells such as '500m'. Write all in one unit.")
         return self._shares(values) if cells.layout.get("unit") == "%" else values
 
     def _mark(self, marks: Marks) -> str:

@@ -39,10 +39,14 @@ def expand(sources: FileName | Iterable[FileName]) -> list[Path]:
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         path = Path(source).expanduser()
         if path.is_dir():
-            found = [file for file in path.rglob("[!.]*") if file.suffix.lower() in PARQUET_SUFFIXES]
+            found = [file for file in path.rglob("*") if file.suffix.lower() in PARQUET_SUFFIXES]
         else:
             # A name that exists is not a pattern, whatever brackets it holds.
             found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
+        # As pyarrow does, pass over what writers hide, such as _temporary/, unless it is named.
+        found = [
+            file for file in found if not any(part[0] in "._" for part in set(file.parts) - set(path.parts))
+        ]
         if not found:
             what = "Parquet file in the folder" if path.is_dir() else "file"
             raise CoverfitError(f"There is no {what} {source}. Check the name and the current folder.")

@@ -57,7 +57,8 @@ def _checked_parts(paths: Sequence[Path], options: ReadOptions) -> Parts:
     parts = Parts(paths)
     check_columns(parts.schema.names())
     if parts.rows == 0:
-        raise NoRowsError(f"There are no rows of data in {parts.name}.")
+        table = parquet_table(parts, pl.DataFrame(schema=parts.schema), options)
+        raise NoRowsError(f"There are no rows of data in {parts.name}.", table)
     if options.skip_row and any(map(options.skipped_in, paths)):
         raise CoverfitError("--skip-row is for text files and workbooks. Filter Parquet files beforehand.")
     return parts

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from coverfit.datafiles.layout import Layout, fitted_layout, typed
-from coverfit.datafiles.sheet import NoRowsError, Sheet
-from coverfit.errors import BadRowsError, CoverfitError
+from coverfit.datafiles.sheet import NoRowsError, Sheet, name_key
+from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
 from coverfit.frames.series import as_column
 from coverfit.model.encoding import as_times
-from coverfit.model.table import KIND_WORDS
+from coverfit.model.table import KIND_WORDS, Column
+from coverfit.promise.notation import Notation
+from coverfit.records import as_plain, from_plain
+from coverfit.wording import listed
 
 if TYPE_CHECKING:
     from coverfit.estimator import BoundRegressor
@@ -29,39 +34,139 @@ class Roles:
     by: tuple[str, ...] = ()
     time: str | None = None
     weight: str | None = None
+    cluster: tuple[str, ...] = ()
+    row_id: str | None = None
+    carried: tuple[str, ...] = ()  # columns of X that are not features
+    censored: str | None = None
+    censored_values: tuple[str, ...] = ()  # those that mark a row, if the column is not true or false
+    monotone: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def choose(cls, table: Sheet, options: Any) -> Roles:
-        """`options` has the attributes `target`, `features`, `drop`, `by`, `time` and `weight`."""
-        target, by = table.find(options.target), table.find_all(options.by)
-        time, weight = (None if name is None else table.find(name) for name in (options.time, options.weight))
+        """`options` has an attribute for each option that names columns."""
+        target, by, cluster = (
+            table.find(options.target),
+            table.find_all(options.by),
+            table.find_all(options.cluster),
+        )
+        time, weight, row_id = (
+            name and table.find(name) for name in (options.time, options.weight, options.row_id)
+        )
+        censored, values = _censored(table, options.censored)
         chosen, dropped = table.find_all(options.features), table.find_all(options.drop)
-        needed = [*chosen, *by, *filter(None, [time])]
-        for names, role in (([target], "--target"), ([weight], "--weight"), (dropped, "--drop")):
-            if clashes := [name for name in [*needed, *[target] * (role != "--target")] if name in names]:
-                raise CoverfitError(
-                    f"Column {clashes[0]!r} is given to {role} and to another option, but a column has one "
-                    "part in a fit. Take it out of one of them."
-                )
-        unwanted = {target, weight, *dropped, *table.unnamed}
+        rising, falling = table.find_all(options.increasing), table.find_all(options.decreasing)
+        needed = [*chosen, *by, *filter(None, [time]), *rising, *falling]
+        carried = [
+            name for name in dict.fromkeys([*cluster, *filter(None, [row_id])]) if name not in (*by, time)
+        ]
+        _check_apart({"--increasing": rising, "--decreasing": falling})
+        _check_apart(
+            {
+                "--target": [target],
+                "--weight": [weight],
+                "--censored": [censored],
+                "--drop": [name for name in dropped if name not in (weight, censored, *carried)],
+                "--cluster or --row-id": carried,
+                "another option": needed,
+            }
+        )
+        unwanted = {target, weight, censored, *carried, *dropped, *table.unnamed}
         features = [
             name for name in table.cells.columns if name in needed or not (chosen or name in unwanted)
         ]
         if not features:
             raise CoverfitError(f"{table.name} has no column left to predict {target!r} from. Add a feature.")
-        return cls(target, tuple(features), tuple(by), time, weight)
+        return cls(
+            target,
+            tuple(features),
+            tuple(by),
+            time,
+            weight,
+            tuple(cluster),
+            row_id,
+            tuple(carried),
+            censored,
+            values,
+            dict.fromkeys(rising, 1) | dict.fromkeys(falling, -1),
+        )
+
+    @classmethod
+    def of_model(cls, model: BoundRegressor, table: Sheet, options: Any) -> Roles:
+        """As in fitting, unless the `target`, `weight` or `censored` of `options` names another column."""
+        fitted, features = model.layout_ or {}, model.encoder_.columns
+        if (target := options.target or model.target_name_) is None:
+            raise CoverfitError(
+                "The model was fitted on labels without a name. Name their column with --target."
+            )
+        weight, present = options.weight or fitted.get("weight"), set(map(name_key, table.cells.columns))
+        censored, values = _censored(table, options.censored)
+        if censored is None and (marks := fitted.get("censored")):
+            if name_key(marks[0]) in present:
+                censored, values = marks[0], tuple(marks[1:])
+            else:
+                log.info(f"{table.name} has no column {marks[0]!r}, so no outcome counts as cut short.")
+        headers = [table.find(name) for name in (target, weight, censored) if name]
+        if len(set(headers)) < len(headers) or set(headers) & set(map(table.find, features)):
+            raise CoverfitError(
+                "--target, --weight and --censored must name different columns that are not the model's "
+                "features."
+            )
+        return cls(
+            target,
+            features,
+            time=model.certificate_.time,
+            weight=weight,
+            carried=tuple(name for name in sorted(model.model_.unread) if name_key(name) in present),
+            censored=censored,
+            censored_values=values,
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """All that are read."""
+        return [*self.features, *self.carried, self.target, *filter(None, [self.weight, self.censored])]
+
+    def parameters(self) -> dict[str, Any]:
+        """The estimator's parameters that name columns."""
+        named = {"by": list(self.by), "cluster": list(self.cluster), "monotone": self.monotone}
+        return {name: value or None for name, value in named.items()} | {
+            "time": self.time,
+            "row_id": self.row_id,
+        }
 
     def layout(self) -> Layout:
         """What the roles settle about reading, before any cell is seen."""
-        columns: Layout = {name: {"kind": "number"} for name in (self.target, self.weight) if name}
-        columns |= {self.time: {"orders_rows": True}} if self.time else {}
-        return {"columns": columns, "weight": self.weight}
+        columns: Layout = {name: {"names_groups": True} for name in self.by}
+        columns |= {name: {"kind": "text"} for name in self.carried}
+        columns[self.target] = {"is_target": True}
+        for name, layout in (
+            (self.weight, {"kind": "number"}),
+            (self.time, {"orders_rows": True}),
+            (self.censored, {"kind": "text" if self.censored_values else "boolean"}),
+        ):
+            columns |= {name: layout} if name else {}
+        censored = self.censored and [self.censored, *self.censored_values]
+        return {"columns": columns, "weight": self.weight, "censored": censored}
+
+    def layout_for(self, model: BoundRegressor) -> Layout:
+        """Under whatever name they come, outcomes and weights have the units that they had in fitting."""
+        layout, own = model_layout(model), self.layout()["columns"]
+        columns = layout["columns"]
+        for name, fitted in ((self.target, model.target_name_), (self.weight, layout.get("weight"))):
+            if name is not None:
+                columns[name] = columns.get(fitted, {"kind": "number", "unit": None})
+        if (notation := model.certificate_.promise.notation) is not None:
+            columns[self.target] = {"kind": notation.kind, "notation": as_plain(notation), "is_target": True}
+        for name in filter(None, [*self.carried, self.censored]):
+            columns[name] = own[name]
+        if self.time is not None:
+            columns[self.time] |= own[self.time]
+        return layout
 
     def features_by_kind(self, layout: Layout) -> dict[str, list[str]]:
-        found = {
-            words: [name for name in self.features if layout["columns"][name]["kind"] == kind]
-            for kind, words in KIND_WORDS.items()
-        }
+        found: dict[str, list[str]] = {words: [] for words in KIND_WORDS.values()}
+        for name in self.features:
+            found[KIND_WORDS[layout["columns"][name]["kind"]]].append(name)
         return {words: names for words, names in found.items() if names}
 
     def no_outcomes(self, table: Sheet) -> NoRowsError:
@@ -69,47 +174,51 @@ class Roles:
             f"The target {self.target!r} has no values in {table.name}. Give rows with known outcomes."
         )
 
-    @classmethod
-    def of_model(cls, model: BoundRegressor, target: str | None, weight: str | None) -> Roles:
-        """As in fitting, unless `target` or `weight` names another column."""
-        target, features = target or model.target_name_, model.encoder_.columns
-        if target is None:
-            raise CoverfitError(
-                "The model was fitted on labels without a name. Name their column with --target."
-            )
-        weight = weight or (model.layout_ or {}).get("weight")
-        if target in features or weight in (*features, target):
-            raise CoverfitError(
-                "--target and --weight must name two columns that are not the model's features."
-            )
-        return cls(target, features, time=model.certificate_.time, weight=weight)
+
+class Batch(NamedTuple):
+    """Rows as the estimator takes them."""
+
+    X: pl.DataFrame
+    y: pl.Series | Column  # the second for durations and sizes that carry their notation
+    weights: pl.Series | None
+    censored: pl.Series | None
+
+    def at(self, rows: np.ndarray | slice) -> Batch:
+        return Batch(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 
 class KnownRows(NamedTuple):
-    arguments: tuple[pl.DataFrame, pl.Series, pl.Series | None]  # X, y and the weights, for the estimator
+    batch: Batch
     layout: Layout
     kept: pl.Series  # which of the sheet's rows these are
 
-    def among(self, rows: np.ndarray) -> tuple[pl.DataFrame, pl.Series, pl.Series | None]:
-        """The arguments for a mask over the sheet's rows."""
-        chosen, (X, y, weights) = pl.Series(rows).filter(self.kept), self.arguments
-        return X.filter(chosen), y.filter(chosen), None if weights is None else weights.filter(chosen)
+    def among(self, rows: np.ndarray) -> Batch:
+        """For a mask over the sheet's rows."""
+        return self.batch.at(np.flatnonzero(rows[self.kept.to_numpy()]))
 
 
 def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
     """The typed rows that have a target, perhaps none. An error names the file's own row."""
-    frame, layout = typed(table, [*roles.features, roles.target, *filter(None, [roles.weight])], layout)
+    frame, layout = typed(table, roles.columns, layout)
+    batch = Batch(
+        frame.select(pl.nth(range(len(roles.features) + len(roles.carried)))),
+        _labels(frame[roles.target], layout["columns"][roles.target]),
+        None if roles.weight is None else frame[roles.weight],
+        None if roles.censored is None else _flags(table, frame[roles.censored], roles.censored_values),
+    )
     kept = pl.repeat(True, frame.height, eager=True)
     if drop_missing_target:
-        kept = pl.Series(np.isfinite(as_column(roles.target, frame[roles.target]).as_kind("number").floats()))
-        frame = frame.filter(kept)
-    y, weights = frame[roles.target], None if roles.weight is None else frame[roles.weight]
+        labels = as_column(roles.target, batch.y)
+        kept = pl.Series(
+            np.isfinite((labels.as_kind("number") if labels.kind == "text" else labels).floats())
+        )
+        batch = batch.at(kept.arg_true().to_numpy())
     try:
-        for what, values in (("label", y), ("weight", weights)):
+        for what, values in (("label", batch.y), ("weight", batch.weights), ("flag", batch.censored)):
             if values is not None:
                 as_labels(values, None, len(values), what)
         if roles.time is not None:
-            as_times(as_column(roles.time, frame[roles.time]))
+            as_times(as_column(roles.time, batch.X[roles.time]))
     except BadRowsError as error:
         problem, remedy = {
             "label": (
@@ -117,12 +226,16 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
                 "Fill them in, or leave those rows out with --drop-missing-target.",
             ),
             "weight": (f"The weight {roles.weight!r} is missing or negative", "Mend them."),
+            "flag": (
+                f"The flag {roles.censored!r} is missing",
+                f"Fill them in, or name the values that mark a row, as in --censored {roles.censored}=yes.",
+            ),
             "time": (f"The time {roles.time!r} is missing", "Fill them in or remove those rows."),
         }[error.part]
         raise CoverfitError(
             f"{problem} in {table.some_rows(error.rows, kept.arg_true()[error.first])}. {remedy}"
         ) from None
-    return KnownRows((frame.select(pl.nth(range(len(roles.features)))), y, weights), layout, kept)
+    return KnownRows(batch, layout, kept)
 
 
 def model_layout(model: BoundRegressor) -> Layout:
@@ -131,3 +244,38 @@ def model_layout(model: BoundRegressor) -> Layout:
     for tally in model.certificate_.groups:
         groups.setdefault(str(tally.column), []).append(str(tally.group))
     return fitted_layout(model.encoder_, model.layout_, groups)
+
+
+def _check_apart(roles: dict[str, Sequence[str | None]]) -> None:
+    for (first, some), (second, others) in combinations(roles.items(), 2):
+        if clashes := [name for name in some if name is not None and name in others]:
+            raise CoverfitError(
+                f"Column {clashes[0]!r} is given to {first} and to {second}, but a column has one part in a "
+                "fit. Take it out of one of them."
+            )
+
+
+def _censored(table: Sheet, text: str | None) -> tuple[str | None, tuple[str, ...]]:
+    """From COLUMN, or from COLUMN=VALUES."""
+    if text is None or text in table.cells.columns or "=" not in text:
+        return text and table.find(text), ()
+    name, _, values = text.partition("=")
+    return table.find(name), tuple(value.strip() for value in values.split(","))
+
+
+def _flags(table: Sheet, column: pl.Series, values: Sequence[str]) -> pl.Series:
+    if not values:
+        return column
+    flags = column.str.to_lowercase().is_in([value.lower() for value in values]).fill_null(False)
+    if not flags.any():
+        table.notes.append(f"No row has {listed(values)} as its {column.name!r}, so none is cut short.")
+    return flags
+
+
+def _labels(values: pl.Series, layout: Layout) -> pl.Series | Column:
+    if "notation" not in layout:
+        return values
+    notation, column = from_plain(layout["notation"], Notation), as_column(values.name, values)
+    if column.kind == "number" and notation.kind == "duration":  # of no known unit, which the model refuses
+        return values
+    return Column(values.name, notation.kind, column.floats(), notation=notation)

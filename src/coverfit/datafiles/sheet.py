@@ -14,9 +14,15 @@ from coverfit.errors import CoverfitError
 from coverfit.model.encoding import check_width
 from coverfit.wording import listed, suggestion
 
+TO_THE_END = 2**62
+
 
 class NoRowsError(CoverfitError):
-    """A file is sound, but has no rows to work on."""
+    """A file is sound, but has no rows to work on. `table` holds its columns, if it has no rows at all."""
+
+    def __init__(self, message: str, table: Sheet | None = None) -> None:
+        super().__init__(message)
+        self.table = table
 
 
 @dataclass(frozen=True)
@@ -27,26 +33,29 @@ class ReadOptions:
     separator: str | None = None
     sheet: str | None = None
     header_row: int | None = None
-    skip_row: Sequence[str] = ()  # "2" for a row of the main file, or "test.csv:2"
+    skip_row: Sequence[str] = ()  # "2", "5-9" or "100-" for rows of the main file, or "test.csv:2"
     total_row: str | None = None  # "drop" or "keep"
     decimal: str | None = None
     dates: str | None = None  # "day-first", "month-first" or "year-first"
+    durations: str | None = None  # "h:mm" or "m:ss"
     missing: Sequence[str] = ()
     text: Sequence[str] = ()
     number: Sequence[str] = ()
     row_prefix: str = ""  # "test.csv:" for a command's second file
 
-    def skipped_in(self, path: str | Path) -> set[int]:
-        places = (place.rpartition(":") for place in self.skip_row)
-        return {
-            int(row)
-            for name, _, row in places
-            if (Path(name).resolve() == Path(path).resolve() if name else not self.row_prefix)
-        }
+    def skipped_in(self, path: str | Path) -> list[range]:
+        found = []
+        for name, _, rows in (place.rpartition(":") for place in self.skip_row):
+            if Path(name).resolve() == Path(path).resolve() if name else not self.row_prefix:
+                first, dash, last = rows.partition("-")
+                found.append(
+                    range(int(first), int(last) + 1 if last else TO_THE_END if dash else int(first) + 1)
+                )
+        return found
 
-    def skipping(self, row: int) -> str:
-        """The option that leaves out `row`."""
-        return f"--skip-row {self.row_prefix}{row}"
+    def skipping(self, rows: int | str) -> str:
+        """The option that leaves out a row or a range."""
+        return f"--skip-row {self.row_prefix}{rows}"
 
 
 @dataclass
@@ -83,7 +92,7 @@ def find_column(name: str, present: Sequence[str], source: str) -> str:
     """The header that `name` means, whatever its letter case, spaces and underscores."""
     if name in present:
         return name
-    found = [header for header in present if _key(header) == _key(name)]
+    found = [header for header in present if name_key(header) == name_key(name)]
     if not found:
         raise CoverfitError(f"{source} has no column {name!r}. {suggestion(name, present)}")
     if len(found) > 1:
@@ -91,7 +100,7 @@ def find_column(name: str, present: Sequence[str], source: str) -> str:
     return found[0]
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -1,7 +1,9 @@
-"""A table's own cells, with new columns of numbers beside them, as CSV, TSV, Parquet or a workbook."""
+"""A table's own cells, with new columns beside them, as CSV, TSV, Parquet or a workbook."""
 
 from __future__ import annotations
 
+import io
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,10 +14,13 @@ from typing import BinaryIO
 import polars as pl
 import pyarrow.parquet as pq
 import xlsxwriter
+from xlsxwriter.exceptions import FileCreateError
 
 from coverfit.datafiles.parts import PARQUET_SUFFIXES
+from coverfit.datafiles.quantity_cells import as_durations
 from coverfit.datafiles.sheet import Sheet
 from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.frames.series import as_column
 
 EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
 FORMULA = r"^\s*([=@]|[+-].*[(|!])"
@@ -57,18 +62,25 @@ def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_ma
             raise CoverfitError(
                 f"Column {nested[0]!r} cannot be written as text. Write a .parquet file instead."
             )
-        cells = table.cells.with_columns(pl.col(pl.Duration).dt.to_string())
+        cells = table.cells.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
         if table.format != "parquet":
             cells = cells.select(pl.all().replace("", None))  # or Polars writes "" into each empty cell
         if table.format != "text":
-            formulas += sum(
-                int(column.str.contains(FORMULA).sum()) for column in cells if column.dtype == pl.String
-            )
-        added = batch.added.select(
-            pl.all().cast(pl.String).str.strip_suffix(".0").str.replace(".", batch.decimal, literal=True)
+            texts = [column for column in cells if column.dtype == pl.String]
+            texts += [pl.Series(cells.columns)] if position == 0 else []
+            formulas += sum(int(column.str.contains(FORMULA).sum()) for column in texts)
+        added = batch.added.with_columns(
+            pl.col(pl.Float64)
+            .cast(pl.String)
+            .str.strip_suffix(".0")
+            .str.replace(".", batch.decimal, literal=True)
         )
-        text = cells.hstack(added).write_csv(
-            separator="\t" if suffix == ".tsv" else table.separator or ",", include_header=position == 0
+        text = (
+            cells.hstack(added)
+            .with_columns(pl.col(pl.Duration).dt.to_string())
+            .write_csv(
+                separator="\t" if suffix == ".tsv" else table.separator or ",", include_header=position == 0
+            )
         )
         # Without a byte-order mark, Excel takes UTF-8 for Windows text.
         marked = position == 0 and may_mark and not table.plain_utf8
@@ -99,7 +111,24 @@ def _write_excel(file: BinaryIO, batches: Iterable[Extended]) -> None:
         for column in frame
         if column.dtype.is_integer() and (column.cast(pl.Float64).abs() >= 1e15).any()
     )
-    with xlsxwriter.Workbook(file, {"constant_memory": True, "nan_inf_to_errors": True}) as book:
+    try:
+        file.write(_workbook(frame))
+    except FileCreateError as error:  # it wraps what its temporary files met
+        raise error.args[0] from None
+
+
+class _StaysOpen(io.BytesIO):
+    """After a failure, XlsxWriter leaves an archive that writes to its file once more as it is collected."""
+
+    def close(self) -> None:
+        pass
+
+
+def _workbook(frame: pl.DataFrame) -> bytes:
+    packed, options = _StaysOpen(), {"constant_memory": True, "nan_inf_to_errors": True}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # Not `with`, which would go on to pack the workbook after a failure.
+        book = xlsxwriter.Workbook(packed, options | {"tmpdir": folder})
         sheet = book.add_worksheet()
         # `write` would take text such as =1+1 or {=A1} for a formula, and an address for a link.
         sheet.add_write_handler(str, lambda sheet, *cell: sheet.write_string(*cell))
@@ -117,6 +146,8 @@ def _write_excel(file: BinaryIO, batches: Iterable[Extended]) -> None:
             sheet.set_column(position, position, width, book.add_format({"num_format": pattern}))
         for position, row in enumerate(frame.iter_rows(), 1):
             sheet.write_row(position, 0, row)
+        book.close()
+    return packed.getvalue()
 
 
 def _within_excel_limits(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -144,7 +175,8 @@ def _with_types(batch: Extended) -> pl.DataFrame:
         cells = pl.DataFrame(
             [text if text.name in batch.categories else _restored(text, batch) for text in columns]
         )
-    return cells.hstack(batch.added)
+    is_sheet = batch.table.format == "excel"
+    return cells.hstack([_as_durations(column) if is_sheet else column for column in batch.added])
 
 
 def _restored(text: pl.Series, batch: Extended) -> pl.Series:
@@ -164,7 +196,17 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
             values = text.str.strptime(dtype, pattern, strict=False)
             if values.dt.to_string(pattern).equals(text):
                 return values
+        return _as_durations(text)
     return text
+
+
+def _as_durations(text: pl.Series) -> pl.Series:
+    """A workbook's durations are read as 44:32:00."""
+    if text.dtype != pl.String or not text.str.contains(r"^\d{1,6}:[0-5]\d:[0-5]\d(\.\d+)?$").all():
+        return text
+    return as_durations(
+        pl.Series(text.name, as_column("", text).as_kind("duration").floats(), nan_to_null=True)
+    )
 
 
 def _digits(numerals: pl.Series) -> pl.Series:

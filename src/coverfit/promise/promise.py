@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.promise.notation import Notation
 from coverfit.promise.quantities import EXAMPLES, is_quantity, read_quantity
+from coverfit.records import UNSAVED
 from coverfit.wording import amount, in_full, setting
 
 DEFAULT_COVER = 0.9
@@ -43,6 +44,7 @@ class Promise:
     weighted: bool = False  # the shares are of the rows' weight
     allowed: tuple[float, ...] = ()  # ascending, where `round_to` is a list
     notation: Notation | None = None  # how labels that are durations or sizes are written
+    unit: str = field(default="", metadata=UNSAVED)  # what a page calls the units of other labels
 
     def __post_init__(self) -> None:
         """The outermost allowed values are the limits."""
@@ -110,7 +112,11 @@ class Promise:
 
     def amount(self, value: float) -> str:
         """A distance or a bound in the labels' units, for a sentence."""
-        return amount(value) if self.notation is None else self.notation.roughly(value)
+        if self.notation is not None:
+            return self.notation.roughly(value)
+        if self.unit in ("$", "£", "¥", "€"):
+            return f"{'-' if value < 0 else ''}{self.unit}{amount(abs(value))}"
+        return f"{amount(value)}{'' if self.unit == '%' else ' '}{self.unit}".rstrip()
 
     def limit(self, value: float) -> str:
         """A limit or an allowed value, for a message."""

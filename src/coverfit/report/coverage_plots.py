@@ -15,6 +15,7 @@ from coverfit.evaluation.coverage import Coverage
 from coverfit.evaluation.evaluation import Evaluation
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
+from coverfit.report.naming import said
 from coverfit.wording import percent, share_text
 
 MOST_NAMED = 30  # more groups are drawn as a cloud
@@ -102,13 +103,13 @@ def plot_slices(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
         ax.set_axis_off()
         return ax
     level, name = drawing.reference(evaluation, position)
-    ax.axvline(result.usual, label=name if level == result.usual else "all rows", **_LINE)
+    ax.axvline(result.usual, label=name if level == result.usual else said("all rows"), **_LINE)
     kinds = ["weak" if part in result.weak_slices else "may be chance" for part in result.slices]
     _ranges(ax, result.slices, kinds, result.usual, evaluation.promise.holds_on == "new")
     # The names are sentences, so they go above their marks, where even a phone has room for them.
     for row, part in enumerate(result.slices):
         text = drawing.wrapped(
-            f"{part.name} ({part.rows:,}\N{NO-BREAK SPACE}rows)", drawing.letters_across(ax), 2
+            f"{part.name} ({part.rows:,}\N{NO-BREAK SPACE}{said('rows')})", drawing.letters_across(ax), 2
         )
         behind = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 1}
         place = ax.get_yaxis_transform()
@@ -164,7 +165,8 @@ def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
         }
         drawn = sorted(places)[:: len(places) // MOST_DOTS + 1]
         ax.plot(*zip(*drawn, strict=True), markersize=4.5, alpha=0.75, **_dots(kind))
-    ax.set(xscale="log", xlabel="Rows in the group", ylabel="Covered")
+    ax.set(xscale="log", ylabel="Covered")
+    ax.set_xlabel(said("Rows in the group"), **LITERAL)
     low, high = ax.get_xlim()
     if high < 20 * low:
         ax.set_xscale("linear")

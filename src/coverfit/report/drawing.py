@@ -13,6 +13,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.evaluation import Evaluation
+from coverfit.promise.promise import Promise
+from coverfit.report.naming import said
 from coverfit.wording import percent
 
 # Blue and orange stay apart for colour-blind readers.
@@ -50,7 +52,7 @@ def legend(ax: Axes) -> None:
     """Above the axes, where it hides no data."""
     labels = ax.get_legend_handles_labels()[1]
     fitting = max(int(letters_across(ax) // (max(map(len, labels)) + 4)), 1)
-    ax.legend(
+    box = ax.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),
         ncols=fitting,
@@ -61,6 +63,8 @@ def legend(ax: Axes) -> None:
         handletextpad=0.5,
         columnspacing=1.2,
     )
+    for text in box.get_texts():
+        text.set(**LITERAL)
 
 
 def letters_across(ax: Axes) -> int:
@@ -95,6 +99,19 @@ def number_ticks(axis: Axis) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}".replace("-", "\N{MINUS SIGN}")))
 
 
+def axis_unit(promise: Promise, typical: float) -> tuple[float, str]:
+    """The size and name of a unit that suits values like `typical`. Plain numbers keep their own."""
+    notation = promise.notation
+    if notation is None:
+        return 1.0, promise.unit
+    names = ("ms", "seconds", "minutes", "hours", "days") if notation.kind == "duration" else None
+    family = (
+        ("B", "KiB", "MiB", "GiB", "TiB") if "i" in "".join(notation.units) else ("B", "KB", "MB", "GB", "TB")
+    )
+    units = [(notation.size_of(name) / notation.ticks, name) for name in names or family]
+    return max((unit for unit in units if 2 * unit[0] <= typical), default=units[0])
+
+
 def share_position(shares: Sequence[float], share: float | None) -> int:
     """Where `share` is among a model's. It may be left out when there is only one."""
     if share is None and len(shares) == 1:
@@ -118,5 +135,5 @@ def reference(evaluation: Evaluation, position: int) -> tuple[float, str]:
     """The coverage that parts are drawn against. A training count is no target for other rows."""
     result = evaluation.results[position]
     if evaluation.promise.holds_on == "training":
-        return result.overall.coverage, "all rows"
+        return result.overall.coverage, said("all rows")
     return result.share, f"promise, {percent(result.share)}"

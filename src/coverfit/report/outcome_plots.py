@@ -14,6 +14,7 @@ from coverfit.evaluation.evaluation import Evaluation
 from coverfit.evaluation.measuring import miss_distances
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE, PALE_BLUE
+from coverfit.report.naming import said
 from coverfit.wording import amount
 
 MOST_DOTS = 1_200
@@ -33,7 +34,9 @@ def plot_bounds(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     order = np.random.default_rng(0).permutation(evaluation.rows)
     order = order[np.argsort(bounds.mean(1)[order], kind="stable")]
     shown = order[np.linspace(0, evaluation.rows - 1, rows_drawn(evaluation)).round().astype(int)]
-    bounds, labels = bounds[shown], evaluation.labels[shown]
+    scale, unit = drawing.axis_unit(evaluation.promise, float(np.quantile(np.abs(bounds), 0.9)))
+    missed = miss_distances(evaluation.promise, bounds[shown], evaluation.labels[shown]) != 0
+    bounds, labels = bounds[shown] / scale, evaluation.labels[shown] / scale
     places = np.arange(len(shown)) + 0.5
 
     ax = drawing.prepared(ax, "y")
@@ -48,7 +51,6 @@ def plot_bounds(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     else:
         ax.stairs(upper, edges, baseline=lower, fill=True, color=PALE_BLUE, linewidth=0, zorder=0)
         ax.stairs(bounds[:, 0], edges, baseline=None, color=BLUE, linewidth=2, label="bound", zorder=3)
-    missed = miss_distances(evaluation.promise, bounds, labels) != 0
     inside = (labels >= low) & (labels <= high)
     size = 2.8 if len(shown) > MOST_INTERVALS else 3.6
     for rows, colour, name in ((~missed, GREY, "covered"), (missed, ORANGE, "missed")):
@@ -60,8 +62,10 @@ def plot_bounds(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
             if beyond.any():
                 ax.plot(places[beyond], np.full(beyond.sum(), edge), marker=marker, clip_on=False, **style)
     ax.set(xlim=(0, len(shown)), xticks=[])
-    ax.set_xlabel(f"Rows, sorted by {'interval' if side == 'both' else 'bound'}")
-    ax.set_ylabel(drawing.clipped(evaluation.target or "Outcome", 36), **LITERAL)
+    ax.set_xlabel(said(f"Rows, sorted by {'interval' if side == 'both' else 'bound'}"), **LITERAL)
+    ax.set_ylabel(
+        drawing.clipped((evaluation.target or "Outcome") + (unit and f", in {unit}"), 40), **LITERAL
+    )
     drawing.legend(ax)
     return ax
 
@@ -80,6 +84,8 @@ def plot_misses(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
         ax.text(0.5, 0.5, "No row is missed", ha="center", transform=ax.transAxes)
         ax.set_axis_off()
         return ax
+    scale, unit = drawing.axis_unit(evaluation.promise, float(np.median(np.abs(distances))))
+    distances = distances / scale
     edges = _steps(np.abs(distances))
     bars = np.searchsorted(edges, np.abs(distances))
     above, below = (np.bincount(bars[rows], minlength=len(edges)) for rows in (distances > 0, distances < 0))
@@ -93,7 +99,9 @@ def plot_misses(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     ax.bar_label(drawn, [f"{count:,}" for count in above + below], padding=4)
     names = [f"{amount(start)} to {amount(stop)}" for start, stop in pairwise(edges)]
     drawing.name_rows(ax, [f"up to {amount(edges[0])}", *names])
-    ax.set(xlim=(0, (above + below).max() * 1.25), xticks=[], xlabel="Missed rows", ylabel="Missed by")
+    ax.set(xlim=(0, (above + below).max() * 1.25), xticks=[])
+    ax.set_xlabel(said("Missed rows"), **LITERAL)
+    ax.set_ylabel(drawing.clipped("Missed by" + (unit and f", in {unit}"), 30), **LITERAL)
     return ax
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
 
+from coverfit.errors import CoverfitError
 from coverfit.promise.promise import Promise
 from coverfit.report.rendering import Picture
+from coverfit.wording import setting
 
 Item = TypeVar("Item")
 
@@ -22,6 +24,7 @@ class Banner:
     tone: str  # "good", "bad" or "open"
     headline: str
     lines: Sequence[str]
+    evidence: str  # whether it is counted or estimated
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Section:
 
 def title_of(promise: Promise, target: str | None) -> str:
     return _KINDS[promise.side] + ("" if target is None else f" for {target}")
+
+
+def with_unit(promise: Promise, unit: str | None) -> Promise:
+    if unit and promise.notation is not None:
+        raise CoverfitError(
+            f"The labels are {promise.notation.measure}s, which have units. Leave {setting('unit')} out."
+        )
+    return replace(promise, unit=str(unit or ""))
 
 
 def detailed(shares: Sequence[Item]) -> list[Item]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import datetime
 import io
 import os
 import warnings
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 
 from coverfit.files import replacing
 from coverfit.report.drawing import HEIGHT, INK, WIDTH
+from coverfit.report.naming import said
 
 PHONE_WIDTH = 3.5  # inches: a phone shows such a figure at about full size
 _STYLE = {
@@ -50,7 +52,11 @@ def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> No
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template(template).render(version=version("coverfit"), **values)
+    environment.filters["said"] = said
+    today = datetime.date.today()
+    page = environment.get_template(template).render(
+        version=version("coverfit"), date=f"{today.day} {today:%B %Y}", **values
+    )
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
 

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from matplotlib.axes import Axes
+
+from coverfit.errors import CoverfitError
+from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.coverage import Coverage
 from coverfit.evaluation.evaluation import (
     Evaluation,
@@ -21,6 +25,7 @@ from coverfit.report.rendering import picture
 from coverfit.wording import percent, share_text
 
 MOST_TABLE_ROWS = 500
+MOST_RANKED, MOST_SHOWN = 500, 8  # columns
 _RANGES = "where the coverage of many such rows would lie, with 95% confidence"
 
 
@@ -41,12 +46,13 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
         )
     if result.misses:
         yield _slices(evaluation, result)
+        has_unit = evaluation.promise.unit or evaluation.promise.notation
         draw = partial(outcome_plots.plot_misses, evaluation, share=result.share)
         yield Section(
             "How bad the misses are",
             misses_text(evaluation, result),
             picture("Missed rows by the size of the miss", draw, drawing.rows_height(6)),
-            f"Sizes are in the units of {evaluation.target or 'the outcome'}.",
+            "" if has_unit else f"Sizes are in the units of {evaluation.target or 'the outcome'}.",
         )
 
 
@@ -62,6 +68,35 @@ def shares_section(evaluation: Evaluation) -> Section:
         [header, *named],
         "The numbers" if len(rows) > 8 else "",
     )
+
+
+def columns_section(model: BoundRegressor) -> Section | None:
+    """None where there is nothing to rank, or too much."""
+    names = model.encoder_.columns
+    if not 1 < len(names) <= MOST_RANKED:
+        return None
+    try:
+        shares = model.feature_importances_
+    except CoverfitError:  # a user's own regressor may refuse the made-up rows
+        return None
+    ranked = sorted(zip(names, shares.tolist(), strict=True), key=lambda pair: -pair[1])
+    if not (shown := [pair for pair in ranked[:MOST_SHOWN] if pair[1] >= 0.005]):
+        return None
+    return Section(
+        "What the bound depends on",
+        f"{shown[0][0]} moves it most.",
+        picture("Each column's importance", partial(_plot_columns, shown), drawing.rows_height(len(shown))),
+        "This describes the model, not what causes the outcome. Columns that move together share the credit.",
+    )
+
+
+def _plot_columns(shown: Sequence[tuple[str, float]], *, ax: Axes) -> Axes:
+    names, shares = zip(*shown, strict=True)
+    bars = drawing.prepared(ax, "x").barh(range(len(shown)), shares, 0.66, color=drawing.BLUE)
+    ax.bar_label(bars, [f"{share:.0%}" for share in shares], padding=4)
+    drawing.name_rows(ax, [drawing.clipped(name, drawing.letters_across(ax) // 3) for name in names])
+    ax.set(xlim=(0, shares[0] * 1.25), xticks=[], xlabel="Share of all movement")
+    return ax
 
 
 def _bounds(evaluation: Evaluation, result: ShareResult) -> Section:

@@ -1,0 +1,123 @@
+"""What the workbook reader cannot see in an .xlsx file, mended in a copy of its sheets before it reads them.
+
+It knows no number formats, takes a formula without a saved value for an empty cell, and makes room for every
+cell up to the farthest one.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from xlsxwriter.utility import xl_cell_to_rowcol
+
+from coverfit.datafiles.memory import check_size, most_bytes
+from coverfit.errors import CoverfitError
+
+UNSAVED_FORMULA = "#FORMULA!"
+BYTES_PER_PLACE = 32  # the reader's, for every place in the rectangle around the cells
+_CELL = re.compile(rb"(?s)<((?:\w+:)?)c (?=[^>]*?\br=\"([A-Z]+)(\d+)\")([^>]*)(?<!/)>(.*?)</\1c>")
+_VALUE = re.compile(rb"<(?:\w+:)?[vt](?: [^>]*)?(?<!/)>([^<]*)")
+_FORMULA = re.compile(rb"<(?:\w+:)?f[ />]")
+_STYLE, _TYPE = re.compile(rb'\bs="(\d+)"'), re.compile(rb'\bt="(\w+)"')
+_FAR = re.compile(rb'\br="(?:[A-Z]{3}\d+|[A-Z]+\d{6,})"')
+
+
+def prepared(path: Path) -> Path | bytes:
+    """The workbook itself where nothing needs mending."""
+    if not zipfile.is_zipfile(path):
+        return path
+    with zipfile.ZipFile(path) as archive:
+        check_size(str(path), sum(member.file_size for member in archive.infolist()))
+        names = archive.namelist()
+        if "xl/workbook.xml" not in names:
+            return path
+        book = _Book(path, archive)
+        sheets = {
+            name: mended
+            for name in names
+            if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name) and (mended := book.mended(archive.read(name)))
+        }
+        if not sheets:
+            return path
+        with zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
+            for name in dict.fromkeys(names):
+                target.writestr(name, sheets.get(name) or archive.read(name))
+        return copy.getvalue()
+
+
+class _Book:
+    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+        self.path, self.archive = path, archive
+        # Programs that cannot calculate save a 0 for each formula, and ask the spreadsheet to do it.
+        self.is_uncalculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+        styles = self._part("styles")
+        codes = {each.get("numFmtId"): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/*")}
+        self.padded = {
+            str(style).encode(): code
+            for style, each in enumerate(styles.iterfind("{*}cellXfs/*"))
+            if re.fullmatch(
+                r"00+([- ]0+)*", code := re.sub(r'[\\"]', "", codes.get(each.get("numFmtId"), ""))
+            )
+        }
+
+    def mended(self, sheet: bytes) -> bytes | None:
+        if not (self.padded or _FORMULA.search(sheet) or _FAR.search(sheet)):
+            return None
+        strings = ["".join(each.itertext()) for each in self._part("sharedStrings")]
+        blank = {str(place).encode() for place, text in enumerate(strings) if not text.strip()}
+        calculated = {
+            cell[2] for cell in _CELL.finditer(sheet) if _FORMULA.search(cell[5]) and _value(cell) != b"0"
+        }
+        columns, rows = {b"A"}, {1}
+
+        def mend(cell: re.Match[bytes]) -> bytes:
+            value, style, kind = _value(cell), _found(_STYLE, cell[4]), _found(_TYPE, cell[4])
+            text = None
+            if _FORMULA.search(cell[5]):
+                is_stand_in = self.is_uncalculated and value == b"0" and cell[2] not in calculated
+                text = UNSAVED_FORMULA if is_stand_in or (not value and kind != b"str") else None
+            elif value in blank if kind == b"s" else not value.strip():
+                return b""
+            if text is None and style in self.padded and kind in (b"", b"n") and value.isdigit():
+                text = _with_zeros(value.decode(), self.padded[style])
+            columns.add(cell[2])
+            rows.add(int(cell[3]))
+            if text is None:
+                return cell[0]
+            p, place = cell[1].decode(), (cell[2] + cell[3]).decode()
+            return f'<{p}c r="{place}" t="inlineStr"><{p}is><{p}t>{text}</{p}t></{p}is></{p}c>'.encode()
+
+        sheet = _CELL.sub(mend, sheet)
+        column = max(columns, key=lambda letters: (len(letters), letters)).decode()
+        if max(rows) * (xl_cell_to_rowcol(f"{column}1")[1] + 1) * BYTES_PER_PLACE > most_bytes():
+            raise CoverfitError(
+                f"A sheet of {self.path} has cells as far as column {column} and row {max(rows):,}, which is "
+                "more than memory holds. Delete any stray cells there, or save the table as CSV."
+            )
+        return sheet
+
+    def _part(self, name: str) -> ElementTree.Element:
+        if f"xl/{name}.xml" not in self.archive.namelist():
+            return ElementTree.Element(name)
+        return ElementTree.fromstring(self.archive.read(f"xl/{name}.xml"))
+
+
+def _value(cell: re.Match[bytes]) -> bytes:
+    return b"".join(_VALUE.findall(cell[5]))
+
+
+def _found(pattern: re.Pattern[bytes], text: bytes) -> bytes:
+    found = pattern.search(text)
+    return found[1] if found else b""
+
+
+def _with_zeros(digits: str, code: str) -> str:
+    """123 in the format 000-00 is 001-23."""
+    places = code.count("0")
+    digits = digits.zfill(places)
+    shown = iter(digits[-places:])
+    return digits[:-places] + "".join(next(shown) if mark == "0" else mark for mark in code)

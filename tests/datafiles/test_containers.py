@@ -1,0 +1,130 @@
+"""Compressed text, foreign formats, and what a workbook or a folder hides."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import re
+import zipfile
+
+import polars as pl
+import pyarrow as pa
+import pytest
+import xlsxwriter
+
+from coverfit.datafiles import containers, memory
+from coverfit.datafiles.layout import typed
+from coverfit.datafiles.parts import expand
+from coverfit.datafiles.reading import read_table
+from coverfit.datafiles.sheet import ReadOptions
+from coverfit.errors import CoverfitError
+
+CSV = b"a,b\n1,x\n"
+FRAME = pl.DataFrame({"a": [1]})
+
+
+def zipped(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def saved(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        gzip.compress(CSV),
+        bz2.compress(CSV),
+        lzma.compress(CSV),
+        pa.compress(CSV, "zstd", asbytes=True),
+        zipped({"rows.csv": CSV, "__MACOSX/._rows.csv": b"\0"}),
+    ],
+    ids=["gzip", "bzip2", "xz", "zstd", "zip"],
+)
+def test_compressed_text_is_read_unless_it_is_cut(table_from, content):
+    assert table_from(content).cells.rows() == [("1", "x")]
+    with pytest.raises(CoverfitError, match="Cannot unpack"):
+        table_from(content[:-6])
+
+
+def test_unpacking_stops_at_the_memory_limit(table_from, monkeypatch):
+    for module in (containers, memory):
+        monkeypatch.setattr(module, "most_bytes", lambda: 10_000)
+    with pytest.raises(CoverfitError, match="is read at once"):
+        table_from(gzip.compress(CSV * 10_000))
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (saved(FRAME.write_parquet), "a Parquet file"),
+        (saved(FRAME.write_ipc), "Arrow"),
+        (saved(FRAME.write_json), "JSON"),
+        (gzip.compress(saved(FRAME.write_ndjson)), "JSON"),
+        (saved(FRAME.write_excel), "a workbook"),
+        (pickle.dumps([1]), "pickle"),
+        (b"<!DOCTYPE html><table>", "HTML"),
+        (zipped({"a.csv": CSV, "b.csv": CSV}), "'a.csv', 'b.csv'"),
+        (b"JobID    Elapsed\n------ --------\n12     00:01:00\n", "sacct --parsable2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_named(table_from, content, name):
+    with pytest.raises(CoverfitError, match=name):
+        table_from(content)
+
+
+def test_a_job_gets_the_largest_memory_of_its_steps(table_from):
+    table = table_from("JobID|MaxRSS\n7_1|\n7_1.batch|900M\n7_1.0|2G\n7_1.extern|0\n8|\n9|\n9.batch|5K\n")
+    assert table.cells.rows() == [("7_1", "2G"), ("8", ""), ("9", "5K")]
+    assert table.rows.to_list() == [2, 6, 7]
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    """Three rows of `zip` and `n`, which `edit` may add to, and whose XML `rewrite` may change."""
+
+    def read(edit, rewrite=lambda xml: xml):
+        with xlsxwriter.Workbook(file := io.BytesIO()) as book:
+            sheet = book.add_worksheet()
+            sheet.write_row(0, 0, ["zip", "n"])
+            sheet.write_column(1, 0, [123, 10001, 7], book.add_format({"num_format": "00000"}))
+            sheet.write_column(1, 1, [1, 2, 3])
+            edit(sheet)
+        archive, path = zipfile.ZipFile(file), tmp_path / "book.xlsx"
+        path.write_bytes(zipped({name: rewrite(archive.read(name)) for name in archive.namelist()}))
+        return read_table([path], ReadOptions())
+
+    return read
+
+
+def test_a_workbook_shows_its_zeros_and_not_its_stray_spaces(workbook):
+    table = workbook(lambda sheet: (sheet.write("XFD1", " "), sheet.write("A900000", " ")))
+    assert typed(table, table.cells.columns, {})[0].rows() == [("00123", 1), ("10001", 2), ("00007", 3)]
+    with pytest.raises(CoverfitError, match="column XFD and row 900,000"):
+        workbook(lambda sheet: sheet.write("XFD900000", "x"))
+
+
+@pytest.mark.parametrize("rewrite", [lambda xml: xml, lambda xml: re.sub(b"</f><v>0</v>", b"</f><v/>", xml)])
+def test_a_formula_without_a_saved_value_is_named_if_its_column_is_read(workbook, rewrite):
+    table = workbook(lambda sheet: sheet.write_formula("B3", "=B2+1"), rewrite)
+    assert typed(table, ["zip"], {})[0].height == 3
+    with pytest.raises(CoverfitError, match="row 3, column 'n': the formula has no saved value"):
+        typed(table, ["n"], {})
+    table = workbook(lambda sheet: sheet.write_formula("B3", "=B2+4", value=5), rewrite)
+    assert typed(table, ["n"], {})[0]["n"].to_list() == [1, 5, 3]
+
+
+def test_what_a_writer_hides_in_a_folder_is_passed_over(tmp_path):
+    for name in ("a", "year=1/b", "_temporary/0/c", ".cache/d", "_e"):
+        (path := tmp_path / f"_out/{name}.parquet").parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    for source in ("_out", "_out/**/*.parquet"):
+        assert [path.stem for path in expand(tmp_path / source)] == ["a", "b"]
+    assert [path.stem for path in expand(tmp_path / "_out/_temporary")] == ["c"]
