@@ -76,3 +76,13 @@ def test_a_users_regressor_gets_rows_that_it_can_read(parcels):
     model = BoundRegressor(learner=learner, holds_on="training").fit(X, y)
     found = model.explain(X[:3])
     np.testing.assert_allclose(found.base + found.contributions.sum(1), model.predict(X[:3]))
+
+
+def test_columns_that_are_not_features_get_nothing():
+    X, y = lines()
+    X.insert(0, "patient", np.arange(len(X)) // 2)
+    model = BoundRegressor(learner="linear", cluster="patient", limits=None).fit(X, y)
+    found = model.explain(X.drop(columns="patient"))
+    assert found.columns == ("patient", "a", "b", "c")
+    assert not found.contributions[:, 0].any() and model.feature_importances_[0] == 0
+    np.testing.assert_allclose(X @ model.coef_ + model.intercept_, model.predict(X), atol=1e-9)

@@ -64,11 +64,11 @@ def test_pinball_loss_gives_conditional_quantiles():
 
 
 @pytest.mark.parametrize(("loss", "side"), [("padding", "upper"), ("width", "both")])
-def test_the_noisiest_rows_keep_half_a_chance(loss, side):
+def test_the_noisiest_rows_keep_a_fair_chance(loss, side):
     spreads = np.where(np.arange(ROWS) < 200, 100.0, 1.0)
     scores = cheapest_scores(*known_law(spreads), task_for(loss, side))[..., 0]
     chances = 1 - norm.sf(scores).sum(1)
-    np.testing.assert_allclose(chances[:200], 0.5, atol=0.02)
+    np.testing.assert_allclose(chances[:200], 0.7, atol=0.02)
     assert chances.mean() == pytest.approx(0.9, abs=0.01)
 
 

@@ -26,6 +26,7 @@ from coverfit.errors import CoverfitError
 from coverfit.frames.native import MadeUpColumn, MadeUpRows, as_given, as_objects
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
+from coverfit.learners.taming import wild_labels
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Encoder, Features
 from coverfit.model.formulas.scalers import Scaler
@@ -152,6 +153,9 @@ def fit_regressor(
     `counted` rows too, which may hold the only missing value.
     """
     columns = observed.table.names
+    if (wild := wild_labels(sample.features, sample.labels)).any():
+        ordinary = observed.labels[~wild]
+        observed = replace(observed, labels=observed.labels.clip(ordinary.min(), ordinary.max()))
     own = OwnRegressor(regressor, tuple(columns), None, MadeUpRows.like(observed.table), encoder)
     if isinstance(regressor, FrozenEstimator):
         # It need not know the columns that only `by` or `time` use. A copy stays as it is if the user fits

@@ -8,6 +8,9 @@ A small network then imitates them, so that prediction needs no loss function.
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
@@ -15,11 +18,12 @@ from scipy.special import ndtr, ndtri
 from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 from coverfit.model.formulas.networks import POLICY_OUTLINE, Policy, outline_of
-from coverfit.model.formulas.quantiles import LEVELS, MASSES, MIDDLE, SCORES, STEP, at_scores
+from coverfit.model.formulas.quantiles import LEVELS, MASSES, MIDDLE, NO_ATOM, SCORES, STEP, Atom, at_scores
 from coverfit.model.formulas.scalers import Scaler
 
 # Rows' worth of belief that the distributions are right, and that a group's price is the common one.
 PRIOR_ROWS = 20.0
+LEAST_MISSES = 50  # no row aims at so many times fewer misses than are promised
 SWEEPS = 3
 HALVINGS = 14
 CHUNK_CELLS = 400_000
@@ -28,14 +32,14 @@ MOST_ROWS = 6000
 MOST_GROUPED_ROWS = 40_000  # each group's price needs rows of its own
 
 
-def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task) -> Policy:
+def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = NO_ATOM) -> Policy:
     """Learn the cheapest bounds for out-of-fold `quantiles`, `(rows, levels)`."""
     task.progress(STAGE, 0.0)
     random = np.random.default_rng(task.seed)
     grouped = bool(sample.groups.shape[1])
     rows = np.sort(random.permutation(len(sample))[: MOST_GROUPED_ROWS if grouped else MOST_ROWS])
     quantiles, sample = quantiles[rows], sample[rows]
-    scores = cheapest_scores(quantiles, sample, task)
+    scores = cheapest_scores(quantiles, sample, task, atom)
     task.progress(STAGE, 0.5)
 
     usual = np.median(scores, 0)
@@ -55,21 +59,32 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task) -> Policy:
     task.progress(STAGE, 1.0)
     signs = list(task.promise.signs)
     floors = floor_scores(task.shares, len(signs))
-    return Policy(network.trained(scaler), usual, floors, signs, grouped)
+    return Policy(network.trained(scaler), usual, floors, signs, grouped, atom)
 
 
 def floor_scores(shares: tuple[float, ...], ends: int) -> np.ndarray:
-    """An end's least score, `(shares,)`: it covers every row with chance `min(0.5, share^2)`."""
-    chances = np.minimum(0.5, np.square(shares))
-    return ndtri(chances if ends == 1 else (1 + chances) / 2).clip(min=SCORES[0])
+    """An end's least score, `(shares,)`: no row's chance of a miss is over three times the promised one."""
+    chances = np.maximum(np.minimum(0.5, np.square(shares)), 3 * np.array(shares) - 2)
+    return ndtri(chances if ends == 1 else (1 + chances) / 2).clip(SCORES[0], SCORES[-1])
 
 
-def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task) -> np.ndarray:
+def _first_place(floor: float) -> int:
+    """Among the scores: the last one at or below `floor`, but with at least three to choose from."""
+    return min(int(floor / STEP + MIDDLE), len(SCORES) - 3)
+
+
+def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = NO_ATOM) -> np.ndarray:
     """The cheapest bounds' scores `(rows, ends, shares)`, from out-of-fold `quantiles` `(rows, levels)`."""
+    # An upper end on the atom covers all of it, at any score. So it takes the lowest, far from the jump.
+    on_atom = [np.interp(atom.value, row, LEVELS, left=0) for row in quantiles]
+    least = np.outer(on_atom, np.array(task.promise.signs) > 0)
+    quantiles, sample = atom.opened(quantiles), replace(sample, labels=atom.opened(sample.labels))
     costs = expected_losses(quantiles, sample.labels, task)
     floors = floor_scores(task.shares, len(task.promise.signs))
     markets = (
-        _Market(costs[..., index], quantiles, sample, np.array(task.promise.signs), share, floors[index])
+        _Market(
+            costs[..., index], quantiles, sample, np.array(task.promise.signs), share, floors[index], least
+        )
         for index, share in enumerate(task.shares)
     )
     return np.stack([market.settle() for market in markets], -1)
@@ -84,7 +99,7 @@ def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np
     # A loss need not be defined for labels unlike any that were seen.
     outcomes = torch.tensor(quantiles.clip(labels.min(), labels.max()), dtype=torch.float32)
     masses, candidates = torch.tensor(MASSES, dtype=torch.float32), torch.tensor(quantiles).float()
-    first = int(floor_scores(task.shares, len(signs)).min() / STEP + MIDDLE)
+    first = _first_place(floor_scores(task.shares, len(signs)).min())
     costs = np.full((len(quantiles), len(signs), len(SCORES), shares), np.inf, dtype=np.float32)
     chunk = CHUNK_CELLS // (len(SCORES) * len(signs) * shares) + 1
     for start in range(0, len(quantiles), chunk):
@@ -112,23 +127,21 @@ class _Market:
         signs: np.ndarray,
         share: float,
         floor: float,
+        least: np.ndarray,
     ) -> None:
-        self.first = int(floor / STEP + MIDDLE)
-        costs = np.nan_to_num(costs[..., self.first :], nan=1e30, posinf=1e30, neginf=1e30)
+        """`least`, `(rows, ends)`, is the chance with which an end covers at any score."""
+        self.quantiles, self.sample, self.signs = quantiles, sample, signs
+        self.share, self.floor, self.least = share, floor, least
+        self.first = _first_place(floor)
+        # Where cover is nearly free, a bound would otherwise run far out into a tail that nobody has seen.
+        last = MIDDLE + math.ceil(-ndtri((1 - share) / LEAST_MISSES / len(signs)) / STEP) + 1
+        costs = np.nan_to_num(costs[..., self.first : last], nan=1e30, posinf=1e30, neginf=1e30)
         self.costs = costs - costs.min(-1, keepdims=True)
         # Less 1, so that float32 keeps the levels in the far tail apart.
-        self.levels = (LEVELS[self.first :] - 1).astype(np.float32)
-        self.quantiles, self.sample, self.signs, self.share, self.floor = (
-            quantiles,
-            sample,
-            signs,
-            share,
-            floor,
-        )
+        self.levels = (np.maximum(LEVELS[self.first : last], least[..., None]) - 1).astype(np.float32)
         self.weights = np.ones(len(sample)) if sample.weights is None else sample.weights
-        self.unit = (
-            0.3 * float(np.median(np.ptp(self.costs[..., : MIDDLE + 6 - self.first], axis=-1))) + 1e-12
-        )
+        rises = np.ptp(self.costs[..., : max(MIDDLE + 6 - self.first, 3)], axis=-1)
+        self.unit = 0.3 * float(np.median(rises[rises > 0])) if rises.any() else 1e-3
 
     def settle(self) -> np.ndarray:
         """The scores `(rows, ends)`. A row's price is `unit * sinh(common term + a term for each group)`."""
@@ -152,7 +165,7 @@ class _Market:
             scores = self._choose(others + terms[codes])
             bounds = at_scores(self.quantiles, scores * self.signs)
             covered = (self.signs * (bounds - self.sample.labels[:, None]) >= 0).all(1)
-            expected = 1 - ndtr(-scores).sum(1)
+            expected = 1 - np.minimum(ndtr(-scores), 1 - self.least).sum(1)
             excess = self.weights * (trust * covered + (1 - trust) * expected - self.share)
             reach /= 2
             terms -= reach * np.sign(np.bincount(codes, excess) + stiffness * terms)

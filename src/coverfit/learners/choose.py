@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from coverfit.learners.effects import fit_effects
+from coverfit.learners.extension import fit_extension
 from coverfit.learners.linear import fit_linear
 from coverfit.learners.monotone import imitate, with_signs
 from coverfit.learners.own_module import OwnModule, fit_module
 from coverfit.learners.plain_network import fit_plain_network
 from coverfit.learners.stack import fit_stack
+from coverfit.learners.taming import tamed
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import fit_trees
 from coverfit.model.formulas.forest import zeros
-from coverfit.model.formulas.predictions import Linear, Stack, passing_on, traced
+from coverfit.model.formulas.predictions import Stack, passing_on, traced
+from coverfit.model.formulas.surroundings import Surrounded
 from coverfit.model.graph import Formula, Graph
 
 LEARNERS = ("auto", "network", "trees", "linear")
@@ -29,30 +33,41 @@ def learn(
 
     `base` holds a user's regressor's predictions, in the label's units. The graph may leave them unread.
     """
-    if np.ptp(sample.labels) == 0 and not isinstance(learner, torch.nn.Module):
-        # Any training would only add noise, which would split rows that are all tied.
-        level = np.full(task.promise.shape, sample.labels[0])
-        return traced(
-            lambda features, _: zeros(features)[:, None, None] + level, task.scale, sample.features
-        ), None
+    sample = tamed(sample)
     if isinstance(learner, torch.nn.Module):
         return passing_on(task.scale, sample.features, task.promise.shape), fit_module(sample, task, learner)
     base = None if base is None else task.scale.guess(base)
-    formula = _fit(learner, sample, task, base)
-    if isinstance(formula, Stack) and formula.join is not None and not formula.join.uses_base:
-        base = None
-    if task.monotone:
-        formula = (
-            with_signs(formula, sample, task)
-            if isinstance(formula, Linear)
-            else imitate(formula, sample, task, base)
-        )
+    formula: Formula
+    if np.ptp(sample.labels) == 0:
+        # Any training would only add noise, which would split rows that are all tied.
+        level = np.full(task.promise.shape, sample.labels[0])
+        formula, base = lambda features, _: zeros(features)[:, None, None] + level, None
+    elif learner == "linear":
+        formula = fit_linear(sample, task)
+        formula = with_signs(formula, sample, task) if task.monotone else formula
+    else:
+        formula, base = _fit_surrounded(learner, sample, task, base)
     return traced(formula, task.scale, sample.features, with_base=base is not None), None
 
 
-def _fit(learner: str, sample: Sample, task: Task, base: np.ndarray | None) -> Formula:
-    if learner == "linear":
-        return fit_linear(sample, task)
+def _fit_surrounded(
+    learner: str, sample: Sample, task: Task, base: np.ndarray | None
+) -> tuple[Surrounded, np.ndarray | None]:
+    """Also returns `base`, or None if it is set aside."""
+    effects, seen = fit_effects(sample, task)
+    inner = _fit_flexible(learner, seen, task, base)
+    if isinstance(inner, Stack) and inner.join is not None and not inner.join.uses_base:
+        base = None
+    if task.monotone:
+        inner = imitate(inner, seen, task, base)
+    lows, highs = (extreme.reduce(seen.features.numbers) for extreme in (np.fmin, np.fmax))
+    width = sample.features.numbers.shape[1]
+    return Surrounded(
+        inner, effects, lows, highs, fit_extension(sample, task, lows[:width], highs[:width])
+    ), base
+
+
+def _fit_flexible(learner: str, sample: Sample, task: Task, base: np.ndarray | None) -> Formula:
     if learner == "trees":
         return fit_trees(sample, task)
     if task.promise.holds_on == "training" or task.solver != "auto" or not task.loss.rowwise:

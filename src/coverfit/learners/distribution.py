@@ -51,9 +51,9 @@ class Quantiles(torch.nn.Module):
     levels: Tensor
     emphasis: Tensor
 
-    def __init__(self, unit: float) -> None:
+    def __init__(self, unit: float, atom: float = -math.inf) -> None:
         super().__init__()
-        self.unit = unit
+        self.unit, self.atom = unit, atom
         # Between equal weight on every score and on every level: the tails matter, but hold few rows.
         emphasis = np.sqrt(MASSES)
         constants = {
@@ -75,6 +75,8 @@ class Quantiles(torch.nn.Module):
 
     def pinball(self, quantiles: Tensor, labels: Tensor) -> Tensor:
         """Each row's pinball loss, summed over the levels; of order 1 when `unit` is the labels' spread."""
+        if self.atom > -math.inf:  # Powell's censored quantiles: all that lie below the atom stand for it
+            quantiles = quantiles.clamp(min=self.atom)
         margins = quantiles - labels[..., None]
         # The slope is a constant on either side, so the backward pass is a single product.
         slopes = margins.detach().sign().mul_(0.5).add_(0.5 - self.levels)
@@ -87,6 +89,7 @@ def fit_distribution(
     task: Task,
     recipe: Recipe,
     start: Start | None = None,
+    atom: float = -math.inf,
 ) -> tuple[Distribution, np.ndarray]:
     """Returns the ensemble, and the out-of-fold quantiles `(held rows, levels)`."""
     anchors, blend, derived = start or Start(np.empty((len(sample), 0)), np.empty(0), 0)
@@ -113,7 +116,7 @@ def fit_distribution(
         torch.tensor(values, dtype=torch.float32, device=task.device)
         for values in (sample.labels, anchors, weights)
     )
-    head = Quantiles(unit).to(task.device)
+    head = Quantiles(unit, atom).to(task.device)
 
     def losses(network: TabularNetwork, rows: Tensor) -> Tensor:
         """Each member's mean loss on its own `rows`, `(members, batch)`."""

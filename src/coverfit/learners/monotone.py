@@ -46,7 +46,8 @@ def imitate(free: Formula, sample: Sample, task: Task, base: np.ndarray | None) 
         categories=np.vstack([real.categories, copies.categories]),
     )
     rows = np.r_[rows, copied]
-    directions = [*task.monotone, *[0] * len(features.cardinalities)]
+    free_columns = features.numbers.shape[1] + len(features.cardinalities) - len(task.monotone)
+    directions = [*task.monotone, *[0] * free_columns]
     base = None if base is None else base[rows]
     bounds = Graph.of(free, features, None if base is None else ())(features, base)
     if base is not None:

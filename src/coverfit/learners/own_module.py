@@ -12,7 +12,7 @@ from torch import Tensor
 from coverfit.errors import CoverfitError
 from coverfit.learners.task import Sample, Task, seeded
 from coverfit.learners.under_count import Budget, predict, train
-from coverfit.model.encoding import Features
+from coverfit.model.encoding import COMMON_CATEGORIES, Features
 from coverfit.model.formulas.scalers import Scaler
 from coverfit.model.table import Table
 from coverfit.nn.frozen import check_repeatable, copied, precision
@@ -26,7 +26,7 @@ BATCH_SIZE = 256
 
 
 class _Adapter(torch.nn.Module):
-    """Feeds the module the standardised numbers, then a 0 or 1 for each known category."""
+    """Feeds the module the standardised numbers, then a 0 or 1 for each common category."""
 
     def __init__(self, module: torch.nn.Module, cardinalities: list[int], shape: list[int]) -> None:
         super().__init__()
@@ -113,7 +113,8 @@ def fit_module(sample: Sample, task: Task, module: torch.nn.Module) -> OwnModule
     """Train a copy of `module`, from its own weights."""
     features = sample.features
     scaler = Scaler.standard(features.numbers)
-    adapter = _Adapter(module, list(features.cardinalities), list(task.promise.shape)).float()
+    flags = [min(size, COMMON_CATEGORIES + 1) for size in features.cardinalities]
+    adapter = _Adapter(module, flags, list(task.promise.shape)).float()
     with seeded(task.seed, torch.device("cpu")):  # lazy layers draw their weights now
         adapter.probe(len(scaler.centres), torch.float32)
         exact = cast(_Adapter, copied(adapter).double())

@@ -24,11 +24,11 @@ def fit_ridge(sample: Sample, folds: list[Fold]) -> tuple[Ridge, np.ndarray]:
 
     def path(rows: np.ndarray) -> np.ndarray:
         """The coefficients under every penalty, `(1 + number columns, penalties)`."""
-        design = design_of(rows)
-        weighted = design.T * weights[rows]
-        values, vectors = np.linalg.eigh(weighted @ design)
-        moments = vectors.T @ (weighted @ sample.labels[rows])
-        return vectors @ (moments[:, None] / (values[:, None] + PENALTIES))
+        roots = np.sqrt(weights[rows])
+        design, labels = roots[:, None] * design_of(rows), roots * sample.labels[rows]
+        if len(rows) < design.shape[1]:  # the same solution, from the smaller of the two Gram matrices
+            return design.T @ _solved(design @ design.T, labels)
+        return _solved(design.T @ design, design.T @ labels)
 
     paths = [path(fold.fitted[::stride]) for fold in folds]
     held = [design_of(fold.held) @ path for fold, path in zip(folds, paths, strict=True)]
@@ -39,3 +39,8 @@ def fit_ridge(sample: Sample, folds: list[Fold]) -> tuple[Ridge, np.ndarray]:
     best = np.sum(errors, 0).argmin()
     coefficients = np.mean([path[:, best] for fold, path in zip(folds, paths, strict=True) if fold.kept], 0)
     return Ridge(scaler, coefficients), in_row_order(folds, [guesses[:, best] for guesses in held])
+
+
+def _solved(gram: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(gram)
+    return vectors @ ((vectors.T @ targets)[:, None] / (values[:, None] + PENALTIES))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.scalers import LabelScale
+from coverfit.model.wild_values import are_wild
 from coverfit.nn.losses import NAMES, Loss, check_finite, check_gradient, named_loss
 from coverfit.promise.promise import Promise
 
@@ -62,12 +63,12 @@ def scaled_loss(
     scale: LabelScale, loss: Loss, promise: Promise, shares: tuple[float, ...], labels: np.ndarray
 ) -> Loss:
     """`loss` for scaled bounds and labels, with slopes of order 1. `labels` are in their own units."""
-    if loss.name in NAMES and not scale.logarithmic:
+    if loss.name in NAMES and scale.linear:
         return named_loss(loss.name, promise.side, shares)
     check_gradient(loss, torch.tensor(labels), promise.shape)
     lowest, highest = float(labels.min()), float(labels.max())
     # Bounds end up inside the limits, and a loss may be undefined on or beyond them.
-    inset = 0 if scale.logarithmic else 1e-6 * scale.spread
+    inset = 0 if scale.logarithmic else 1e-6 * (scale.knee or scale.spread)
     low, high = promise.limits[0] + inset, promise.limits[1] - inset
 
     def in_own_units(bounds: Tensor, scaled_labels: Tensor) -> Tensor:
@@ -79,7 +80,8 @@ def scaled_loss(
             check_finite(losses, loss.name)
         return losses
 
-    some = torch.from_numpy(scale.scaled(labels[:: len(labels) // 256 + 1]))
+    ordinary = labels[~are_wild(labels)]
+    some = torch.from_numpy(scale.scaled(ordinary[:: len(ordinary) // 256 + 1]))
     trial = ((some + some.median()) / 2)[:, None, None].repeat(1, *promise.shape).requires_grad_()
     (slopes,) = torch.autograd.grad(in_own_units(trial, some).sum(), trial)
     size = float(slopes.abs().mean()) or 1.0
@@ -90,6 +92,8 @@ def _own_units(scale: LabelScale, scaled: Tensor) -> Tensor:
     moved = scale.spread * scaled.double()
     if scale.logarithmic:
         return (scale.centre + moved.clamp(max=_LARGEST_EXPONENT)).exp()
+    if scale.knee is not None:
+        return scale.knee * (scale.centre + moved.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).sinh()
     return scale.centre + moved
 
 

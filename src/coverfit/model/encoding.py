@@ -18,8 +18,10 @@ from coverfit.model.words import frequent_words, spellings, word_counts
 from coverfit.wording import in_full
 
 MOST_COLUMNS = 20_000
-MOST_CATEGORIES = 1_000  # per column; the less frequent values share code 0
+MOST_CATEGORIES = 100_000  # per column; the less frequent values share code 0
+COMMON_CATEGORIES = 1_000  # the most frequent have the first codes, and only they get flags or embeddings
 FEWEST_ROWS = 3  # a value seen less often teaches little, and storing it would copy a training row
+FEWEST_ID_ROWS = 2  # among very many values, where the mean of two rows is worth having
 FREE_TEXT = 0.2  # with this share of rare values, a text column is also read word by word
 TYPICAL_VALUES = 64  # kept for each column; a wide table keeps an eighth of them
 WIDE = 500
@@ -48,6 +50,9 @@ class Features:
     def with_numbers(self, *columns: np.ndarray) -> Features:
         """With more numbers in front, each `(rows,)` or `(rows, any number)`."""
         return replace(self, numbers=np.column_stack([*columns, self.numbers]))
+
+    def without_numbers(self) -> Features:
+        return replace(self, numbers=self.numbers[:, :0])
 
     def without_columns(self) -> Features:
         return Features(self.numbers[:, :0], self.categories[:, :0], ())
@@ -293,9 +298,12 @@ def _fit_date(column: Column, trend: bool) -> FittedColumn:
 
 def _fit_text(column: Column) -> FittedColumn:
     counts = column.counts()
-    frequent = (value for value, rows in counts.items() if rows >= FEWEST_ROWS)
+    frequent = [value for value, rows in counts.items() if rows >= FEWEST_ROWS]
+    if len(frequent) >= COMMON_CATEGORIES:
+        frequent = [value for value, rows in counts.items() if rows >= FEWEST_ID_ROWS]
     kept = sorted(frequent, key=lambda value: (-counts[value], value or ""))[:MOST_CATEGORIES]
-    values = tuple(sorted(kept, key=lambda value: (value is None, value)))
+    common, others = kept[:COMMON_CATEGORIES], kept[COMMON_CATEGORIES:]
+    values = (*sorted(common, key=lambda value: (value is None, value)), *others)
     rare_share = 1 - sum(counts[value] for value in kept) / len(column)
     words = tuple(frequent_words(counts)) if rare_share >= FREE_TEXT else ()
     return FittedColumn(column.name, "text", words, values=values, rare_share=rare_share)

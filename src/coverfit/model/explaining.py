@@ -21,6 +21,7 @@ from coverfit.promise.bounds import finish
 
 PREDICTIONS = 270  # for each explained row, unless a single pair of walks takes more
 MOST_REFERENCES = 64
+MOST_IMPORTANCES = 5_000  # columns; the cost grows with their square
 IMPORTANCE_ROWS = 64
 IMPORTANCE_CELLS = 20_000_000
 
@@ -40,19 +41,29 @@ class Explanation:
 def explain(model: Model, table: Table) -> Explanation:
     if isinstance(table, SparseTable):
         raise CoverfitError("A wide sparse matrix is not explained. Pass a few of its rows with .toarray().")
-    base, contributions = _shapley_values(model, table)
+    base, contributions = _shapley_values(_for_known_subjects(model), table)
+    newcomers = model.newcomers
+    if newcomers and newcomers.known and len(new := np.flatnonzero(newcomers.among(model.encoder, table))):
+        # What being new adds goes to the columns that tell subjects apart.
+        other_base, contributions[new] = _shapley_values(model.for_newcomers, table[new])
+        traits = np.flatnonzero(np.isin(model.encoder.columns, newcomers.known.columns))
+        contributions[np.ix_(new, traits)] += (other_base - base) / len(traits)
+    contributions = _on_every_column(model, contributions.swapaxes(0, 1)).swapaxes(0, 1)
     shaped = model.as_asked(contributions.reshape(-1, *base.shape))
     return Explanation(
         model.as_asked(base[None])[0],
         shaped.reshape(*contributions.shape[:2], *shaped.shape[1:]),
-        model.encoder.columns,
+        model.columns,
     )
 
 
 def importances(model: Model) -> np.ndarray:
     """Each column's mean absolute contribution over made-up rows, as a share of all columns' total."""
+    if len(model.columns) > MOST_IMPORTANCES:
+        raise AttributeError(f"feature_importances_ exists for up to {MOST_IMPORTANCES:,} columns.")
     rows = int(np.clip(IMPORTANCE_CELLS / (2 * len(model.encoder.columns) ** 2), 2, IMPORTANCE_ROWS))
-    sizes = np.abs(_shapley_values(model, _made_up(model, rows, seed=1))[1]).mean((0, 2, 3))
+    _, contributions = _shapley_values(_for_known_subjects(model), _made_up(model, rows, seed=1))
+    sizes = _on_every_column(model, np.abs(contributions).mean((0, 2, 3)))
     return sizes / (sizes.sum() or 1.0)
 
 
@@ -61,13 +72,14 @@ def line_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
 
     Text, dates and `by` columns have no single slope. They get NaN; the intercept holds their mean effect.
     """
+    model = _for_known_subjects(model)
     fitted, typical = model.encoder.fitted, _made_up(model, MOST_REFERENCES, seed=0)
     sloped = [
         position
         for position, column in enumerate(fitted)
         if column.kind not in ("text", "date", "empty") and column.name not in model.groups.by
     ]
-    # Rows 0 and 1 hold each column's lowest and highest typical value, and the other rows its lowest.
+    # Row 1 holds each such column's highest typical value, and the other rows its lowest.
     columns, lows, steps = list(typical.columns.values()), np.zeros(len(fitted)), np.ones(len(fitted))
     for position in sloped:
         known = columns[position].values[np.isfinite(columns[position].values)]
@@ -85,12 +97,27 @@ def line_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
     for some in _pieces(np.array(sloped, int), len(fitted)):
         slopes[some] = (bounds(np.zeros_like(some), some) - lowest[0]) / steps[some, None, None]
     intercept = lowest.mean(0) - np.tensordot(lows[sloped], slopes[sloped], 1)
-    return np.moveaxis(model.as_asked(slopes), 0, -1), model.as_asked(intercept[None])[0]
+    slopes = model.as_asked(_on_every_column(model, slopes))
+    return np.moveaxis(slopes, 0, -1), model.as_asked(intercept[None])[0]
+
+
+def _for_known_subjects(model: Model) -> Model:
+    """Mixed rows would all pass for new subjects, so a walk must stay with one of a model's two bounds."""
+    if model.newcomers is not None and model.newcomers.known is None:
+        return model.for_newcomers
+    return replace(model, newcomers=None)
+
+
+def _on_every_column(model: Model, values: np.ndarray) -> np.ndarray:
+    """From the features along the first axis to all columns, with 0 for those that are not features."""
+    spread = np.zeros((len(model.columns), *values.shape[1:]))
+    spread[[name not in model.unread for name in model.columns]] = values
+    return spread
 
 
 def _shapley_values(model: Model, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The base `(ends, shares)`, and the contributions `(rows, columns, ends, shares)`."""
-    fitted = [column for column in model.encoder.fitted if column.name in table.columns]
+    """The base `(ends, shares)`, and the contributions `(rows, features, ends, shares)`."""
+    fitted = model.encoder.fitted
     width, random = len(fitted), np.random.default_rng(0)
     count = int(np.clip(PREDICTIONS // max(2 * (width - 1), 1), 1, MOST_REFERENCES))
     references = _made_up(model, count, seed=0)
@@ -112,10 +139,7 @@ def _shapley_values(model: Model, table: Table) -> tuple[np.ndarray, np.ndarray]
                 ]
                 path[:, :, steps] = _bounds(model, Table.of(mixed)).reshape(len(rows), 2, -1, *start.shape)
             contributions[rows] += np.diff(path, axis=2)[:, [[0], [1]], turns].mean(1) / count
-
-    every_column = np.zeros((len(table), len(model.encoder.columns), *starts.shape[1:]))
-    every_column[:, [name in table.columns for name in model.encoder.columns]] = contributions
-    return starts.mean(0), every_column
+    return starts.mean(0), contributions
 
 
 def _bounds(model: Model, table: Table) -> np.ndarray:

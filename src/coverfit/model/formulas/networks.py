@@ -9,7 +9,7 @@ import numpy as np
 
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import zeros
-from coverfit.model.formulas.quantiles import MIDDLE, at_scores, log_gaps, mean_quantiles
+from coverfit.model.formulas.quantiles import MIDDLE, NO_ATOM, Atom, at_scores, log_gaps, mean_quantiles
 from coverfit.model.formulas.scalers import Scaler
 from coverfit.model.tracing import entries
 
@@ -89,12 +89,13 @@ class Policy:
     floors: np.ndarray  # (shares,)
     signs: Sequence[float]
     grouped: bool  # prices differ by group, so the policy also reads the features
+    atom: Atom = NO_ATOM
 
     def __call__(self, quantiles: np.ndarray, features: Features) -> np.ndarray:
         """Map quantiles `(rows, levels)` to bounds `(rows, ends, shares)`."""
         outputs = self.network(outline_of(quantiles, features, self.grouped))[0].transpose(1, 0)
         scores = np.maximum(self.usual + outputs.reshape(-1, *self.usual.shape), self.floors)
-        return at_scores(quantiles, scores * np.array(self.signs)[:, None])
+        return self.atom.opened(at_scores(quantiles, scores * np.array(self.signs)[:, None]), self.atom.depth)
 
 
 def outline_of(quantiles: np.ndarray, features: Features, grouped: bool) -> Features:

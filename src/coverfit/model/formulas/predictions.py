@@ -15,7 +15,7 @@ import numpy as np
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest, zeros
 from coverfit.model.formulas.networks import Distribution, Network, Policy
-from coverfit.model.formulas.quantiles import MASSES, log_gaps
+from coverfit.model.formulas.quantiles import log_gaps, mean_of
 from coverfit.model.formulas.scalers import LabelScale, Scaler
 from coverfit.model.graph import Formula, Graph
 from coverfit.model.tracing import entries
@@ -72,25 +72,24 @@ class Join:
     ridge: Ridge
     distribution: Distribution
     blend: np.ndarray  # (models,) their usual shares
-    ordered: bool
+    blind: bool  # it reads the other models only, and no column
+    atom: float = -np.inf
 
     @property
     def uses_base(self) -> bool:
         return len(self.blend) > 3
 
     def __call__(self, features: Features, quantiles: np.ndarray, base: np.ndarray | None) -> np.ndarray:
-        models = [quantiles @ MASSES[:, None], self.trees(features), self.ridge(features)]
+        models = [mean_of(quantiles, self.atom), self.trees(features), self.ridge(features)]
         anchors = np.column_stack(models if base is None else [*models, base])
-        return self.distribution(opinions_of(features, quantiles, anchors, self.blend, self.ordered), anchors)
+        return self.distribution(opinions_of(features, quantiles, anchors, self.blend, self.blind), anchors)
 
 
 def opinions_of(
-    features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, ordered: bool
+    features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, blind: bool
 ) -> Features:
     """What the joining network reads. Where the models disagree, a row is uncertain."""
-    if ordered:
-        # From the features it would learn to repair what the chain's early models had not yet seen. The
-        # final models have seen it, so the repair would be made twice.
+    if blind:
         features = features.without_columns()
     consensus = anchors @ blend[:, None]
     dissent = anchors - consensus
@@ -105,9 +104,10 @@ class Stack:
     distribution: Distribution
     policy: Policy
     join: Join | None = None
+    wide: bool = False  # so many numbers that only the trees and the ridge read them
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
-        quantiles = self.distribution(features)
+        quantiles = self.distribution(features.without_numbers() if self.wide else features)
         return self.policy(quantiles if self.join is None else self.join(features, quantiles, base), features)
 
 

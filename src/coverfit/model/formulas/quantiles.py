@@ -6,6 +6,7 @@ The levels are evenly spaced normal scores, so the tails are resolved as finely 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtr
@@ -18,6 +19,7 @@ LEVELS = ndtr(SCORES)
 MASSES = np.diff(ndtr(SCORES[1:] - STEP / 2), prepend=0, append=1)
 KNOTS = (-2.6, -1.6, -0.8, 0.0, 0.8, 1.6, 2.6)
 SHAPE_OUTPUTS = 2 + len(KNOTS)  # a shift, a log scale, and a log slope at each knot
+STEEP = 50.0  # the slope of the jump above an atom
 LOG_GAPS = (-12.0, 6.0)  # the range of a gap's logarithm
 
 _GAPS = np.arange(len(SCORES) - 1)[:, None]
@@ -26,6 +28,29 @@ SLOPES = np.array(
     [np.ones(len(_GAPS)), *(np.interp(SCORES[1:] - STEP / 2, KNOTS, knot) for knot in np.eye(len(KNOTS)))]
 )
 SUMS = STEP * ((np.arange(len(SCORES)) > _GAPS).astype(float) - (_GAPS < MIDDLE))
+
+
+@dataclass(frozen=True)
+class Atom:
+    """A lowest label that many rows have, such as 0. Smooth quantiles could not rest on it and then jump.
+
+    So they are latent: all that lie below the atom stand for it, and the gap above it is closed.
+    """
+
+    value: float = -math.inf
+    gap: float = 0.0  # up to the next labels
+    depth: float = 0.0  # how far below it a bound may lie, where a limit will lift it back
+
+    def closed(self, labels: np.ndarray) -> np.ndarray:
+        return np.maximum(labels - self.gap, self.value)
+
+    def opened(self, latent: np.ndarray, depth: float = 0.0) -> np.ndarray:
+        if self.value == -math.inf:
+            return latent
+        return np.maximum(latent + np.clip(STEEP * (latent - self.value), 0, self.gap), self.value - depth)
+
+
+NO_ATOM = Atom()
 
 
 def mean_quantiles(outputs: np.ndarray, anchors: np.ndarray | None, unit: float) -> np.ndarray:
@@ -42,6 +67,11 @@ def mean_quantiles(outputs: np.ndarray, anchors: np.ndarray | None, unit: float)
         median = median + ((gates / gates.sum(1, keepdims=True)).mean(0).transpose(1, 0) * anchors).sum(1)
     gaps = np.exp(np.clip(SLOPES.T @ outputs[:, 1:SHAPE_OUTPUTS], *LOG_GAPS)).mean(0)
     return median[:, None] + gaps.transpose(1, 0) @ (unit * SUMS)
+
+
+def mean_of(quantiles: np.ndarray, atom: float) -> np.ndarray:
+    """`(rows, 1)`. Quantiles below `atom` stand for it."""
+    return np.clip(quantiles, atom, np.inf) @ MASSES[:, None]
 
 
 def at_scores(quantiles: np.ndarray, scores: np.ndarray) -> np.ndarray:

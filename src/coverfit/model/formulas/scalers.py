@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from coverfit.model.wild_values import are_wild
+
 SOFT_LIMIT = 3.0
 LEAST_DERIVED_SPREAD = 0.01
 MOST_ROWS = 100_000  # enough for a median and quartiles
@@ -17,32 +19,55 @@ class LabelScale:
     centre: float
     spread: float
     logarithmic: bool
+    knee: float | None = None  # raw bounds are `asinh(bound / knee)`
+    own_spread: float | None = None  # in the label's units, where there is a knee
 
     @classmethod
-    def fit(cls, labels: np.ndarray, logarithmic: bool) -> LabelScale:
-        values = np.log(labels) if logarithmic else labels
+    def fit(cls, labels: np.ndarray, logarithmic: bool, knee: float | None = None) -> LabelScale:
+        values = cls(0.0, 1.0, logarithmic, knee)._as_raw(labels)
+        values = values[~are_wild(values)]
         low, centre, high = np.quantile(values, [0.005, 0.5, 0.995], method="nearest")
-        # A few wild labels must not squeeze all the others into one point.
+        # A few huge labels must not squeeze all the others into one point.
         spread = (values.clip(low, high) - centre).std() or (values - centre).std() or abs(centre) or 1.0
-        return cls(float(centre), float(spread), logarithmic)
+        own_spread = None if knee is None else cls.fit(labels, logarithmic).spread
+        return cls(float(centre), float(spread), logarithmic, knee, own_spread)
+
+    @property
+    def label_spread(self) -> float:
+        """Of the labels, or of their logarithms, whatever the knee."""
+        return self.own_spread or self.spread
+
+    @property
+    def linear(self) -> bool:
+        return not self.logarithmic and self.knee is None
 
     def scaled(self, labels: np.ndarray) -> np.ndarray:
         """Rounded to float32, so that labels in other units give the very same numbers, and the same fit."""
-        values = np.log(labels) if self.logarithmic else labels
-        return ((values - self.centre) / self.spread).clip(-1e12, 1e12).astype(np.float32).astype(np.float64)
+        return (
+            ((self._as_raw(labels) - self.centre) / self.spread)
+            .clip(-1e12, 1e12)
+            .astype(np.float32)
+            .astype(np.float64)
+        )
 
     def guess(self, predictions: np.ndarray) -> np.ndarray:
         """A regressor's predictions on this scale. They are not rounded, and may be 0 or less."""
         predictions = predictions.astype(np.float64)
-        if not self.logarithmic:
-            return (predictions - self.centre) / self.spread
-        return (
-            np.log(np.maximum(predictions, np.exp(self.centre - 6 * self.spread))) - self.centre
-        ) / self.spread
+        if self.logarithmic:
+            predictions = np.maximum(predictions, np.exp(self.centre - 6 * self.spread))
+        return (self._as_raw(predictions) - self.centre) / self.spread
 
     def raw(self, scaled: np.ndarray) -> np.ndarray:
-        """Back to what the counting layer calls raw bounds: the label's units, or their logarithm."""
+        """Back to what the counting layer calls raw bounds: labels, or their logarithm or asinh."""
         return self.centre + self.spread * scaled
+
+    def _as_raw(self, labels: np.ndarray) -> np.ndarray:
+        if self.knee is None:
+            return np.log(labels) if self.logarithmic else labels
+        # `asinh` in the operators that a graph may hold.
+        size = np.minimum(np.maximum(labels, -labels) / self.knee, 1e150)
+        magnitude = np.log(size + np.sqrt(size * size + 1))
+        return np.where(labels < 0, -magnitude, magnitude)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,120 @@
+"""Columns with many values, such as product IDs, as random effects: each value's mean, shrunk by its noise.
+
+Trees and embeddings waste the few rows that each value has. A fitted row gets the effect that the other folds
+give its value, so a learner trusts the effect only as far as it will hold for new rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from coverfit.learners.folds import Fold, shuffled_places
+from coverfit.learners.ridge import fit_ridge
+from coverfit.learners.task import Sample, Task
+from coverfit.model.encoding import FEWEST_ID_ROWS
+from coverfit.model.formulas.surroundings import Effect, Effects
+
+FEWEST_VALUES = 30
+SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only the effect
+MOST_COLUMNS = 20
+FOLDS = 10
+SWEEPS = 4
+ROUGH = 2.0  # times the noise, by which the means of neighbouring whole numbers must differ to be IDs
+
+
+def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
+    """Also returns the sample as the learner is to see it."""
+    features = sample.features
+    candidates = [
+        Effect(column, None, np.empty((size, 2)))
+        for column, size in enumerate(features.cardinalities)
+        if size > FEWEST_VALUES
+    ]
+    for column, values in enumerate(features.numbers.T):
+        if (
+            not (task.monotone and task.monotone[column])
+            and (keys := _keys(values, sample.labels)) is not None
+        ):
+            candidates.append(Effect(column, keys, np.empty((len(keys) + 1, 2))))
+    candidates = sorted(candidates, key=lambda each: -len(each.table))[:MOST_COLUMNS]
+    if not candidates or task.promise.holds_on == "training":
+        return Effects((), (), ()), sample
+
+    rows = np.arange(len(sample))
+    codes = [each.codes(features) for each in candidates]
+    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    residuals = sample.labels - fit_ridge(sample, [Fold(rows[::2], rows[1::2], kept=True)])[0](features)
+    sizes = [len(each.table) for each in candidates]
+    found, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
+    for fold in np.unique(fold_of):
+        held = fold_of == fold
+        for values, table, own in zip(
+            found, _tables(codes, sizes, residuals, weights * ~held), codes, strict=True
+        ):
+            values[held] = table[own[held]]
+    tables = _tables(codes, sizes, residuals, weights)
+    sparse = [
+        each
+        for each, own in zip(candidates, codes, strict=True)
+        if np.median(np.bincount(own)[own[own > 0]]) < SPARSE_ROWS
+    ]
+    effects = Effects(
+        [replace(each, table=table) for each, table in zip(candidates, tables, strict=True)],
+        [each.column for each in sparse if each.keys is not None and _unordered(each, sample)],
+        [each.column for each in sparse if each.keys is None],
+    )
+    return effects, replace(sample, features=effects.joined(features, list(found)))
+
+
+def _tables(
+    codes: list[np.ndarray], sizes: list[int], residuals: np.ndarray, weights: np.ndarray
+) -> list[np.ndarray]:
+    """Backfit all columns' effects. A value's trust is `rows / (rows + noise variance / effect variance)`."""
+    tables = [np.zeros((size, 2)) for size in sizes]
+    left = residuals - weights @ residuals / max(weights.sum(), 1e-12)
+    for _ in range(SWEEPS if len(codes) > 1 else 1):
+        for own, table in zip(codes, tables, strict=True):
+            left = left + table[own, 0]
+            known = weights * (own > 0)
+            rows = np.bincount(own, known, len(table))
+            means = np.bincount(own, known * left, len(table)) / np.maximum(rows, 1e-12)
+            values = np.count_nonzero(rows)
+            noise = known @ (left - means[own]) ** 2 / max(np.count_nonzero(known) - values, 1)
+            between = max((rows @ means**2 - values * noise) / max(rows.sum(), 1e-12), 0)
+            table[:, 1] = rows * between / (rows * between + noise + 1e-12)
+            table[:, 0] = table[:, 1] * means
+            left = left - table[own, 0]
+    return tables
+
+
+def _fold_of(sample: Sample, seed: int) -> np.ndarray:
+    """Whole subjects, or blocks of time, since new rows will differ from the fitted ones in that way."""
+    if sample.clusters is None and sample.times is not None:
+        return np.searchsorted(sample.times, sample.times) * FOLDS // len(sample)
+    units = np.arange(len(sample)) if sample.clusters is None else sample.clusters
+    return shuffled_places(units, np.random.default_rng([seed, FOLDS])) % FOLDS
+
+
+def _keys(values: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+    """The repeated values of a column of whole numbers that acts as an ID: neighbours have unlike labels."""
+    known = np.isfinite(values)
+    if known.sum() < FEWEST_VALUES * FEWEST_ID_ROWS or (values[known] % 1).any():
+        return None
+    keys, codes, rows = np.unique(values[known], return_inverse=True, return_counts=True)
+    repeated = rows >= FEWEST_ID_ROWS
+    if repeated.sum() < FEWEST_VALUES:
+        return None
+    means = np.bincount(codes, labels[known]) / rows
+    variances = np.bincount(codes, (labels[known] - means[codes]) ** 2) / np.maximum(rows - 1, 1) / rows
+    # Second differences leave a smooth curve out. Noise alone would give them six times a mean's variance.
+    bends = np.diff(means[repeated], 2)
+    return keys[repeated] if np.mean(bends**2) > ROUGH * 6 * variances[repeated].mean() else None
+
+
+def _unordered(effect: Effect, sample: Sample) -> bool:
+    """Whether the numbers' order says nothing about the label."""
+    codes = effect.codes(sample.features)
+    means = (np.bincount(codes, sample.labels) / np.maximum(np.bincount(codes), 1))[1:]
+    return bool(np.mean(np.diff(means) ** 2) > 1.8 * means.var())
