@@ -90,3 +90,17 @@ child.join(60)
 assert child.exitcode == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
+
+
+def test_a_model_loaded_without_scikit_learn_becomes_a_whole_estimator():
+    script = f"""
+import pickle, sys
+import coverfit
+first, second, third = (coverfit.load({str(FORMATS / "2/trees.coverfit")!r}) for _ in range(3))
+bounds = first.predict({ROW})
+assert "sklearn" not in sys.modules
+assert isinstance(first, coverfit.BoundRegressor) and type(first) is coverfit.BoundRegressor
+assert second.get_params()["side"] == "lower"
+assert pickle.loads(pickle.dumps(third)).predict({ROW}) == bounds
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

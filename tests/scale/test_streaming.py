@@ -60,7 +60,7 @@ def test_large_input_streams_by_default_and_splits_at_random(parts, tmp_path, mo
     monkeypatch.setattr(inputs, "MOST_ROWS_WHOLE", 1000)
     folder, frame = parts
     result = fit(folder, tmp_path / "model", "--drop", "weight")
-    assert result.exit_code == 0 and "streaming network" in result.stderr
+    assert result.exit_code == 0 and "Streaming 3,001 rows" in result.stderr
     model, x = coverfit.load(tmp_path / "model"), frame["x"].to_numpy()
     chances = stats.norm.cdf((model.predict(frame) - 10 * x) / (0.5 + x))
     assert model.certificate_.rows == pytest.approx(0.2 * ROWS, rel=0.15)
@@ -121,11 +121,21 @@ def test_two_processes_survive_a_death_and_give_the_exact_global_count(parts, tm
 
 
 def test_what_cannot_stream_is_refused(parts, tmp_path):
-    result = fit(parts[0], tmp_path / "model", "--stream", "--learner", "trees")
-    assert result.exit_code == 2 and "--learner network" in result.stderr
+    result = fit(parts[0], tmp_path / "model", "--stream", "--calibration-size", "cross")
+    assert result.exit_code == 2 and "--calibration-size cross" in result.stderr
 
 
 def test_impossible_limits_are_refused_before_training(parts, tmp_path, monkeypatch):
     monkeypatch.setattr(ImplicitSolver, "step", None)
     result = fit(parts[0], tmp_path / "model", "--stream", "--limits=-5,1")
     assert result.exit_code == 2 and "Widen the limits" in result.stderr
+
+
+def test_a_stream_with_time_counts_all_its_latest_rows(parts, monkeypatch):
+    monkeypatch.setattr("coverfit.fitting.streaming.streamed.SAMPLE_ROWS", 1000)
+    frame = parts[1].with_columns(day=pl.int_range(ROWS) // 10).sample(fraction=1, shuffle=True, seed=0)
+    X, y = frame.select("x", "day"), frame["y"]
+    model = coverfit.BoundRegressor(time="day", learner="linear")
+    model.fit_batches(lambda start, stop: [(X[start:stop], y[start:stop])], ROWS)
+    assert model.certificate_.rows % 10 == 1 and model.certificate_.rows == pytest.approx(0.2 * ROWS, rel=0.2)
+    assert model.update(X[:9].with_columns(day=400), y[:9]).outcomes_ == 9

@@ -137,26 +137,34 @@ def immature_period(times: Column, labels: np.ndarray) -> Immature | None:
         return None
     starts, usual = times.floats(), float(np.median(labels))
     early = np.sort(labels[starts <= np.quantile(starts, 0.3)])
-    for name, unit in (DURATION_UNITS if times.kind == "date" else {"steps": 1.0}).items():
+
+    def evidence(unit: float) -> float:
+        """The rows that should have outlasted the latest end. Without such a moment that is about one."""
         ends = starts + labels * unit
         allowed = (ends.max() - starts) / unit
-        # Without such a moment, about one row would be expected to outlast the latest end.
-        expected = np.sum(1 - np.searchsorted(early, allowed, side="right") / len(early))
         crowded = np.count_nonzero(ends >= ends.max() - usual * unit / 2) >= 5
-        if expected < 15 or not crowded or allowed.min() > usual or np.ptp(ends) < 2 * usual * unit:
-            continue
-        rows = allowed < np.quantile(early, MATURE)
-        if rows.mean() > 0.8 or allowed.max() < 1.25 * np.quantile(early, MATURE):
-            raise TooFewRowsError(
-                f"The labels look like {name} from {times.name!r}, and none ends after the latest row's "
-                "time, so the slow "
-                "outcomes are still missing. Too few rows are old enough to have them. Give a longer history."
-            )
-        first = times[np.flatnonzero(rows)[[starts[rows].argmin()]]].texts()[0]
-        return Immature(
-            rows,
-            f"The {counted(int(rows.sum()), 'row')} from {first} on are left out as immature: their labels "
-            f"are {name} from "
-            f"{times.name!r}, and their slow outcomes have not come in yet.",
+        if not crowded or allowed.min() > usual or np.ptp(ends) < 2 * usual * unit:
+            return 0.0
+        return float(np.sum(1 - np.searchsorted(early, allowed, side="right") / len(early)))
+
+    units = DURATION_UNITS if times.kind == "date" else {"steps": 1.0}
+    name = max(units, key=lambda name: evidence(units[name]))
+    if evidence(units[name]) < 15:
+        return None
+    allowed, enough = (
+        (np.max(starts + labels * units[name]) - starts) / units[name],
+        np.quantile(early, MATURE),
+    )
+    if (rows := allowed < enough).mean() > 0.8 or allowed.max() < 1.25 * enough:
+        raise TooFewRowsError(
+            f"The labels look like {name} from {times.name!r}, and all end by one moment, so the slow "
+            "outcomes are still "
+            "missing. Too few rows are old enough to have them. Give a longer history."
         )
-    return None
+    first = str(times[np.flatnonzero(rows)[[starts[rows].argmin()]]].texts()[0])
+    return Immature(
+        rows,
+        f"The {counted(int(rows.sum()), 'row')} from {first[:16] if times.kind == 'date' else first} on are "
+        f"left out as immature: their labels are {name} from "
+        f"{times.name!r}, and their slow outcomes have not come in yet.",
+    )

@@ -27,6 +27,7 @@ from coverfit.promise.rows import Rows
 from coverfit.promise.tracking import Tracker
 
 MOST_TREND_ROWS = 20_000
+STRETCHES = 12
 MOST_STEPS = 64  # in which the calibration rows are replayed
 
 
@@ -49,30 +50,49 @@ def check_times(observed: Observed, name: str) -> None:
 
 
 def trend_of(observed: Observed, encoder: Encoder, name: str, logarithmic: bool) -> Trend | None:
-    """A slope in time that the features do not explain, and that every third of the rows shows alike."""
+    """Straight or compound growth that no feature explains, and that every third of the rows shows."""
     rows = observed[:: len(observed) // MOST_TREND_ROWS + 1]
     times = plain_values(encoder, rows.table, name)
     labels = np.log(rows.labels) if logarithmic else rows.labels
-    if len(np.unique(times)) < 12:
+    labels, parts = (
+        np.clip(labels, *np.quantile(labels, [0.002, 0.998])),
+        np.array_split(np.arange(len(times)), STRETCHES),
+    )
+
+    def means(values: np.ndarray) -> np.ndarray:
+        """By stretch, since the rows of one day are not independent."""
+        return np.array([values[part].mean() for part in parts])
+
+    if len(times) < 2 * STRETCHES or np.diff(means(times)).min() <= 0:
         return None
     numbers = encoder.transform(rows.table).numbers[:, :MOST_COLUMNS]
-    along = (times - times.mean()) / times.std()
-    design = np.column_stack([np.ones(len(times)), along, Scaler.standard(numbers).scaled(numbers, 4)])
-    labels = np.clip(labels, *np.quantile(labels, [0.002, 0.998]))
-    fit = np.linalg.solve(
-        design.T @ design + np.diag([0, 0, *[0.01 * len(times)] * numbers.shape[1]]), design.T @ labels
-    )
-    left = labels - design[:, 2:] @ fit[2:]
-    # Means of stretches, since the rows of one day are not independent.
-    stretches = np.array(
-        [(along[part].mean(), left[part].mean()) for part in np.array_split(np.arange(len(times)), 12)]
-    )
-    if any(np.ptp(third[:, 0]) == 0 for third in np.split(stretches, 3)):
+    numbers = Scaler.standard(numbers).scaled(numbers, 4)
+
+    def supported(rate: float) -> tuple[float, Trend] | None:
+        """With the variance that it leaves between the stretches."""
+        shape = Trend(name, 1.0, float(times.max()), rate)
+        along = (shape(times) - shape(times).mean()) / shape(times).std()
+        design = np.column_stack([np.ones(len(times)), along, numbers])
+        penalties = np.diag([0, 0, *[0.01 * len(times)] * numbers.shape[1]])
+        fit = np.linalg.solve(design.T @ design + penalties, design.T @ labels)
+        places, left = means(along), means(labels - numbers @ fit[2:])
+        slopes = np.array(
+            [np.polyfit(x, y, 1)[0] for x, y in zip(np.split(places, 3), np.split(left, 3), strict=True)]
+        )
+        unexplained = float(np.var(left - fit[1] * places))
+        if (slopes * fit[1] > fit[1] ** 2 / 3).all() and unexplained < 0.19 * left.var():
+            return unexplained, replace(shape, slope=float(fit[1] / shape(times).std()))
         return None
-    slopes = np.array([np.polyfit(third[:, 0], third[:, 1], 1)[0] for third in np.split(stretches, 3)])
-    if not (slopes * fit[1] > fit[1] ** 2 / 3).all() or abs(np.corrcoef(stretches.T)[0, 1]) < 0.9:
-        return None
-    return Trend(name, float(fit[1] / times.std()), float(times.max()))
+
+    straight, compound = supported(0.0), None
+    if (
+        not logarithmic
+        and means(labels).min() > 0
+        and (rate := float(np.polyfit(means(times), np.log(means(labels)), 1)[0]))
+    ):
+        compound = supported(rate) if abs(rate) * np.ptp(times) > 0.1 else None
+    best = compound if compound and (not straight or compound[0] < straight[0] / 2) else straight
+    return None if best is None else best[1]
 
 
 def without_trend(observed: Observed, encoder: Encoder, trend: Trend, logarithmic: bool) -> Observed:

@@ -77,6 +77,9 @@ class History:
         sold_out, ties = self.piled_up(promise, rows, before.bounds(promise, rows, times), times)
         rows = rows._replace(censored=sold_out if rows.censored is None else rows.censored | sold_out)
         correction, usual_lag = before.correction, before.usual_lag
+        if correction is not None and np.mean(times < correction.now) > 0.1:
+            # Where slow outcomes arrive late, their own times would make the latest rows look ever faster.
+            times = np.full(len(times), max(float(np.quantile(times, 0.99)), correction.now))
         judged = rows._replace(
             bounds=rows.bounds if correction is None else correction(rows.bounds, rows.groups, times)
         )

@@ -148,7 +148,7 @@ class Ledger:
         )
         equal, votes = counts == stop - first, self._votes(given, again)
         patterned = equal.sum() >= 3 and equal.mean() > 0.5 and np.ptp(counts[equal]) > 0
-        if any(votes) or patterned:
+        if (votes and np.mean(votes) >= 1 / 3) or patterned:
             return again
         if not votes and not (
             self.crowded
@@ -191,10 +191,8 @@ class Ledger:
             rows = given.take(np.flatnonzero(again == update))
             digest, known = rows.digest(), self.digests[update - first]
             # Saved with fewer digits, the rows keep their mean far better than other rows would.
-            close = (
-                abs(digest[2] - known[2]) < 0.02 * rows.labels.std() / np.sqrt(len(rows.labels))
-                and np.ptp(rows.times) > 0
-            )
+            slack = 0.004 * rows.labels.std() / np.sqrt(len(rows.labels)) if (rows.labels % 1).any() else 0
+            close = abs(digest[2] - known[2]) < slack
             votes.append(bool((digest[:2] == known[:2]).any() or close))
         return votes
 

@@ -15,6 +15,7 @@ from coverfit.model.sparse import WHOLE_ROW, whole_rows
 from coverfit.model.table import Column, Table
 from coverfit.promise.bounds import Offsets
 
+MOST_DOUBLINGS = 5  # of compound growth after the fit
 PRIME = 67_108_859  # below 2**26, so that float64 holds the product of two residues exactly
 MULTIPLIER = 40_499_221
 MARKS_PER_SUBJECT = 1024  # so a new subject passes for a known one about once in as many
@@ -107,14 +108,20 @@ class Newcomers:
 
 @dataclass(frozen=True)
 class Trend:
-    """A straight line in time, which the learner does not see."""
+    """Growth in time, which the learner does not see. It is 0 at `origin`."""
 
     column: str
-    slope: float  # on the scale of raw bounds, for each second or step
+    slope: float  # at the origin, on the scale of raw bounds, for each second or step
     origin: float
+    rate: float = 0.0  # at which the slope itself grows; 0 for a straight line
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(times), 0.0, self.slope * (times - self.origin))
+        since = np.where(np.isnan(times), 0.0, times - self.origin)
+        return self.slope * (
+            (np.exp(np.minimum(self.rate * since, MOST_DOUBLINGS * np.log(2))) - 1) / self.rate
+            if self.rate
+            else since
+        )
 
 
 @dataclass(frozen=True)

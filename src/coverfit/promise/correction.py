@@ -34,7 +34,7 @@ SHARPNESS = (
     4.0,
     30.0,
 )  # a regression counts by its loss to this negative power: with few rows, and with many
-SCALE_HALF_LIFE = 1 / 8
+SCALE_HALF_LIVES = np.array([1 / 2, 1 / 8])  # the second corrects the first
 SCALE_DOUBT = 4.0
 WILD = 6.0  # usual errors; a wild label must not move the bound far
 LONGEST_TREND = 2.0  # spans
@@ -55,9 +55,7 @@ class Correction:
     margins: np.ndarray  # (ends, shares): about what the offsets add, which is scaled with the rest
     products: np.ndarray  # (cells, regressions, 3, 4): sums of the terms times the terms and the error
     losses: np.ndarray  # (cells, regressions + 1), with the weight behind them last
-    sizes: (
-        np.ndarray
-    )  # (cells, 3): sums of the errors' sizes, of what was expected of them, and of the weights
+    sizes: np.ndarray  # (cells, half-lives, 3): sums of the errors' sizes, their reach, and the weights
 
     @classmethod
     def start(
@@ -79,7 +77,11 @@ class Correction:
         )
         cells, count = starts[-1] + 1, len(HALF_LIVES)
         centres = float(labels.mean()), max(slope * float(middles.std()), error, 1e-300)
-        empty = np.zeros((cells, count, 3, 4)), np.zeros((cells, count + 1)), np.zeros((cells, 3))
+        empty = (
+            np.zeros((cells, count, 3, 4)),
+            np.zeros((cells, count + 1)),
+            np.zeros((cells, len(SCALE_HALF_LIVES), 3)),
+        )
         return cls(
             (intercept, slope),
             centres,
@@ -100,7 +102,11 @@ class Correction:
         for cells in self._cells(groups):
             terms, scale = terms + self._mixed(cells, ahead), scale * _of(self._scales, cells)
         return self._moved(
-            raw, centres, ahead, cast(np.ndarray, terms), 1 + (scale - 1) * _fading(ahead, SCALE_HALF_LIFE)
+            raw,
+            centres,
+            ahead,
+            cast(np.ndarray, terms),
+            1 + (scale - 1) * _fading(ahead, SCALE_HALF_LIVES[0]),
         )
 
     def after(self, rows: Rows, times: np.ndarray) -> Correction:
@@ -123,7 +129,7 @@ class Correction:
         )
         losses, sizes = (
             self.losses * 0.5 ** min(passed / JUDGING_HALF_LIFE, 1),
-            self.sizes * 0.5 ** (passed / SCALE_HALF_LIFE),
+            self.sizes * (0.5 ** (passed / SCALE_HALF_LIVES))[:, None],
         )
         left, expected = rows.labels - centres, self._reach(rows.bounds, centres)
         error = self.error
@@ -144,10 +150,11 @@ class Correction:
                 products[:, index] += _sums(
                     cells, (weights * 0.5 ** (ages / half_life))[:, None] * outer, len(losses)
                 ).reshape(-1, 3, 4)
-            recent = (weights * 0.5 ** (ages / SCALE_HALF_LIFE))[:, None]
-            sizes = sizes + _sums(
-                cells, recent * np.column_stack([np.abs(tamed), expected, np.ones(len(left))]), len(sizes)
-            )
+            observed = np.column_stack([np.abs(tamed), expected, np.ones(len(left))])
+            for index, half_life in enumerate(SCALE_HALF_LIVES):
+                sizes[:, index] += _sums(
+                    cells, (weights * 0.5 ** (ages / half_life))[:, None] * observed, len(sizes)
+                )
             if not stage:
                 error += min(len(left) / 30, 0.5) * (float(np.abs(tamed).mean()) - error)
                 expected = expected * self._scales[-1]
@@ -181,11 +188,16 @@ class Correction:
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        found, expected, rows = self.sizes.T
-        usual = expected * self.usual_ratio
-        change = np.log(np.clip(np.divide(found, usual, out=np.ones(len(rows)), where=usual > 0), 0.1, 100))
-        # A change that few rows could show by chance hardly counts.
-        return np.exp(change * change**2 / (change**2 + SCALE_DOUBT / (rows + 1e-9)))
+        logarithm = np.zeros(len(self.sizes))
+        for found, expected, rows in self.sizes.transpose(1, 2, 0):
+            usual = expected * self.usual_ratio
+            change = (
+                np.log(np.clip(np.divide(found, usual, out=np.ones(len(rows)), where=usual > 0), 0.1, 100))
+                - logarithm
+            )
+            # A change that few rows could show by chance hardly counts.
+            logarithm += change * change**2 / (change**2 + SCALE_DOUBT / (rows + 1e-9))
+        return np.exp(logarithm)
 
     def _cells(self, groups: np.ndarray | None) -> list[Any]:
         """Each row's cell: that of all rows, then one for each `by` column."""

@@ -1,0 +1,253 @@
+"""Subjects, copies, gaps and small tables keep the promise on fresh rows."""
+
+import warnings
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
+from torch import nn
+
+import coverfit
+from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
+
+pytestmark = pytest.mark.usefixtures("defaults")
+
+
+class Level(nn.Module):
+    def forward(self, inputs):
+        return inputs.new_zeros(len(inputs))
+
+
+def plain(rows, seed=0):
+    random = np.random.default_rng(seed)
+    X = pd.DataFrame(random.random((rows, 3)), columns=list("abc"))
+    return X, (10 + 10 * X.a + (0.5 + 2 * X.b) * random.normal(size=rows)).to_numpy()
+
+
+def visits(who, seed=0, jitter=0.0):
+    people, random = np.random.default_rng(99), np.random.default_rng(seed)
+    traits, effects = people.random((2000, 4)), 3 * people.normal(size=2000)
+    X = pd.DataFrame(traits[who] + jitter * random.normal(size=(len(who), 4)), columns=list("abcd"))
+    return X.assign(patient=who, hour=random.random(len(who))), effects[who] + 0.5 * random.normal(
+        size=len(who)
+    )
+
+
+def coverage(model, X, y):
+    with warnings.catch_warnings(action="ignore"):
+        return model.evaluate(X, y).coverage
+
+
+def interval(**parameters):
+    return BoundRegressor(side="both", **{"learner": "trees"} | parameters)
+
+
+KNOWN, NEW = np.arange(1500) // 10, np.arange(150, 2000)
+
+
+@pytest.mark.parametrize("hidden", [[], ["patient"], list("abcd")], ids=["both", "traits", "ID"])
+def test_new_subjects_get_the_share_and_known_ones_a_tighter_bound(tmp_path, hidden):
+    (X, y), known, new = (
+        (X.drop(columns=hidden), y) for X, y in (visits(KNOWN), visits(KNOWN, 1), visits(NEW, 2))
+    )
+    interval().fit(X, y).save(tmp_path / "model")
+    model = coverfit.load(tmp_path / "model")
+    assert 0.86 < coverage(model, *known) < 0.94 and 0.85 < coverage(model, *new) < 0.96
+    assert "150 subjects" in str(model.certificate_)
+    both = pd.concat([known[0], new[0]])
+    with warnings.catch_warnings(action="ignore"):
+        bounds = model.predict(both)
+    assert np.diff(bounds[:1500]).mean() < 0.6 * np.diff(bounds[1500:]).mean()
+    model.export(tmp_path / "model.onnx")
+    exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {name: both[name].to_numpy(float) for name in both}
+    )
+    np.testing.assert_allclose(exported[0], bounds, atol=1e-9)
+
+
+def test_many_small_subjects_need_no_second_model():
+    X, y = visits(np.random.default_rng(0).integers(0, 1700, 3000))
+    model = interval(learner=KNeighborsRegressor(1), calibration_size=0.3).fit(X[list("abcd")], y)
+    assert model.model_.newcomers.graph is None
+    assert 0.85 < coverage(model, *visits(np.arange(1700, 2000), 1)) < 0.96
+
+
+def test_too_few_subjects_for_the_share_refuse_new_ones_and_serve_known_ones():
+    X, y = visits(np.arange(1500) // 50)
+    model = BoundRegressor(0.98, learner="trees").fit(X, y)
+    assert np.isfinite(model.predict(X)).all()
+    with pytest.raises(CoverfitError, match="Fit on more subjects"):
+        model.predict(visits(NEW)[0])
+
+
+def test_a_cluster_is_no_feature_and_counts_once():
+    X, y = visits(KNOWN)
+    model = interval(cluster="patient").fit(X, y)
+    new, labels = visits(NEW, 1)
+    assert 0.85 < coverage(model, new.drop(columns="patient"), labels) < 0.96
+    assert np.array_equal(model.predict(X.to_numpy()), model.predict(X.drop(columns="patient")))
+    assert model.certificate_.subjects == 150 and "rows of new subjects" in str(model.certificate_)
+    few, labels = visits(np.arange(1500) // 50 + 200, 2)
+    by_subject, by_row = (
+        np.ptp(model.evaluate(rows, labels).coverage_range) for rows in (few, few.drop(columns="patient"))
+    )
+    assert by_subject > 3 * by_row
+
+
+@pytest.mark.parametrize("large_are_hard", [False, True])
+def test_subjects_of_unequal_size_get_the_share_by_subject_and_by_row(large_are_hard):
+    sizes = np.where(np.arange(10_000) % 10, 1, 20)
+    who, spreads = np.repeat(np.arange(10_000), sizes), np.where((sizes > 1) == large_are_hard, 5, 1)
+    y = (spreads * np.random.default_rng(0).normal(size=10_000))[who]
+    model = BoundRegressor(cluster="who", learner=Level(), calibration_size=0.9)
+    chances = stats.norm.cdf(model.fit({"who": who, "x": np.zeros(len(y))}, y).predict({"x": 0})[0] / spreads)
+    assert min(chances.mean(), np.average(chances, weights=sizes)) == pytest.approx(0.9, abs=0.025)
+
+
+def test_confidence_counts_subjects():
+    X, y = visits(np.arange(4000) // 20)
+    model = BoundRegressor(cluster="patient", confidence=0.95, learner=Level())
+    assert (
+        model.fit(X, y).certificate_.overall[0].weight_covered
+        >= (stats.binom.ppf(0.95, 40, 0.9) + 1) / 40 - 1e-9
+    )
+    with pytest.raises(TooFewRowsError, match="29 calibration subjects"):
+        model.fit(X[:1000], y[:1000])
+
+
+def test_check_allows_for_subjects_that_miss_together():
+    model = BoundRegressor(cluster="patient", learner=Level()).fit(*visits(np.arange(1000)))
+    order = np.random.default_rng(0).permutation(1000)
+    statuses = [model.check(*visits(1000 + 25 * trial + order // 40, trial)).status for trial in range(40)]
+    assert statuses.count("broken") <= 3
+
+
+def test_a_streaming_fit_keeps_subjects_whole():
+    X, y = visits(np.arange(3000) // 10)
+    model = interval(cluster="patient").fit_batches(
+        lambda start, stop: [(X[start:stop], y[start:stop])], 3000
+    )
+    assert model.certificate_.rows == 10 * model.certificate_.subjects
+    assert coverage(model, *visits(np.arange(300, 2000))) > 0.82
+
+
+@pytest.mark.parametrize(
+    ("parameters", "calibration", "message"),
+    [
+        ({"by": "patient"}, None, "to cluster and to by"),
+        ({"holds_on": "training"}, None, "holds_on='new'"),
+        ({"cluster": "patent"}, None, "Did you mean 'patient'"),
+        ({}, visits(np.arange(140, 200), 1), "share 10 subjects"),
+    ],
+)
+def test_clusters_without_a_meaning_are_refused(parameters, calibration, message):
+    with pytest.raises(CoverfitError, match=message):
+        BoundRegressor(**{"cluster": "patient"} | parameters).fit(*visits(KNOWN), calibration=calibration)
+
+
+@pytest.mark.parametrize("noise", [0, 0.003])
+def test_copies_stay_together(noise):
+    (X, y), random = plain(600), np.random.default_rng(1)
+    twice = (
+        pd.concat([X, X + noise * random.normal(size=X.shape)]),
+        np.r_[y, y + noise * random.normal(size=600)],
+    )
+    model = interval(learner=KNeighborsRegressor(1)).fit(*twice)
+    assert 0.84 < coverage(model, *plain(3000, 2)) < 0.96
+    assert "Copies are kept together" in str(model.certificate_) and model.model_.newcomers is None
+
+
+def test_a_comparison_tests_on_rows_without_a_copy_among_the_fitted_ones():
+    X, y = plain(700)
+    comparison = coverfit.compare(BoundRegressor(learner="trees"), pd.concat([X, X]), np.r_[y, y], shares=())
+    assert "copies kept whole" in comparison.setting
+    assert comparison.contests[0.9].ours.loss > np.mean((0.5 + 2 * X.b) ** 2)  # the noise alone
+
+
+def test_an_outcome_repeated_for_each_horizon_counts_once_in_its_group():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {"sku": np.arange(2400) // 120, "horizon": np.arange(2400) % 4, "lag": random.random(2400)}
+    )
+    model = BoundRegressor(0.95, by="sku", learner=Level()).fit(X, random.normal(size=600).repeat(4))
+    assert (
+        len(model.certificate_.pooled) == 20
+        and "for 0 of the 20 values of sku" in str(model.certificate_).splitlines()[0]
+    )
+
+
+def test_rows_that_are_equal_by_chance_are_left_alone():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"kind": random.choice(list("xyz"), 1000), "count": random.integers(0, 6, 1000)})
+    certificate = BoundRegressor(learner="trees").fit(X, random.poisson(1 + X["count"])).certificate_
+    assert (certificate.findings, certificate.rows, certificate.evidence) == ((), 200, "counted")
+
+
+@pytest.mark.parametrize("learner", ["trees", "linear", Ridge()], ids=str)
+def test_a_value_that_goes_missing_or_was_never_seen_gets_the_share(learner):
+    def rows(count, seed, shops):
+        (X, y), shop = plain(count, seed), np.random.default_rng(seed).choice(shops, count)
+        return X.assign(shop=[f"shop {each}" for each in shop]), y + 4 * stats.norm.ppf((shop * 0.618) % 1)
+
+    model = interval(learner=learner).fit(*rows(2000, 0, np.arange(1, 26)))
+    (X, y), unseen = rows(3000, 1, np.arange(1, 26)), rows(3000, 2, np.arange(100, 400))
+    for table, labels, message in [
+        (X.assign(a=np.nan), y, "no value of 'a'"),
+        (X.assign(a=np.nan, shop="?"), y, "'shop'"),
+        (*unseen, "'shop' not seen"),
+    ]:
+        assert 0.85 < coverage(model, table, labels) < 0.96
+        with pytest.warns(CoverfitWarning) as caught:
+            model.predict(table)
+        assert any(message in str(each.message) for each in caught)
+
+
+def test_a_row_number_in_the_order_of_the_labels_is_left_out():
+    (X, y), (new, labels) = plain(1000), plain(2000, 1)
+    order = np.argsort(y)
+    model = BoundRegressor(learner="trees").fit(X.iloc[order].assign(row=range(1000)), y[order])
+    assert "Left out 'row'" in str(model.certificate_)
+    assert coverage(model, new.assign(row=range(2000)), labels) == pytest.approx(0.9, abs=0.05)
+
+
+def test_rare_heavy_rows_count_even_when_calibration_has_none():
+    X, y = plain(5000)
+    weights = np.where(np.arange(5000) % 500, 1, 100)
+    with pytest.raises(TooFewRowsError, match="weighs too much"):
+        BoundRegressor(learner=Level()).fit(X, y, weights, calibration=(*plain(200, 1), np.ones(200)))
+
+
+def test_the_automatic_limit_does_not_look_at_the_calibration_labels():
+    X, y = plain(60)
+    fits = [
+        BoundRegressor(side="lower", learner=Level()).fit(X[:30], y[:30], calibration=(X[30:], labels))
+        for labels in (y[30:], np.r_[-1, y[31:]], -y[30:])
+    ]
+    # Where a limit would put the share out of reach, there is none.
+    assert [model.certificate_.promise.limits[0] for model in fits] == [0, 0, -np.inf]
+
+
+def test_a_small_table_is_fitted_and_counted_by_folds():
+    X, y = plain(80)
+    crossed, split = (
+        BoundRegressor(learner="trees", calibration_size=size).fit(X, y).certificate_ for size in ("auto", 20)
+    )
+    assert (crossed.rows, crossed.covered, crossed.evidence) == (80, 73, "estimated")
+    assert "twice the promised misses" in str(crossed)
+    assert (split.rows, split.evidence) == (20, "counted")
+
+
+def test_folds_steady_the_coverage_of_a_small_table():
+    random, X = np.random.default_rng(0), np.zeros((80, 1))
+    bounds = [
+        BoundRegressor(learner=Level(), calibration_size="cross")
+        .fit(X, random.normal(size=80))
+        .predict(X[:1])
+        for _ in range(40)
+    ]
+    chances = stats.norm.cdf(bounds)
+    assert chances.mean() == pytest.approx(73 / 81, abs=0.015) and chances.std() < 0.045

@@ -1,0 +1,115 @@
+"""Growth, changes of scale, and errors that the rows of a day share."""
+
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import signal, stats
+from torch import nn
+
+from coverfit import BoundRegressor, CoverfitError, TooFewRowsError, backtest
+
+
+def series(days, per_day=1, seed=0):
+    random, day = np.random.default_rng(seed), np.arange(days * per_day) // per_day
+    X = pd.DataFrame(
+        {"day": pd.Timestamp("2021-01-01") + pd.to_timedelta(day, "D"), "a": random.random(len(day))}
+    )
+    return X, day, random.normal(size=len(day))
+
+
+class Level(nn.Module):
+    def forward(self, inputs):
+        return inputs.new_zeros(len(inputs))
+
+
+@pytest.mark.parametrize(
+    "growth", [lambda day: 100 + 0.2 * day, lambda day: 100 * 1.001**day], ids=["linear", "compound"]
+)
+def test_a_fit_continues_steady_growth(growth):
+    X, day, noise = series(1090)
+    model = BoundRegressor(time="day", learner="trees").fit(X[:1000], (growth(day) + 5 * noise)[:1000])
+    chances = stats.norm.cdf((model.predict(X[1000:]) - growth(day[1000:])) / 5)
+    assert 0.8 < chances.mean() < 0.97
+    assert "trend" in str(model.certificate_) and model.certificate_.evidence == "estimated"
+
+
+def test_a_season_is_not_taken_for_a_trend():
+    X, day, noise = series(300)
+    model = BoundRegressor(time="day", learner="linear").fit(X, 100 - 30 * np.cos(day / 58) + noise)
+    assert model.model_.predictor.trend is None
+
+
+def test_without_time_later_rows_are_refused_only_where_the_labels_drift():
+    X, day, noise = series(690)
+    growing, level = (
+        BoundRegressor(learner="trees").fit(X[:600], y[:600]) for y in (100 * 1.001**day + noise, noise)
+    )
+    assert np.isfinite(growing.predict(X[:600])).all() and np.isfinite(level.predict(X[600:])).all()
+    with pytest.raises(CoverfitError, match="time='day'"):
+        growing.predict(X[600:])
+
+
+@pytest.mark.parametrize(("side", "cover"), [("upper", 0.9), ("both", [0.5, 0.9])])
+def test_weekly_updates_follow_prices_that_double_in_each_group(side, cover):
+    X, day, noise = series(500, per_day=12)
+    X["shop"] = np.arange(len(X)) % 2
+    y = (10 + 10 * X.a + noise) * (1 + ((day > 300) & (X.shop == 1)))
+    model = BoundRegressor(cover, side=side, time="day", by="shop", learner="linear")
+    result = backtest(model, X, y, update="week")
+    assert all(group.coverage == pytest.approx(group.share, abs=0.025) for group in result.groups)
+    assert result.in_runs[-1] and result.misses[-1] == round(
+        (1 - result.overall[-1].coverage) * result.overall[-1].rows
+    )
+    # A constant shift would leave the padding of rows with a small `a` at about 10.
+    late = (day > 400) & (X.shop == 1) & (X.a < 0.2)
+    assert np.mean(result.bounds[late].reshape(late.sum(), -1)[:, -1] - y[late]) < 5.5
+
+
+def test_updates_cost_little_where_nothing_drifts():
+    X, _, noise = series(400, per_day=20)
+    bounds = backtest(BoundRegressor(time="day", learner=Level()), X, noise, update="2 days").bounds
+    assert np.nanmean(1 + bounds**2) < 1.04 * (1 + stats.norm.ppf(0.9) ** 2)
+
+
+def test_a_mistyped_year_is_named_in_a_fit_and_survived_in_an_update():
+    X, _, noise = series(400, per_day=5)
+    wrong = X.assign(day=X.day.mask(X.index.isin([17, 1100]), pd.Timestamp("2203-01-01")))
+    model = BoundRegressor(time="day", learner=Level())
+    with pytest.raises(CoverfitError, match=r"Row 17 .*2203"):
+        model.fit(wrong[:1000], noise[:1000])
+    model.fit(X[:1000], noise[:1000]).update(wrong[1100:1101], noise[1100:1101])
+    for start in range(1200, 1900, 50):
+        model.update(X[start : start + 50], noise[start : start + 50] + 5)
+    assert model.predict(X[1900:1950]) == pytest.approx(6.3, abs=0.7)
+
+
+def shared_days(days, seed, persistence=0.0, per_day=50):
+    X, day, noise = series(days, per_day, seed)
+    shocks = np.random.default_rng([seed, 1]).normal(size=days + 100)
+    common = signal.lfilter([np.sqrt(1 - persistence**2)], [1, -persistence], shocks)[100:]
+    return X, np.sqrt(0.3) * common[day] + np.sqrt(0.7) * noise
+
+
+def test_confidence_counts_days_where_their_rows_are_alike():
+    model = BoundRegressor(time="day", confidence=0.95, learner=Level())
+    with pytest.raises(TooFewRowsError, match="independent stretches"):
+        model.fit(*shared_days(100, 0))
+    reached = []
+    for seed in range(20):
+        X, y = shared_days(400, seed, per_day=8)
+        with suppress(TooFewRowsError):
+            reached.append(model.fit(X, y).predict(X[:1])[0] >= stats.norm.ppf(0.9))
+    assert len(reached) >= 15 and np.mean(reached) >= 0.9
+
+
+@pytest.mark.parametrize("time", ["day", None])
+def test_one_crowded_day_seldom_raises_a_false_alarm(time):
+    X, y = shared_days(200, 0)
+    model, alarms = BoundRegressor(time=time, learner=Level()).fit(X, y), 0
+    random, day = np.random.default_rng(1), X[:250].assign(day=pd.Timestamp("2021-07-25"))
+    for _ in range(100):
+        labels = np.sqrt(0.3) * random.normal() + np.sqrt(0.7) * random.normal(size=250)
+        alarms += model.check(day, labels).status == "broken"
+    assert alarms <= 7
