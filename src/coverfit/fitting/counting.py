@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ import numpy as np
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.fitting.cut_labels import too_much_cut
 from coverfit.fitting.gaps import Held, gaps_of
+from coverfit.fitting.label_shape import knee_for, off_the_limit, spares_resting_rows
 from coverfit.fitting.scoring import loss_in_own_units
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
@@ -65,7 +66,9 @@ class Counting:
         # A limit that the counted labels helped to choose would flatter their count.
         lowest = min(split.fitted.survey.lowest_label for split in splits)
         weighted = given.survey.uneven or splits[0].counted.survey.uneven
-        counting = cls(settings.promise_for(lowest, weighted=weighted), splits, groups, heaviest, progress)
+        knee = in_first_process(lambda: knee_for(settings, splits[0].fitted.sample))
+        promise = replace(settings.promise_for(lowest, weighted=weighted), knee=knee)
+        counting = cls(promise, splits, groups, heaviest, progress)
         try:
             return counting._with_shares()
         except InfeasibleError:
@@ -103,6 +106,11 @@ class Counting:
                 calibration, history, rows = self._in_time(settings, model, next(iter(rows)), options)
             else:
                 calibration = self.calibration(rows, **options)
+                if spares_resting_rows(settings, self.promise):
+                    with suppress(TooFewRowsError):
+                        moving = self.calibration(mapped(partial(off_the_limit, self.promise, spread), rows))
+                        tables = map(np.maximum, calibration.offsets.tables, moving.offsets.tables)
+                        calibration = calibration._replace(offsets=Offsets(tuple(tables)))
             model = replace(model, offsets=calibration.offsets, history=history)
             # Completed labels and corrected bounds exist only here. Any other rows are predicted again.
             if censored or history is not None:
@@ -140,18 +148,18 @@ class Counting:
         self, settings: Settings, split: Split, encoder: Encoder, progress: Progress
     ) -> tuple[Predictor, Loss, float]:
         """Also returns the loss in the label's own units, and the labels' spread."""
-        fitted, trend, logarithmic = split.fitted, None, self.promise.logarithmic
+        fitted, trend = split.fitted, None
         # A user's own loss may depend on the label's level, and their own learner may model the trend.
         plain = isinstance(settings.learner, str) and isinstance(settings.loss, str)
         if settings.time is not None and self.promise.holds_on == "new" and plain:
-            trend = trend_of(fitted.sample, encoder, settings.time, logarithmic)
+            trend = trend_of(fitted.sample, encoder, settings.time, self.promise)
         if trend is not None:
             fitted = InMemory(
-                without_trend(fitted.sample, encoder, trend, logarithmic), fitted.survey, fitted.subjects
+                without_trend(fitted.sample, encoder, trend, self.promise), fitted.survey, fitted.subjects
             )
         task, loss = _task(settings, self.promise, self.shares, fitted, progress)
         predictor = fitted.learn(settings, task, encoder, self.groups, split.counted.sample.table)
-        return replace(predictor, trend=trend), loss, task.scale.spread
+        return replace(predictor, trend=trend), loss, task.scale.label_spread
 
     def _in_time(
         self, settings: Settings, model: Model, rows: Rows, options: dict[str, Any]
@@ -244,8 +252,8 @@ def _task(
 ) -> tuple[Task, Loss]:
     """Also returns the loss in the label's own units."""
     labels = fitted.sample.labels
-    scale = LabelScale.fit(labels, promise.logarithmic)
-    loss = loss_in_own_units(settings.loss, promise.side, shares, scale.spread, labels)
+    scale = LabelScale.fit(labels, promise.logarithmic, promise.knee)
+    loss = loss_in_own_units(settings.loss, promise.side, shares, scale.label_spread, labels)
     if fitted.survey.uneven and not loss.rowwise:
         raise CoverfitError(
             f"The loss {loss.name} gives no value per row, so it cannot be weighted. Make it do so."

@@ -15,6 +15,7 @@ from coverfit.fitting.examination import (
     Examination,
 )
 from coverfit.fitting.guards import check_rows, examined
+from coverfit.fitting.label_shape import label_findings
 from coverfit.fitting.newcomers import with_newcomers
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
@@ -88,6 +89,7 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         findings.append(
             f"The labels follow a steady trend along {settings.time!r}, which the bounds continue."
         )
+    findings += label_findings(settings, model.promise, given.sample)
     named = found.subjects or found.copies
     model = replace(
         model,

@@ -18,7 +18,7 @@ from coverfit.model.formulas.scalers import Scaler
 from coverfit.model.history import LAGS, TIE_RISK, History, Snapshot
 from coverfit.model.ledger import Ledger
 from coverfit.model.unlike_rows import Drift, Trend, plain_values
-from coverfit.promise.bounds import covers, finish, needs, to_raw
+from coverfit.promise.bounds import covers, finish, from_raw, needs, to_raw
 from coverfit.promise.calibration import Calibration
 from coverfit.promise.correction import Correction
 from coverfit.promise.order import quantile
@@ -44,20 +44,17 @@ def check_times(observed: Observed, name: str) -> None:
         row = stray[-1] if observed.table.positions is None else observed.table.positions[stray[-1]]
         raise CoverfitError(
             f"Row {row} (counting from 0) has {name!r} {column[stray[-1:]].texts()[0]}, far later than "
-            "nearly all others, so "
-            "no outcome before that would ever be counted. Correct it, or drop the row."
+            "nearly all others, so no outcome before that would ever be counted. Correct it, or drop the row."
         )
 
 
-def trend_of(observed: Observed, encoder: Encoder, name: str, logarithmic: bool) -> Trend | None:
+def trend_of(observed: Observed, encoder: Encoder, name: str, promise: Promise) -> Trend | None:
     """Straight or compound growth that no feature explains, and that every third of the rows shows."""
     rows = observed[:: len(observed) // MOST_TREND_ROWS + 1]
     times = plain_values(encoder, rows.table, name)
-    labels = np.log(rows.labels) if logarithmic else rows.labels
-    labels, parts = (
-        np.clip(labels, *np.quantile(labels, [0.002, 0.998])),
-        np.array_split(np.arange(len(times)), STRETCHES),
-    )
+    labels = to_raw(promise, rows.labels)
+    labels = np.clip(labels, *np.quantile(labels, [0.002, 0.998]))
+    parts = np.array_split(np.arange(len(times)), STRETCHES)
 
     def means(values: np.ndarray) -> np.ndarray:
         """By stretch, since the rows of one day are not independent."""
@@ -85,22 +82,17 @@ def trend_of(observed: Observed, encoder: Encoder, name: str, logarithmic: bool)
         return None
 
     straight, compound = supported(0.0), None
-    if (
-        not logarithmic
-        and means(labels).min() > 0
-        and (rate := float(np.polyfit(means(times), np.log(means(labels)), 1)[0]))
-    ):
+    if not promise.logarithmic and promise.knee is None and means(labels).min() > 0:
+        rate = float(np.polyfit(means(times), np.log(means(labels)), 1)[0])
         compound = supported(rate) if abs(rate) * np.ptp(times) > 0.1 else None
     best = compound if compound and (not straight or compound[0] < straight[0] / 2) else straight
     return None if best is None else best[1]
 
 
-def without_trend(observed: Observed, encoder: Encoder, trend: Trend, logarithmic: bool) -> Observed:
+def without_trend(observed: Observed, encoder: Encoder, trend: Trend, promise: Promise) -> Observed:
     """The labels as they would be at the trend's origin."""
     shift = trend(plain_values(encoder, observed.table, trend.column))
-    return replace(
-        observed, labels=observed.labels / np.exp(shift) if logarithmic else observed.labels - shift
-    )
+    return replace(observed, labels=from_raw(promise, to_raw(promise, observed.labels) - shift))
 
 
 def replayed(

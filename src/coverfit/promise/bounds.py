@@ -53,7 +53,7 @@ def finish_share(
     """One share's bounds `(rows, ends)`. They contain `previous`, those of the next smaller share."""
     ends, anchors = [], _anchors(promise, raw, previous)
     for end, sign in enumerate(promise.signs):
-        value = _from_raw(promise, raw[:, end] + sign * offsets)
+        value = from_raw(promise, raw[:, end] + sign * offsets)
         value = _next(promise, value, sign) if _is_uneven(promise) else _snap(promise, value, -sign)
         value = _outermost(sign, value, anchors[end])
         ends.append(np.clip(value, *promise.limits))
@@ -101,7 +101,7 @@ def _anchors(promise: Promise, raw: np.ndarray, previous: np.ndarray | None) -> 
     """Per end, the value that it never retreats past: a limit, the previous share, an interval's middle."""
     anchors: list[Any] = [promise.limits[sign < 0] for sign in promise.signs]
     if promise.side == "both":
-        middle = _from_raw(promise, raw[:, 0] / 2 + raw[:, 1] / 2)
+        middle = from_raw(promise, raw[:, 0] / 2 + raw[:, 1] / 2)
         middle = _next(promise, middle, 0) if _is_uneven(promise) else _snap(promise, middle, 0)
         anchors = [np.clip(middle, *promise.limits)] * 2
     if previous is None:
@@ -149,11 +149,16 @@ def _reaches(sign: float, bounds: Any, labels: np.ndarray) -> np.ndarray:
     return bounds >= labels if sign > 0 else bounds <= labels
 
 
-def _from_raw(promise: Promise, raw: np.ndarray) -> np.ndarray:
+def from_raw(promise: Promise, raw: np.ndarray) -> np.ndarray:
+    if promise.knee is not None:
+        grown = np.exp(np.clip(raw, -_LARGEST_EXPONENT / 2, _LARGEST_EXPONENT / 2))
+        return promise.knee / 2 * (grown - 1 / grown)
     return np.exp(np.minimum(raw, _LARGEST_EXPONENT)) if promise.logarithmic else raw
 
 
 def to_raw(promise: Promise, values: Any) -> np.ndarray:
+    if promise.knee is not None:
+        return np.arcsinh(np.divide(values, promise.knee))
     if not promise.logarithmic:
         return values
     with np.errstate(divide="ignore"):

@@ -250,4 +250,8 @@ def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Re
     # A row near the boundary has a bound near its label, so a wild bound elsewhere must not widen the margin.
     magnitude = min(max(highest, minus_lowest), np.abs(labels).max())
     # The exponential adds a rounding of its own, as large as that of a logarithm of 1.
-    return Noise(magnitude + promise.logarithmic, min(highest + minus_lowest, labels[1] - labels[0]), epsilon)
+    return Noise(
+        magnitude + (promise.logarithmic or bool(promise.knee)),
+        min(highest + minus_lowest, labels[1] - labels[0]),
+        epsilon,
+    )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coverfit.promise.bounds import from_raw, to_raw
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
@@ -73,12 +74,18 @@ def with_whole_labels(
     if rows.censored is None or not rows.censored.any():
         return rows._replace(censored=None), np.zeros(len(rows.labels), bool)
     edge = rows.bounds[:, -1, -1]
-    logarithms = promise.logarithmic and bool(rows.labels.min() > 0 and (raw or edge.min() > 0))
-    edge = np.log(edge) if logarithms and not raw else edge
+    positive = bool(rows.labels.min() > 0 and (raw or edge.min() > 0))
+    warped = promise.knee is not None or (promise.logarithmic and positive)
+    edge = to_raw(promise, edge) if warped and not raw else edge
+    values = to_raw(promise, rows.labels) if warped else rows.labels
     errors, guessed = completed(
-        (np.log(rows.labels) if logarithms else rows.labels) - edge, rows.censored, rows.weights, edge, tail
+        values - edge,
+        rows.censored,
+        rows.weights,
+        edge,
+        tail,
     )
-    labels = np.exp(edge + errors) if logarithms else edge + errors
+    labels = from_raw(promise, edge + errors) if warped else edge + errors
     if (rows.labels % 1 == 0).all():
         labels = np.maximum(np.rint(labels), rows.labels + 1)
     labels = np.where(rows.censored, np.maximum(labels, np.nextafter(rows.labels, np.inf)), rows.labels)

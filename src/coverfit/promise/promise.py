@@ -42,6 +42,7 @@ class Promise:
     limits: tuple[float, float] = NO_LIMITS
     logarithmic: bool = False  # raw bounds and offsets are logarithms
     weighted: bool = False  # the shares are of the rows' weight
+    knee: float | None = None  # raw bounds are `asinh(bound / knee)`, so offsets grow with bounds above it
     allowed: tuple[float, ...] = ()  # ascending, where `round_to` is a list
     notation: Notation | None = None  # how labels that are durations or sizes are written
     unit: str = field(default="", metadata=UNSAVED)  # what a page calls the units of other labels

@@ -186,7 +186,7 @@ class Tracker:
         # In this unit, a sum of weights tells as much as that many equal rows.
         weights = _each_cell(weights * (weight_sums[0] / weight_sums[1]), cell_of)
         smaller = finish(promise, rows.bounds[:, :, :-1], self.offsets.of_rows(rows.groups))
-        magnitude = float(np.abs(rows.bounds).max()) + promise.logarithmic
+        magnitude = float(np.abs(rows.bounds).max()) + (promise.logarithmic or bool(promise.knee))
         noise = Noise(magnitude, magnitude, float(np.finfo(float).eps))
         cells, extremes = [], self.extremes.copy()
         for index, share in enumerate(promise.shares):

@@ -11,7 +11,7 @@ from coverfit.evaluation.evaluation import loss_words
 from coverfit.promise.certificate import sentence
 from coverfit.report.comparison_plots import METHODS_HEIGHT, plot_costs, plot_methods
 from coverfit.report.naming import naming_rows, said
-from coverfit.report.page_parts import Banner, Section, detailed, title_of, with_unit
+from coverfit.report.page_parts import Banner, Section, detailed, plain_units, title_of, with_unit
 from coverfit.report.rendering import picture, write_page
 from coverfit.studies.comparison import OURS, Comparison, Contest
 from coverfit.wording import counted, percent
@@ -89,7 +89,7 @@ def _methods(comparison: Comparison, contest: Contest) -> Section:
     caption = "A gap is within chance when the whisker crosses coverfit's dashed line."
     return Section(
         f"Loss at {percent(contest.share)}",
-        f"{comparison.heading(contest)}. Less is better.",
+        f"{comparison.heading(contest)}. Less is better.{plain_units(comparison.promise, 'Losses')}",
         picture("Each method's loss", draw, METHODS_HEIGHT),
         " ".join([caption, *comparison.notes(contest)]),
         comparison.methods_table(contest),

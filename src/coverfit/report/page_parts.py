@@ -49,6 +49,13 @@ def with_unit(promise: Promise, unit: str | None) -> Promise:
     return replace(promise, unit=str(unit or ""))
 
 
+def plain_units(promise: Promise, what: str) -> str:
+    """A sentence on figures that are bare numbers, though the labels are durations or sizes."""
+    if promise.notation is None:
+        return ""
+    return f" {what} are reckoned in {'seconds' if promise.notation.kind == 'duration' else 'bytes'}."
+
+
 def detailed(shares: Sequence[Item]) -> list[Item]:
     """A few that span all the shares, since a page with figures for 99 of them would be of no use."""
     places = np.linspace(0, len(shares) - 1, min(len(shares), MOST_DETAILED))

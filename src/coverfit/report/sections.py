@@ -20,7 +20,7 @@ from coverfit.evaluation.evaluation import (
     spread_text,
 )
 from coverfit.report import coverage_plots, drawing, outcome_plots
-from coverfit.report.page_parts import Section
+from coverfit.report.page_parts import Section, plain_units
 from coverfit.report.rendering import picture
 from coverfit.wording import percent, share_text
 
@@ -153,7 +153,9 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
         picture("The least covered slices of rows", draw, height),
         f"These slices come from a search over the features and the {_noun(evaluation)} itself. A search "
         "always finds something, so a slice is marked weak only if it stands out even so. The promise says "
-        "nothing about slices, and they cannot break it." + advice * bool(result.weak_slices),
+        "nothing about slices, and they cannot break it."
+        + advice * bool(result.weak_slices)
+        + plain_units(evaluation.promise, "Bounds here"),
         _table(evaluation, "Rows where", result.slices),
         "The numbers",
     )
