@@ -1,6 +1,6 @@
 """Coverage under drift, the cost of updating without it, and the error rates of `check`.
 
-python -m benchmarks.drift --data FOLDER [--parts real mapie calm check]
+python -m benchmarks.drift --data FOLDER [--parts real growth returns calm check ledger] [--earlier SRC]
 """
 
 from __future__ import annotations
@@ -8,79 +8,63 @@ from __future__ import annotations
 import argparse
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 from sklearn.dummy import DummyRegressor
 
-from benchmarks.drift_simulations import calm_table, check_table
+from benchmarks.drift_simulations import calm_table, check_table, ledger_table
+from benchmarks.earlier import with_release
 from coverfit import BoundRegressor
 from coverfit.evaluation.periods import Clock, Length
-from coverfit.frames.series import as_column
 from coverfit.frames.tables import as_table
 from coverfit.model.encoding import as_times
 from coverfit.promise.bounds import covers, finish, needs
-from coverfit.promise.ranks import rows_to_cover
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest import replay
 
 SETS = {
-    "flights": ("sched_dep", "month"),
-    "vic_elec": ("timestamp", "quarter"),
-    "bike_hourly": ("timestamp", "month"),
+    "flights": "sched_dep",
+    "vic_elec": "timestamp",
+    "bike_hourly": "timestamp",
+    "hpc_job_runtime": "start_time",
 }
-PROMISES = {"90% upper": {"cover": 0.9}, "99% lower": {"cover": 0.99, "side": "lower"}}
-PARTS = ("real", "mapie", "calm", "check")
+GROWTH = {"Linear": lambda day: 100 + 0.2 * day, "Compound": lambda day: 100 * 1.001**day}
 FITTED_SHARE = 0.4
-WINDOW_DAYS = 28
-DELAYS = (1, 7)  # days
 MAPIE_GAINS = (0.1, 0.5)  # gamma times the rows of a day
 MAPIE_ROWS = 100  # it adapts row by row, so a larger day is thinned for that step alone
+HISTORY_DAYS = 500  # of filtered historical simulation
 
 
-@dataclass
 class Trial:
-    """One fit. Every method moves the same raw bounds, so they differ in their offsets alone."""
+    """One fit on the earliest rows. Every method then moves the same raw bounds."""
 
-    model: BoundRegressor
-    clock: Clock  # of the calibration rows, then the later ones
-    rows: Rows
-
-    @classmethod
-    def of(cls, frame: pl.DataFrame, time: str, parameters: dict) -> Trial:
+    def __init__(self, frame: pl.DataFrame, time: str, **parameters: Any) -> None:
+        frame = frame.sort(time, maintain_order=True)
         X, y = frame[:, :-1], frame[:, -1].cast(pl.Float64).to_numpy()
-        times = Clock.of(as_times(as_column(time, frame[time])))[0].times
-        first = int(np.searchsorted(times, times[int(FITTED_SHARE * len(times))]))
-        model = BoundRegressor(time=time, **parameters).fit(X[:first], y[:first])
-        first -= model.certificate_.rows
-        return cls(
-            model,
-            Clock.of(as_times(as_column(time, frame[time][first:])))[0],
-            Rows(model.model_.predictor.raw(as_table(X[first:])), y[first:]),
+        clock = Clock.of(as_times(as_table(X).column(time)))[0]
+        first = int(np.searchsorted(clock.times, clock.times[int(FITTED_SHARE * len(y))]))
+        estimator = BoundRegressor(time=time, **parameters).fit(X[:first], y[:first])
+        self.model, self.promise, self.counted = (
+            estimator.model_,
+            estimator.model_.promise,
+            estimator.certificate_.rows,
         )
-
-    def __post_init__(self) -> None:
-        self.promise, self.first = self.model.model_.promise, self.model.certificate_.rows
-        self.later = Rows(self.rows.bounds[self.first :], self.rows.labels[self.first :])
-        self.starts, self.mornings = self.clock.since(self.first).periods(Length(1, "day"))
-        self.sizes = np.diff(np.r_[self.starts, len(self.later.labels)])
-        self.needs = needs(self.promise, self.rows.bounds[:, :, 0], self.rows.labels)
+        self.clock, self.times = clock.since(first), self.model.clock(as_table(X[first:]))
+        unseen = slice(first - self.counted, None)
+        rows = Rows(self.model.raw(as_table(X[unseen])), y[unseen])
+        self.needs = needs(self.promise, rows.bounds[:, :, 0], rows.labels)
+        self.later = rows.take(slice(self.counted, None))
 
     def fixed(self) -> np.ndarray:
-        return finish(self.promise, self.later.bounds, self.model.model_.offsets.of_rows(None))
+        return self.model.history.current.bounds(self.promise, self.later, self.times)
 
-    def updated(self, delay: int) -> np.ndarray:
-        known = self.clock.known_at(self.mornings, Length(delay, "day")) - self.first
-        return replay(self.promise, self.model.model_.history.tracker, self.later, self.starts, known)
-
-    def window(self) -> np.ndarray:
-        offsets, oldest = [], self.clock.known_at(self.mornings, Length(WINDOW_DAYS, "day"))
-        for begin, end in zip(oldest, self.starts + self.first, strict=True):
-            recent = np.sort(self.needs[begin:end])
-            offsets.append(recent[min(rows_to_cover(len(recent), self.promise.shares[0]), len(recent)) - 1])
-        return self._by_day(offsets)
+    def updated(self, every: str = "day", delay: int = 0) -> np.ndarray:
+        schedule = list(zip(*self.clock.periods(Length(1, every)), strict=True))
+        ready = self.clock.later_by(Length(delay, "day"))
+        return replay(self.promise, self.model.history, self.later, self.times, schedule, ready)
 
     def mapie(self, gain: float) -> np.ndarray:
         """MAPIE's intervals have two ends. Around 0, on needs lifted above 0, only the upper can miss."""
@@ -88,15 +72,17 @@ class Trial:
         from mapie.regression import TimeSeriesRegressor
 
         warnings.filterwarnings("ignore", r"\s*This function behavior has been changed")
+        starts = self.clock.periods(Length(1, "day"))[0]
+        sizes = np.diff(np.r_[starts, len(self.times)])
         lift = 1 - self.needs[np.isfinite(self.needs)].min()
         scores, X = np.maximum(self.needs + lift, 1), np.zeros((len(self.needs), 1))
         zero = DummyRegressor(strategy="constant", constant=0.0).fit(X, scores)
         adaptive = TimeSeriesRegressor(zero, "aci", "prefit", conformity_score=AbsoluteConformityScore())
-        adaptive.fit(X[: self.first], scores[: self.first])
+        adaptive.fit(X[: self.counted], scores[: self.counted])
         level = {"confidence_level": self.promise.shares[0]}
-        gamma, offsets = gain / min(np.median(self.sizes), MAPIE_ROWS), []
+        gamma, offsets = gain / min(np.median(sizes), MAPIE_ROWS), []
         random = np.random.default_rng(0)
-        for begin, size in zip(self.starts + self.first, self.sizes, strict=True):
+        for begin, size in zip(starts + self.counted, sizes, strict=True):
             offsets.append(adaptive.predict(X[:1], allow_infinite_bounds=True, **level)[1][0, 1, 0] - lift)
             day = scores[begin : begin + size]
             # Its level follows the last rows most closely, so they must stand for the whole day.
@@ -104,56 +90,121 @@ class Trial:
                 adaptive.adapt_conformal_inference(X[:1], score, gamma, **level)
                 # Below this level it raises. The method would give an infinite bound, and an infinite loss.
                 for asked, alpha in adaptive.current_alpha.items():
-                    adaptive.current_alpha[asked] = np.maximum(alpha, 1 / self.first)
+                    adaptive.current_alpha[asked] = np.maximum(alpha, 1 / self.counted)
             adaptive.update(X[:size], day)
-        return self._by_day(offsets)
+        return finish(self.promise, self.later.bounds, np.repeat(offsets, sizes)[:, None])
 
-    def figures(self, bounds: np.ndarray, period: str) -> str:
-        """Every period counts, also a first one of a few days."""
-        covered = covers(self.promise, bounds, self.later.labels)[:, 0]
-        starts = self.clock.since(self.first).periods(Length(1, period))[0]
-        by_period = [100 * part.mean() for part in np.split(covered, starts[1:])]
-        loss = np.mean((bounds[:, 0, 0] - self.later.labels) ** 2)
-        return f"{100 * covered.mean():.1f} | {min(by_period):.1f} | {max(by_period):.1f} | {loss:,.0f}"
+    def covered(self, bounds: np.ndarray) -> np.ndarray:
+        return covers(self.promise, bounds, self.later.labels)[:, 0]
 
-    def _by_day(self, offsets: list[float]) -> np.ndarray:
-        return finish(self.promise, self.later.bounds, np.repeat(offsets, self.sizes)[:, None])
+    def squared_loss(self, bounds: np.ndarray) -> float:
+        return float(np.mean((bounds[:, 0, 0] - self.later.labels) ** 2))
+
+    def figures(self, bounds: np.ndarray) -> str:
+        """The replay starts within a month, which is therefore not a full one."""
+        covered = self.covered(bounds)
+        months = np.split(covered, self.clock.periods(Length(1, "month"))[0][1:])[1:]
+        worst = min(month.mean() for month in months if len(month) > len(months[0]) / 4)
+        return f"{100 * covered.mean():.1f} | {100 * worst:.1f} | {self.squared_loss(bounds):,.0f}"
 
 
-def real_table(options: argparse.Namespace, promise: str) -> Iterator[str]:
-    yield f"| {promise} | Method | Covered % | Worst period | Best period | Squared loss |"
-    yield "| --- " * 6 + "|"
+def real_table(options: argparse.Namespace) -> Iterator[str]:
+    yield "| Set | Method | Covered % | Worst full month | Squared loss |"
+    yield "| --- " * 5 + "|"
     for name in options.sets:
-        (time, period), frame = SETS[name], pl.read_parquet(options.data / f"{name}.parquet")
-        trial = Trial.of(
-            frame.sort(time, maintain_order=True), time, PROMISES[promise] | {"learner": options.learner}
-        )
-        methods = {"Fixed": trial.fixed(), f"Last {WINDOW_DAYS} days": trial.window()}
-        if "mapie" in options.parts and promise == "90% upper":
-            methods |= {f"MAPIE ACI, gain {gain}": trial.mapie(gain) for gain in MAPIE_GAINS}
-        methods["**`update`**"] = trial.updated(0)
-        methods |= {f"`update`, {Length(delay, 'day')} late": trial.updated(delay) for delay in DELAYS}
+        frame, time = pl.read_parquet(options.data / f"{name}.parquet"), SETS[name]
+        trial = Trial(frame, time, learner=options.learner)
+        methods = {
+            "No updates": trial.fixed(),
+            **{f"MAPIE ACI, gain {gain}": trial.mapie(gain) for gain in MAPIE_GAINS},
+            "**`update`**": trial.updated(),
+            "`update`, weekly": trial.updated("week"),
+            "`update`, 7 days late": trial.updated(delay=7),
+        }
         for method, bounds in methods.items():
-            yield f"| `{name}` | {method} | {trial.figures(bounds, period)} |"
+            yield f"| `{name}` | {method} | {trial.figures(bounds)} |"
+        if options.earlier and name in ("vic_elec", "bike_hourly"):
+            replayed = "backtest(BoundRegressor(time=time, learner=learner), X, y, update='day').bounds"
+            names = {"X": frame[:, :-1], "y": frame[:, -1], "time": time, "learner": options.learner}
+            bounds = with_release(options.earlier, replayed, [names])[0][-len(trial.times) :, None, None]
+            yield f"| `{name}` | The earlier release | {trial.figures(bounds)} |"
+
+
+def growth_table(options: argparse.Namespace) -> Iterator[str]:
+    yield "| Growth | Daily updates | Weekly updates | MAPIE ACI, gain 0.1 |"
+    yield "| --- " * 4 + "|"
+    days = np.arange(2500)
+    for name, level in GROWTH.items():
+        found = []
+        for seed in range(options.seeds):
+            random = np.random.default_rng(seed)
+            frame = pl.DataFrame(
+                {
+                    "day": np.datetime64("2021-01-01") + days,
+                    "a": random.random(len(days)),
+                    "y": level(days) + 5 * random.normal(size=len(days)),
+                }
+            )
+            trial = Trial(frame, "day", learner=options.learner, random_state=seed)
+            methods = trial.updated(), trial.updated("week"), trial.mapie(0.1)
+            found.append([(trial.covered(each).mean(), trial.squared_loss(each)) for each in methods])
+        yield (
+            f"| {name} | " + " | ".join(f"{c:.1%}, loss {loss:,.0f}" for c, loss in np.mean(found, 0)) + " |"
+        )
+
+
+def returns_table(options: argparse.Namespace) -> Iterator[str]:
+    """A 99% floor under the next return, from the last one and an exponentially weighted volatility."""
+    returns = pl.col("log_return")
+    frame = pl.read_parquet(options.data / "dow_returns.parquet").select(
+        "day",
+        last=returns.shift(),
+        volatility=(returns**2).ewm_mean(alpha=0.06).sqrt().shift(),
+        log_return=returns,
+    )[20:]
+    trial = Trial(frame, "day", cover=0.99, side="lower", loss="pinball", learner=options.learner)
+    labels = trial.later.labels
+    scaled = (returns / pl.col("volatility")).rolling_quantile(0.01, "linear", HISTORY_DAYS).shift()
+    floors = {
+        "Filtered historical simulation": frame.select(scaled * pl.col("volatility"))[
+            -len(labels) :, 0
+        ].to_numpy(),
+        "No updates": trial.fixed()[:, 0, 0],
+        "**`update`**": trial.updated()[:, 0, 0],
+    }
+    yield "| 99% floor on `dow_returns` | Breaches | Pinball loss |"
+    yield "| --- " * 3 + "|"
+    for name, floor in floors.items():
+        pinball = np.mean((labels - floor) * (0.01 - (labels < floor)))
+        yield f"| {name} | {np.mean(labels < floor):.2%} | {pinball:.5f} |"
+
+
+PARTS = {
+    "real": real_table,
+    "growth": growth_table,
+    "returns": returns_table,
+    "calm": lambda _: calm_table(),
+    "check": lambda _: check_table(),
+    "ledger": lambda _: ledger_table(),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder with the sets' Parquet files")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="mapie adds rows to real")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--learner", default="auto")
+    parser.add_argument("--seeds", type=int, default=5, help="for growth")
+    parser.add_argument(
+        "--earlier", metavar="SRC", help="the src folder of an earlier release to run as well"
+    )
     options = parser.parse_args()
-    tables = []
-    if {"real", "mapie"} & set(options.parts):
-        if options.data is None:
-            parser.error("the real data sets need --data")
-        tables += [real_table(options, promise) for promise in PROMISES]
-    tables += [
-        table() for part, table in (("calm", calm_table), ("check", check_table)) if part in options.parts
-    ]
-    for table in tables:
-        for line in table:
+    if options.data is None and {"real", "returns"} & set(options.parts):
+        parser.error("the real data sets need --data")
+    warnings.simplefilter("ignore")
+    for part in options.parts:
+        for line in PARTS[part](options):
             print(line, flush=True)
         print()
 

@@ -1,44 +1,54 @@
-"""Simulations on arrays, where the truth is known: updating without drift, and the verdicts of `check`."""
+"""Simulations where the truth is known: updating without drift, the verdicts of `check`, and long use."""
 
 from __future__ import annotations
 
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import signal, special, stats
 
-from coverfit.evaluation.monitor import Monitor
-from coverfit.evaluation.verdict import Verdict
-from coverfit.model.history import History
-from coverfit.promise.bounds import finish
-from coverfit.promise.calibration import calibrate
-from coverfit.promise.certificate import certify
-from coverfit.promise.promise import Promise
-from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import Tracker
-from coverfit.studies.backtest import replay
+from coverfit import BoundRegressor, backtest
 from coverfit.wording import percent
 
 ERRORS = {"normal": stats.norm(), "lognormal": stats.lognorm(1), "Student, 3 df": stats.t(3)}
-BATCHES = {1: 10_000, 10: 3_000, 100: 2_000, 1_000: 500, 100_000: 8}  # rows in each, and how many
+BATCHES = {1: 2_000, 10: 1_000, 100: 400, 1_000: 100}  # rows in each, and how many
 CALIBRATION_ROWS = 4_000
-SOUND_TRIALS, FALLEN_TRIALS = 1_000, 200
+FITS, CHECKS = 100, 4  # for each line of verdicts, and for each fit
+FIRST_DAY = np.datetime64("2021-01-01")
+
+
+class Level(torch.nn.Module):
+    """A learner with nothing to learn, so that a fit is only its calibration."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs.new_zeros(len(inputs))
+
+
+def days_of(rows: int, per_day: int, first: int = 0) -> dict[str, np.ndarray]:
+    return {"day": FIRST_DAY + first + np.arange(rows) // per_day, "x": np.zeros(rows)}
 
 
 def cost_of_updating(errors: stats.rv_continuous, share: float, rows: int, batches: int) -> float:
-    """The expected squared loss of the updated offsets over that of the exactly right fixed one, less 1."""
-    promise, mean = Promise((share,)), errors.mean()
+    """The expected squared loss of the updated bounds over that of the exactly right fixed one, less 1."""
     # Shuffled quantiles, since a sample that is low by luck would make updating look cheaper than it is.
-    exact, labels = (
-        errors.ppf((np.random.default_rng(rows).permutation(size) + 1) / (size + 1))
-        for size in (CALIBRATION_ROWS, rows * batches)
+    labels = np.concatenate(
+        [
+            errors.ppf((np.random.default_rng([rows, part]).permutation(size) + 1) / (size + 1))
+            for part, size in enumerate((CALIBRATION_ROWS, CALIBRATION_ROWS, rows * batches))
+        ]
     )
-    held_out = Rows(np.zeros((len(exact), 1, 1)), exact)
-    tracker = Tracker.start(calibrate(promise, [held_out]), held_out)
-    starts = np.arange(0, len(labels), rows)
-    bounds = replay(promise, tracker, Rows(np.zeros((len(labels), 1, 1)), labels), starts, starts)
-    updated, fixed = (np.mean((bound - mean) ** 2) + errors.var() for bound in (bounds, errors.ppf(share)))
+    model = BoundRegressor(share, time="day", learner=Level(), calibration_size=CALIBRATION_ROWS)
+    bounds = backtest(
+        model, days_of(len(labels), rows), labels, update="day", start=2 * CALIBRATION_ROWS
+    ).bounds
+    updated, fixed = (
+        np.nanmean((each - errors.mean()) ** 2) + errors.var() for each in (bounds, errors.ppf(share))
+    )
     return updated / fixed - 1
 
 
@@ -60,59 +70,65 @@ class World(NamedTuple):
     shared: float = 0.0
     persistence: float = 0.0  # the correlation of one day's part with the next day's
     timed: bool = True  # whether the model has a time column
-    rows: int = 2_000
+    checked: tuple[int, int] = (2_000, 50)  # rows, and rows a day
 
-    def errors(self, rows: int, random: np.random.Generator) -> np.ndarray:
-        shocks = random.normal(size=rows // self.day + 100)
+    def errors(self, rows: int, day: int, random: np.random.Generator) -> np.ndarray:
+        shocks = random.normal(size=rows // day + 100)
         days = signal.lfilter([np.sqrt(1 - self.persistence**2)], [1, -self.persistence], shocks)[99:]
-        common = np.repeat(days, self.day)[:rows]
+        common = np.repeat(days, day)[:rows]
         return np.sqrt(self.shared) * common + np.sqrt(1 - self.shared) * random.normal(size=rows)
 
-    def verdict(self, coverage: float, random: np.random.Generator) -> Verdict:
-        """Calibrate afresh for 90%, and check on rows whose shift takes 90% to `coverage`."""
-        promise, size = Promise(), self.calibration_rows
-        labels = (
-            self.errors(size, random) if self.timed else random.permutation(self.errors(5 * size, random))
-        )
-        held_out = Rows(np.zeros((size, 1, 1)), labels[:size])
-        calibration = calibrate(promise, [held_out])
-        bounds = finish(promise, held_out.bounds, calibration.offsets.of_rows(None))
-        monitor = Monitor(certify(calibration, [held_out._replace(bounds=bounds)]))
-        fresh = self.errors(self.rows, random) + special.ndtri(0.9) - special.ndtri(coverage)
-        days = {"day": np.arange(self.rows) // self.day * 1.0} if self.timed else {}
-        monitor.add(Rows(np.full((self.rows, 1, 1), bounds[0]), fresh), days)
-        past = History.start(calibration, held_out, np.arange(size)).clustering if self.timed else None
-        return Verdict(monitor.findings(past))
+    def statuses(self, random: np.random.Generator) -> list[list[str]]:
+        """Of one fresh 90% model: on rows like its own, and on rows whose shift takes 90% to 80%."""
+        rows = 5 * self.calibration_rows
+        model = BoundRegressor(time="day" if self.timed else None, learner=Level(), calibration_size=0.2)
+        model.fit(days_of(rows, self.day), self.errors(rows, self.day, random))
+        later = days_of(*self.checked, first=rows // self.day + 1)
+        return [
+            [model.check(later, self.errors(*self.checked, random) + shift).status for _ in range(CHECKS)]
+            for shift in (0, special.ndtri(0.9) - special.ndtri(0.8))
+        ]
 
 
 WORLDS = (
     World("Independent", 200),
-    World("Independent", 500),
     World("Independent", 2_000),
     World("Days of 50 rows, 10% shared", 2_000, shared=0.1),
     World("Days of 50 rows, 30% shared", 2_000, shared=0.3),
     World("The same, without `time`", 2_000, shared=0.3, timed=False),
-    World("The same, and days correlate by 0.7", 2_000, shared=0.3, persistence=0.7),
-    World("The same, and days correlate by 0.9", 2_000, shared=0.3, persistence=0.9),
-    World("Days of 900 rows, 5% shared", 20_000, day=900, shared=0.05),
-    World("The same, without `time`", 4_000, day=900, shared=0.05, timed=False),
+    World("The same, checked on one day of 250 rows", 2_000, shared=0.3, checked=(250, 250)),
+    World("Both: no `time`, and that one day", 2_000, shared=0.3, timed=False, checked=(250, 250)),
+    World("30% shared, and days correlate by 0.7", 2_000, shared=0.3, persistence=0.7),
+    World("30% shared, and days correlate by 0.9", 2_000, shared=0.3, persistence=0.9),
+    World("Days of 900 rows, 5% shared, no `time`", 4_000, 900, 0.05, timed=False, checked=(2_000, 900)),
 )
 
 
 def check_table() -> Iterator[str]:
-    yield "| Misses | Calibration rows | False alarms | Too few rows | Falsely loose | Fall to 80% caught |"
-    yield "| --- " * 6 + "|"
+    yield "| Misses | Calibration rows | False alarms | Too few rows | Fall to 80% caught |"
+    yield "| --- " * 5 + "|"
     random = np.random.default_rng(0)
     for world in WORLDS:
-        sound = [world.verdict(0.9, random) for _ in range(SOUND_TRIALS)]
-        rates = [
-            np.mean([verdict.status == "broken" for verdict in sound]),
-            np.mean([verdict.status == "too few rows" for verdict in sound]),
-            np.mean([verdict.loose for verdict in sound]),
-            np.mean([world.verdict(0.8, random).status == "broken" for _ in range(FALLEN_TRIALS)]),
-        ]
-        yield (
-            f"| {world.name} | {world.calibration_rows:,} | "
-            + " | ".join(f"{rate:.1%}" for rate in rates)
-            + " |"
-        )
+        sound, fallen = np.array([world.statuses(random) for _ in range(FITS)]).swapaxes(0, 1)
+        rates = np.mean(sound == "broken"), np.mean(sound == "too few rows"), np.mean(fallen == "broken")
+        yield f"| {world.name} | {world.calibration_rows:,} | " + " | ".join(f"{r:.1%}" for r in rates) + " |"
+
+
+def ledger_table(rows: int = 10_000) -> Iterator[str]:
+    yield f"| Outcomes seen | An update of {rows:,} rows | Model file |"
+    yield "| --- " * 3 + "|"
+    random = np.random.default_rng(0)
+
+    def batch(day: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        X = days_of(rows, rows // 10, 10 * day) | {"id": day * rows + np.arange(rows)}
+        return X, random.normal(size=rows)
+
+    model = BoundRegressor(time="day", row_id="id", learner="linear").fit(*batch(0))
+    with tempfile.TemporaryDirectory() as folder:
+        for day in range(1, 101):
+            outcomes, start = batch(day), time.process_time()
+            model.update(*outcomes)
+            if day in (1, 20, 100):
+                seconds, path = time.process_time() - start, Path(folder, "model")
+                model.save(path)
+                yield f"| {day * rows:,} | {1e3 * seconds:.0f} ms | {path.stat().st_size / 1e6:.2f} MB |"

@@ -76,7 +76,7 @@ def test_an_interrupted_fit_resumes_to_the_very_same_model(parts, tmp_path, monk
     covered = frame.filter(model.predict(frame) >= frame["y"].to_numpy())
     assert model.certificate_.covered == covered["weight"].sum()
 
-    step, output = ImplicitSolver.step, tmp_path / "model"
+    step, output = ImplicitSolver.step, tmp_path / "model.coverfit"
 
     def interrupted(solver, batch):
         if solver.done == 70:
@@ -92,7 +92,7 @@ def test_an_interrupted_fit_resumes_to_the_very_same_model(parts, tmp_path, monk
     assert other.exit_code == 2 and "other rows, options" in other.stderr
     assert "at step 70 of" in fit(folder, output, *options).stderr
     assert output.read_bytes() == (tmp_path / "whole").read_bytes()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "whole"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.coverfit", "whole"]
 
 
 def test_two_processes_survive_a_death_and_give_the_exact_global_count(parts, tmp_path, launch):

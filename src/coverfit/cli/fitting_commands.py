@@ -20,7 +20,7 @@ from coverfit.cli.options import (
     option,
     share,
 )
-from coverfit.errors import CoverfitError, log
+from coverfit.errors import CoverfitError
 
 
 def fit(
@@ -38,7 +38,7 @@ def fit(
     stream: Annotated[
         bool | None,
         typer.Option(
-            help="Train the network on batches from disk. Default: for large Parquet input.",
+            help="Read the rows in batches from disk. Default: for large Parquet input.",
             show_default=False,
         ),
     ] = None,
@@ -68,8 +68,6 @@ def fit(
     held_out, unseen = (each and each.batch for each in files.read_others(roles, layout))
     model = estimator_for(roles, parameters)
     if streams:
-        if settings.learner == "auto":
-            log.info("The default trees need all rows in memory at once, so the streaming network is used.")
         model.fit_batches(read, size, held_out, checkpoint=checkpoint, checkpoint_every=checkpoint_every)
     else:
         model.fit(*rows.batch[:3], calibration=held_out, censored=rows.batch.censored)
@@ -93,7 +91,9 @@ def backtest(
         str, option("LENGTH", "The period of the report, such as month. Default: about five or more.")
     ] = "auto",
     update: Annotated[str, option("LENGTH", "The time between updates. Default: a day.")] = "auto",
-    delay: Annotated[str, option("LENGTH", "How late outcomes are known, such as 2d. Default: 0.")] = "0",
+    delay: Annotated[
+        str, option("LENGTH", "How late outcomes are known: 2d, or 'label in days'. Default: 0.")
+    ] = "0",
     refit: Annotated[str | None, option("LENGTH", "The time between fits. Default: fit once.")] = None,
     start: Annotated[
         str, option("SIZE", "The share or number of rows before the replay. Default: 40%.")

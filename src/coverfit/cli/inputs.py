@@ -90,11 +90,13 @@ class Files:
             raise CoverfitError("Several processes always stream. Leave out --no-stream.")
         if has_peers or wanted is not None:
             return has_peers or bool(wanted)
-        can_stream = parameters["learner"] in ("auto", "network") and parameters["solver"] != "alternating"
-        if not can_stream or self.columns.time is not None or not are_parquet(self.paths):
+        if parameters["calibration_size"] == "cross" or not are_parquet(self.paths):
             return False
         parts = Parts(self.paths)
-        return parts.rows > MOST_ROWS_WHOLE or parts.bytes_in_memory > min(MOST_BYTES_WHOLE, most_bytes())
+        large = parts.rows > MOST_ROWS_WHOLE or parts.bytes_in_memory > MOST_BYTES_WHOLE
+        # Trees and lines are quick enough to learn from all rows that memory can hold.
+        slow = parameters["learner"] in ("auto", "network") and parameters["solver"] != "alternating"
+        return (large and slow) or parts.bytes_in_memory > most_bytes()
 
     def stream(self) -> tuple[Roles, Layout, Callable[[int, int], Iterable[Any]], int]:
         """Also returns the `read` and `rows` of `fit_batches`."""

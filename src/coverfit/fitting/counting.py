@@ -179,10 +179,8 @@ class Counting:
             ):
                 raise TooFewRowsError(
                     f"Errors that are close in time are alike, so the latest rows count as only {count:,} "
-                    "independent stretches, and "
-                    f"{setting('confidence')} needs {needed:,}. Leave it out and follow the outcomes with "
-                    "update, or raise "
-                    f"{setting('calibration_size')}."
+                    f"independent stretches, and {setting('confidence')} needs {needed:,}. Leave it out and "
+                    f"follow the outcomes with update, or raise {setting('calibration_size')}."
                 )
         calibration = self.calibration([rows], **options)
         span = float(np.ptp(times)) or float(np.ptp(np.r_[times, model.clock(fitted.table)])) / 4

@@ -91,9 +91,8 @@ def check_showable(promise: Promise, observed: Observed) -> None:
 def too_much_cut(promise: Promise, highest: float) -> InfeasibleError:
     return InfeasibleError(
         "So many labels are cut short that these rows can show a share of at most "
-        f"{math.floor(highest * 100)}%, and not "
-        f"{percent(promise.shares[-1])}: no uncut label tells how far the rest would go. Promise less, or "
-        "give rows that were cut later."
+        f"{math.floor(highest * 100)}%, and not {percent(promise.shares[-1])}: no uncut label tells how far "
+        "the rest would go. Promise less, or give rows that were cut later."
     )
 
 
@@ -117,10 +116,9 @@ def check_uncapped(observed: Observed) -> None:
         if piled and len(np.unique(labels[at_cap])) >= 3:
             raise CoverfitError(
                 f"The label never exceeds {column.name!r}, and equals it in {at_cap.sum():,} of "
-                f"{len(labels):,} rows. If "
-                "it is cut short there, as sales are by stock, a bound would cover far less of the real "
-                "label: mark those rows with "
-                f"{setting('censored')}. If it is whole, say so by marking none."
+                f"{len(labels):,} rows. If it is cut short there, as sales are by stock, a bound would cover "
+                f"far less of the real label: mark those rows with {setting('censored')}. If it is whole, "
+                "say so by marking none."
             )
 
 
@@ -158,8 +156,7 @@ def immature_period(times: Column, labels: np.ndarray) -> Immature | None:
     if (rows := allowed < enough).mean() > 0.8 or allowed.max() < 1.25 * enough:
         raise TooFewRowsError(
             f"The labels look like {name} from {times.name!r}, and all end by one moment, so the slow "
-            "outcomes are still "
-            "missing. Too few rows are old enough to have them. Give a longer history."
+            "outcomes are still missing. Too few rows are old enough to have them. Give a longer history."
         )
     first = str(times[np.flatnonzero(rows)[[starts[rows].argmin()]]].texts()[0])
     return Immature(

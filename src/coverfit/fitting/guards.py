@@ -41,8 +41,7 @@ def check_rows(settings: Settings, given: Source, held_out: Source | None) -> No
     ):
         raise CoverfitError(
             f"The calibration rows share {counted(shared, 'subject')} with the rows to fit, so their count "
-            "would say "
-            "nothing about new subjects. Give each subject's rows to one side."
+            "would say nothing about new subjects. Give each subject's rows to one side."
         )
     fitted_times, held_times = settings.times(given.sample.table), settings.times(held_out.sample.table)
     if fitted_times is not None and held_times is not None and held_times.min() < fitted_times.max():
@@ -126,7 +125,6 @@ def examined(
     assert found.copies is not None
     findings.append(
         f"{len(sample) - found.copies.count:,} of {len(sample):,} rows copy another row or its outcome, "
-        "exactly or nearly. "
-        "Copies are kept together, and count as one subject."
+        "exactly or nearly. Copies are kept together, and count as one subject."
     )
     return settings, given.keeping_together(found.copies), found

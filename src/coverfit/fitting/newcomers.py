@@ -78,9 +78,8 @@ def with_newcomers(
         )
     findings.append(
         f"The rows share about {subjects.count:,} subjects, told apart by {listed(subjects.columns, 6)}. "
-        "Known subjects get the "
-        f"bound above. New ones get their own, estimated from {count:,} subjects held out whole. If every "
-        "row to come "
-        f"is of a new subject, name the subjects with {setting('cluster')} for a tighter bound."
+        f"Known subjects get the bound above. New ones get their own, estimated from {count:,} subjects held "
+        f"out whole. If every row to come is of a new subject, name the subjects with {setting('cluster')} "
+        "for a tighter bound."
     )
     return replace(model, newcomers=newcomers)

@@ -40,8 +40,7 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
     if model.promise.holds_on == "training":
         raise CoverfitError(
             f"A model with {setting('holds_on', 'training')} counts its own rows and promises nothing about "
-            "new ones, "
-            f"so there is no promise to check. Fit with {setting('holds_on', 'new')}."
+            f"new ones, so there is no promise to check. Fit with {setting('holds_on', 'new')}."
         )
     monitor, history, seen, unseen, immature = Monitor(certificate), model.history, 0, 0, 0
     days: dict[str, Counter[float]] = defaultdict(Counter)
@@ -206,8 +205,7 @@ def check_updatable(promise: Promise, time: str | None) -> None:
     if promise.holds_on == "training":
         raise CoverfitError(
             f"A model with {setting('holds_on', 'training')} counts its own rows and promises nothing about "
-            "later ones, "
-            f"so it cannot follow outcomes. Fit with {setting('holds_on', 'new')}."
+            f"later ones, so it cannot follow outcomes. Fit with {setting('holds_on', 'new')}."
         )
     if promise.confidence is not None:
         raise CoverfitError(

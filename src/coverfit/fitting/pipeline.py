@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from coverfit.fitting.counting import Counting
-from coverfit.fitting.examination import (
-    Examination,
-)
+from coverfit.fitting.examination import Examination
 from coverfit.fitting.guards import check_rows, examined
 from coverfit.fitting.label_shape import label_findings
 from coverfit.fitting.newcomers import with_newcomers

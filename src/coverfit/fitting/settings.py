@@ -168,9 +168,8 @@ class Settings:
     def _check_roles(self) -> None:
         if both := [name for name in self.cluster if name in self.promise.by]:
             raise CoverfitError(
-                f"{both[0]!r} is given to {setting('cluster')} and to {setting('by')}, but a new subject "
-                "has no rows to "
-                "keep a promise of its own. Take it out of one of them."
+                f"{both[0]!r} is given to {setting('cluster')} and to {setting('by')}, but a new subject has "
+                "no rows to keep a promise of its own. Take it out of one of them."
             )
         if self.cluster and self.promise.holds_on == "training":
             raise CoverfitError(
@@ -195,8 +194,7 @@ class Settings:
         ):
             raise CoverfitError(
                 f"{setting('learner')} must be one of {', '.join(map(repr, LEARNERS))}, a torch.nn.Module, "
-                "or a regressor "
-                f"with fit and predict; got {learner!r}."
+                f"or a regressor with fit and predict; got {learner!r}."
             )
         check_choice("solver", self.solver, SOLVERS)
         if self.solver == "alternating" and (self.builds_on_regressor or _is(learner, "trees")):
@@ -217,15 +215,13 @@ class Settings:
         if _is(size, "cross") and (self.time is not None or self.promise.confidence is not None):
             raise CoverfitError(
                 f"{setting('calibration_size', 'cross')} counts rows that other fits have learned from, so "
-                "it goes with "
-                f"neither {setting('time')} nor {setting('confidence')}. Leave it out."
+                f"it goes with neither {setting('time')} nor {setting('confidence')}. Leave it out."
             )
         whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
         if not whole and not _is(size, "cross") and not (isinstance(size, Real) and 0 < float(size) < 1):
             raise CoverfitError(
                 f"{setting('calibration_size')} must be 'auto', 'cross', a share below 1, or a number of "
-                "rows; got "
-                f"{size!r}."
+                f"rows; got {size!r}."
             )
         if self.promise.holds_on == "training":
             raise CoverfitError(

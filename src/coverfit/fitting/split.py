@@ -88,9 +88,8 @@ def calibration_rows(
     if times is not None:
         if (latest := latest_rows(times, size)).all():
             raise CoverfitError(
-                f"The time column {settings.time!r} has too few different values to keep the latest "
-                f"{size:,} rows "
-                "for calibration and fit on earlier ones. Use a finer time column, or none."
+                f"The time column {settings.time!r} has too few different values to keep the latest {size:,} "
+                "rows for calibration and fit on earlier ones. Use a finer time column, or none."
             )
         return latest
     random = np.random.default_rng(settings.seed)

@@ -63,8 +63,7 @@ class Saved:
             if os.path.exists(path) and Origin.of(path) != replaces:
                 raise CoverfitError(
                     f"{path} has changed since this model was loaded from it, perhaps by another update, "
-                    "which saving "
-                    "would undo. Load it again, and repeat this update."
+                    "which saving would undo. Load it again, and repeat this update."
                 )
             return write_state(path, as_plain(self))
 

@@ -170,8 +170,7 @@ class Ledger:
             return fresh
         raise CoverfitError(
             f"{counted(len(codes), 'row')} of this update share their time with outcomes that are already "
-            "counted, and "
-            "the model cannot tell whether they are new or given again. Fit it with "
+            "counted, and the model cannot tell whether they are new or given again. Fit it with "
             f"{setting('row_id')}, the column that identifies an outcome, or always give all rows of a time "
             "together."
         )

@@ -212,9 +212,8 @@ class Model:
         ):
             raise CoverfitError(
                 f"Row {int(new.argmax())} (counting from 0) belongs to a subject that fitting never saw, by "
-                f"{listed(self.together, 6)}, "
-                "and the fitted subjects were too few for a promise about new ones. Fit on more subjects, "
-                "or promise less."
+                f"{listed(self.together, 6)}, and the fitted subjects were too few for a promise about new "
+                "ones. Fit on more subjects, or promise less."
             )
         # A few later rows among many are only the edge of a random split.
         if (
@@ -223,8 +222,7 @@ class Model:
         ):
             raise CoverfitError(
                 f"These rows are later by {self.drift.column!r} than all fitted ones, and the labels drift "
-                "along it, so "
-                "the bounds would cover far less than promised. Fit again with "
+                "along it, so the bounds would cover far less than promised. Fit again with "
                 f"{setting('time', self.drift.column)}."
             )
 

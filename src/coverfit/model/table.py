@@ -194,8 +194,8 @@ class Column:
             )
             raise CoverfitError(
                 f"Column {self.name!r} must hold {KIND_WORDS[kind]}, but has "
-                f"{texts[self.values[failed[0]]]!r} "
-                f"at position {failed[0]} ({len(failed):,} such in all). Convert the column first.{example}"
+                f"{texts[self.values[failed[0]]]!r} at position {failed[0]} ({len(failed):,} such in all). "
+                f"Convert the column first.{example}"
             )
         if kind == "date":
             found = [moment and dates.microseconds(moment, own_clock=own_clock) for moment in found]

@@ -225,9 +225,8 @@ class _Share:
         rounded = self.promise.logarithmic and self.promise.round_to is not None
         finer = f", use a finer {setting('round_to')}" if rounded else ""
         return InfeasibleError(
-            f"No bound within {within} covers "
-            f"{percent(round(self.targets.shares[self.index], 6))} of the rows"
-            f"{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
+            f"No bound within {within} covers {percent(round(self.targets.shares[self.index], 6))} of the "
+            f"rows{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
             f"{wider}{finer}, or {less}."
         )
 

@@ -116,8 +116,7 @@ class Certificate:
             weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} {whose}"
             lines.append(
                 f"{self.evidence.capitalize()}{share}: {tally.covered:,} of {tally.rows:,} {kind} are "
-                f"covered{weight} "
-                f"({tally.required:,} required)."
+                f"covered{weight} ({tally.required:,} required)."
             )
         for column in promise.by:
             groups = {str(tally.group): tally.pooled for tally in self.tallies if tally.column == column}
@@ -144,15 +143,13 @@ class Certificate:
         if self.folds:
             lines.append(
                 f"The share is estimated from {self.folds} fits, so that every row also teaches the model. "
-                "That delivers the "
-                "share in practice, but proves only about twice the promised misses. For a proof, set "
-                f"{setting('calibration_size')}."
+                "That delivers the share in practice, but proves only about twice the promised misses. For a "
+                f"proof, set {setting('calibration_size')}."
             )
         if self.censored:
             lines.append(
                 f"{self.censored:,} of these labels are cut short, so the count is estimated. It assumes "
-                "that a "
-                "cut label would have gone on as the uncut labels of like rows do."
+                "that a cut label would have gone on as the uncut labels of like rows do."
             )
         return [*lines, *self.findings]
 

@@ -79,8 +79,7 @@ class Promise:
         if confidence is not None and holds_on == "training":
             raise CoverfitError(
                 f"{setting('confidence')} has no meaning with {setting('holds_on', 'training')}, where the "
-                "count is exact. "
-                f"Drop confidence, or use {setting('holds_on', 'new')}."
+                f"count is exact. Drop confidence, or use {setting('holds_on', 'new')}."
             )
         return cls(
             shares=() if count is not None else tuple(sorted(listed_shares(cover))),
@@ -149,8 +148,7 @@ class Promise:
         if self.logarithmic and lowest <= 0:
             raise CoverfitError(
                 f"{setting('loss', 'relative')} divides by the label, so labels must be positive; one is "
-                f"{lowest:g}. "
-                f"Drop such rows, or use {setting('loss', 'absolute')}."
+                f"{lowest:g}. Drop such rows, or use {setting('loss', 'absolute')}."
             )
 
     def shares_among(self, rows: int) -> tuple[float, ...]:
@@ -216,8 +214,7 @@ def _check_count(count: Any, cover: Any, holds_on: str, by: tuple[str, ...]) -> 
     if holds_on != "training":
         raise CoverfitError(
             f"{setting('count')} is a number of the given rows, so it needs "
-            f"{setting('holds_on', 'training')}. "
-            "For a promise about new rows, use cover."
+            f"{setting('holds_on', 'training')}. For a promise about new rows, use cover."
         )
 
 

@@ -188,8 +188,7 @@ def _delays(clock: Clock, delay: Any, labels: np.ndarray) -> tuple[str | None, n
         if unit is None:
             raise CoverfitError(
                 f"{setting('delay')} must say what the label counts, as in 'label in days', with one of the "
-                "units "
-                f"{', '.join(DURATION_UNITS)}; got {delay!r}."
+                f"units {', '.join(DURATION_UNITS)}; got {delay!r}."
             )
         return "as long as their label", clock.times + np.maximum(labels, 0) * unit
     length = clock.length("delay", delay, zero=True)

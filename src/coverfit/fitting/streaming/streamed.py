@@ -53,8 +53,7 @@ def fit_streamed(
     if not isinstance(settings.learner, str) or settings.calibration_size == "cross":
         raise CoverfitError(
             f"Your own learner and {setting('calibration_size', 'cross')} need all rows in memory, in one "
-            "process. "
-            "Leave them out, or do not stream."
+            "process. Leave them out, or do not stream."
         )
     with processes.joined(settings.device_for(sys.maxsize)), progress_bar(settings.verbose) as progress:
         progress("Surveying", 0)
@@ -163,8 +162,8 @@ class Streamed:
         if not cells.columns:
             raise CoverfitError(
                 "Many rows are near copies of others, or repeat their outcome, and a streaming fit cannot "
-                "keep those "
-                f"together by itself. Name their subject with {setting('cluster')}, or do not stream."
+                f"keep those together by itself. Name their subject with {setting('cluster')}, or do not "
+                "stream."
             )
         return Streamed.of(
             replace(self.shard, together=cells.columns), self.settings, self.checkpoint, self.progress
@@ -201,6 +200,8 @@ class Streamed:
         )
         needs_memory = self.survey.censored or settings.time or settings.monotone
         if not directly or needs_memory or settings.learner not in ("auto", "network"):
+            if len(self.sample) < 0.9 * (self.high - self.low) * self.survey.rows:
+                log.info(f"The learner gets a random {len(self.sample):,} of the rows.")
             whole = (
                 InMemory(self.sample, self.survey, self.subjects)
                 if settings.time is None

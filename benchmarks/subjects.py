@@ -1,0 +1,100 @@
+"""What keeping the promise costs: intervals for subjects, small tables, and the examination of the rows.
+
+python -m benchmarks.subjects --data FOLDER --earlier SRC [--parts cluster small examination]
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from lightgbm import LGBMRegressor
+from scipy import stats
+from sklearn.model_selection import GroupKFold, cross_val_predict
+
+from benchmarks.earlier import with_release
+from benchmarks.promise import FRESH, plain, real_subjects
+from benchmarks.protocol import loss_at_equal_coverage
+from coverfit import BoundRegressor
+from coverfit.fitting.examination import examine
+from coverfit.frames.observed import Observed
+
+SMALL_TABLES = {80: 30, 300: 12}  # rows, and seeds
+
+
+def cluster_table(options: argparse.Namespace) -> Iterator[str]:
+    yield "| New subjects, with `cluster` | Width, to LightGBM with `GroupKFold` residuals |"
+    yield "| --- " * 2 + "|"
+    for name in ("pigs", "liver_visits"):
+        table, ratios = pd.read_parquet(options.data / f"{name}.parquet"), []
+        table = table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
+        for seed in range(10):
+            trial, subject = real_subjects(np.random.default_rng(seed), table, "`cluster`"), table.columns[0]
+            model = BoundRegressor(side="both", cluster=subject, random_state=seed).fit(trial.X, trial.y)
+            booster, X = LGBMRegressor(n_jobs=1, verbose=-1), trial.X.drop(columns=subject)
+            errors = trial.y - cross_val_predict(
+                booster, X, trial.y, groups=trial.X[subject], cv=GroupKFold(5)
+            )
+            centres = booster.fit(X, trial.y).predict(trial.new.drop(columns=subject))
+            ours, peer = (
+                loss_at_equal_coverage(bounds, trial.outcomes, "width")
+                for bounds in (model.predict(trial.new), centres[:, None] + np.quantile(errors, [0.05, 0.95]))
+            )
+            ratios.append(ours / peer)
+        yield f"| `{name}` | {stats.gmean(ratios):.2f} |"
+
+
+def small_table(options: argparse.Namespace) -> Iterator[str]:
+    yield "| Rows | Release | Covered | Scatter, in points | Squared loss as delivered |"
+    yield "| --- " * 5 + "|"
+    new, outcomes = plain(np.random.default_rng(1000), FRESH)
+    for rows, seeds in SMALL_TABLES.items():
+        tables = [plain(np.random.default_rng(seed), rows) for seed in range(seeds)]
+        calls = [{"X": X, "y": y, "new": new} for X, y in tables]
+        for release, bounds in {
+            "This": [BoundRegressor().fit(X, y).predict(new) for X, y in tables],
+            "Earlier": with_release(options.earlier, "BoundRegressor().fit(X, y).predict(new)", calls),
+        }.items():
+            margins = np.array(bounds) - outcomes
+            covered = (margins >= 0).mean(1)
+            figures = f"{covered.mean():.1%} | {100 * covered.std():.1f} | {np.mean(margins**2):.1f}"
+            yield f"| {rows} | {release} | {figures} |"
+
+
+def examination_table(options: argparse.Namespace) -> Iterator[str]:
+    yield "| Rows of `flights` | Examination | Default fit | Share |"
+    yield "| --- " * 4 + "|"
+    flights = pd.read_parquet(options.data / "flights.parquet")
+    for rows in (30_000, 300_000):
+        table = flights.sample(rows, random_state=0)
+        X, y, start = table.iloc[:, :-1], table.iloc[:, -1], time.process_time()
+        examine(Observed.of(X, y), 0)
+        examined = time.process_time()
+        BoundRegressor().fit(X, y)
+        part, whole = examined - start, time.process_time() - examined
+        yield f"| {rows:,} | {part:.2f} s | {whole:.0f} s | {part / whole:.1%} |"
+
+
+def main() -> None:
+    parts = {"cluster": cluster_table, "small": small_table, "examination": examination_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the sets' Parquet files")
+    parser.add_argument(
+        "--earlier", required=True, metavar="SRC", help="the src folder of an earlier release"
+    )
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for part in options.parts:
+        for line in parts[part](options):
+            print(line, flush=True)
+        print()
+
+
+if __name__ == "__main__":
+    main()
