@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.promise.bounds import finish
+from coverfit.promise.bounds import finish, to_raw
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.promise import Promise
@@ -236,3 +236,15 @@ def test_needs_closer_than_the_noise_do_not_chain_into_one_tie():
     labels, promise = 1000 + np.linspace(0, 0.5, 2000), Promise.of(count=1000, holds_on="training")
     offsets = calibrate(promise, [Rows(np.full((2000, 1, 1), 1000.0), labels)], epsilon=2**-23).offsets
     assert 1000 <= (1000 + offsets.of_rows(None)[0] >= labels).sum() <= 1002
+
+
+@pytest.mark.parametrize("scale", [{"logarithmic": True}, {"knee": 1.0}])
+@pytest.mark.parametrize("side", ["upper", "lower", "both"])
+def test_a_step_above_the_small_labels_does_not_multiply_the_large_bounds(scale, side):
+    levels = np.tile([1.0, 1000.0], 200)
+    labels = levels * np.random.default_rng(0).lognormal(0, 0.1, 400)
+    promise = Promise(side=side, round_to=50.0, **scale)
+    raw = np.repeat(to_raw(promise, levels)[:, None, None], promise.shape[0], 1)
+    bounds, certificate, _ = run(promise, labels, raw)
+    assert certificate.covered == inside(side, bounds[..., 0], labels).sum() >= 361
+    assert not (bounds % 50).any() and np.abs(bounds[1] - 1000).max() <= 200

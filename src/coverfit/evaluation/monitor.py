@@ -18,6 +18,7 @@ LEVEL = 0.02
 LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of the misses it was built for
 # Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
 SAMPLED_CLUSTERING = 0.2
+CORRECTED_VARIANCE = 2.0  # of a corrected model's coverage, beside a fixed one's; simulations give 1.1 to 2.2
 SUBJECTS = ""  # the name of the order by subject
 _SCORES = np.linspace(-7, 7, 57)
 
@@ -69,12 +70,13 @@ class Monitor:
         past_clustering: np.ndarray | None = None,
         support: np.ndarray | None = None,
         by_days: np.ndarray | None = None,
+        corrected: bool = False,
     ) -> tuple[Finding, ...]:
         """Test every promise that has rows.
 
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
         moved, `support (cells, shares)` stands for the number of calibration rows. `by_days` is the
-        `day_clustering` of all checked rows.
+        `day_clustering` of all checked rows. `corrected` bounds also carry the luck of the latest outcomes.
         """
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
@@ -94,7 +96,7 @@ class Monitor:
         if support is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
         draw = self._for_mix(calibrated * independent if support is None else support)[tested]
-        draw = draw * (evenness if weighted else 1)
+        draw = draw * (evenness if weighted else 1) / (CORRECTED_VARIANCE if corrected else 1)
 
         certain = np.full_like(draw, np.inf)
         broken_draw = draw / draw_clustering if self.promise.confidence is None else certain

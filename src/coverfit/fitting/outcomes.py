@@ -91,7 +91,10 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
     else:
         by_days = None if history.days is None else day_clustering(*history.days, shares, day_sizes[0])
         findings = monitor.findings(
-            history.clustering, history.current.tracker.support if model.outcomes else None, by_days
+            history.clustering,
+            history.current.tracker.support if model.outcomes else None,
+            by_days,
+            corrected=history.current.correction is not None,
         )
         verdict = Verdict(findings, model.promise.confidence is None, seen, immature_rows=immature)
     promised = {str(tally.column) for tally in certificate.groups if not tally.pooled}

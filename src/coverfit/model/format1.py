@@ -120,7 +120,7 @@ def _promise(state: State) -> State:
     limits = [
         open_end if end is None else end for end, open_end in zip(state["limits"], NO_LIMITS, strict=True)
     ]
-    return state | {"limits": limits}
+    return state | {"limits": limits, "inward": state["logarithmic"] and state["round_to"] is not None}
 
 
 def _column(state: State) -> State:

@@ -4,7 +4,7 @@
 `finish` changes no array in place, so that an export can trace it.
 
 On even steps a bound is rounded inward, and the offset makes up for it. Where steps differ, as among allowed
-values, no one offset could. There a bound moves outward to the next value.
+values or in the logarithms of raw bounds, no one offset could. There a bound moves outward to the next value.
 """
 
 from __future__ import annotations
@@ -110,11 +110,15 @@ def _anchors(promise: Promise, raw: np.ndarray, previous: np.ndarray | None) -> 
 
 
 def _is_uneven(promise: Promise) -> bool:
-    return promise.round_to is None and (bool(promise.allowed) or promise.notation is not None)
+    if promise.round_to is None:
+        return bool(promise.allowed) or promise.notation is not None
+    return (promise.logarithmic or promise.knee is not None) and not promise.inward
 
 
 def _next(promise: Promise, values: Any, direction: float) -> Any:
     """The first allowed or writable value strictly above (1) or below (-1), or the nearest (0)."""
+    if promise.round_to is not None:
+        return _snap(promise, values, direction, strictly=True)
     if not promise.allowed:
         assert promise.notation is not None
         return promise.notation.snap(values, direction, strictly=True)
@@ -130,14 +134,15 @@ def _next(promise: Promise, values: Any, direction: float) -> Any:
     return found
 
 
-def _snap(promise: Promise, values: np.ndarray, direction: float) -> np.ndarray:
+def _snap(promise: Promise, values: np.ndarray, direction: float, *, strictly: bool = False) -> np.ndarray:
     """The next multiple of `round_to` upward (1), downward (-1), or the nearest (0)."""
     if promise.round_to is None:
         return values
     numerator, denominator = map(float, exact(promise.round_to).as_integer_ratio())
     steps = np.rint(values / promise.round_to)
     # Dividing whole numbers gives the decimal itself: 3 / 10 is 0.3, and 3 * 0.1 is not.
-    steps = steps + direction * (direction * (values - steps * numerator / denominator) > 0)
+    beyond = direction * (values - steps * numerator / denominator)
+    steps = steps + direction * (beyond >= 0 if strictly else beyond > 0)
     return steps * numerator / denominator
 
 

@@ -222,12 +222,10 @@ class _Share:
         within, wider = f"the limits ({low}, {high})", "Widen the limits"
         if self.promise.allowed:
             within, wider = f"the allowed values, {low} to {high},", f"Add values to {setting('round_to')}"
-        rounded = self.promise.logarithmic and self.promise.round_to is not None
-        finer = f", use a finer {setting('round_to')}" if rounded else ""
         return InfeasibleError(
             f"No bound within {within} covers {percent(round(self.targets.shares[self.index], 6))} of the "
             f"rows{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
-            f"{wider}{finer}, or {less}."
+            f"{wider}, or {less}."
         )
 
 

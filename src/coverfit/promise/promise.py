@@ -41,6 +41,7 @@ class Promise:
     round_to: float | None = None
     limits: tuple[float, float] = NO_LIMITS
     logarithmic: bool = False  # raw bounds and offsets are logarithms
+    inward: bool = False  # logarithmic bounds are rounded inward, as a model of format 1 was counted
     weighted: bool = False  # the shares are of the rows' weight
     knee: float | None = None  # raw bounds are `asinh(bound / knee)`, so offsets grow with bounds above it
     allowed: tuple[float, ...] = ()  # ascending, where `round_to` is a list
