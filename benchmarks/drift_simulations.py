@@ -80,8 +80,9 @@ class World(NamedTuple):
 
     def statuses(self, random: np.random.Generator) -> list[list[str]]:
         """Of one fresh 90% model: on rows like its own, and on rows whose shift takes 90% to 80%."""
-        rows = 5 * self.calibration_rows
-        model = BoundRegressor(time="day" if self.timed else None, learner=Level(), calibration_size=0.2)
+        size = self.calibration_rows
+        rows = size + self.day if self.timed else 5 * size  # without time they are drawn from all days
+        model = BoundRegressor(time="day" if self.timed else None, learner=Level(), calibration_size=size)
         model.fit(days_of(rows, self.day), self.errors(rows, self.day, random))
         later = days_of(*self.checked, first=rows // self.day + 1)
         return [
