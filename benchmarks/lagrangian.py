@@ -1,19 +1,32 @@
-"""Cooper's proxy-Lagrangian, on the network that coverfit's two named solvers train."""
+"""Cooper's proxy-Lagrangian, on the network that coverfit's two named solvers train.
+
+`python -m benchmarks.lagrangian --data FOLDER` gives all three the same rows, weights and steps.
+"""
 
 from __future__ import annotations
 
+import argparse
 import copy
+import itertools
 import math
+from functools import partial
+from pathlib import Path
 
 import cooper
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.baselines import Predict, Rows
-from benchmarks.protocol import COVER, loss_at_equal_coverage
+from benchmarks.baselines import Predict, Rows, fit_mlp
+from benchmarks.protocol import COVER, SETS, Split, loss_at_equal_coverage
+from coverfit.learners.plain_network import Head
 from coverfit.learners.tabular_network import TabularNetwork, network_inputs
+from coverfit.learners.task import Task
+from coverfit.learners.under_count import Budget, predict, solve
 from coverfit.model.formulas.scalers import Scaler
+from coverfit.nn.implicit import Batch
+from coverfit.nn.losses import named_loss
+from coverfit.promise.promise import Promise
 
 EPOCHS = 40
 FEWEST_STEPS = 1200
@@ -63,7 +76,7 @@ def fit_cooper(fitting: Rows, stopping: Rows, seed: int) -> Predict:
     optimizer = cooper.optim.SimultaneousOptimizer(problem, primal, dual)
 
     @torch.no_grad()
-    def predict(body: TabularNetwork, tensors: tuple[Tensor, Tensor]) -> np.ndarray:
+    def bounds(body: TabularNetwork, tensors: tuple[Tensor, Tensor]) -> np.ndarray:
         return body(*tensors)[0, :, 0].double().numpy() * spread + centre
 
     least, best, held = math.inf, body, network_inputs(scaler, stopping[0])
@@ -72,7 +85,53 @@ def fit_cooper(fitting: Rows, stopping: Rows, seed: int) -> Predict:
             margins = body(numbers[rows], categories[rows])[0, :, 0] - targets[rows]
             optimizer.roll({"margins": margins, "constrained": epoch >= WARM_SHARE * epochs})
             schedule.step()
-        loss = loss_at_equal_coverage(predict(body, held), stopping[1], "squared")
+        loss = loss_at_equal_coverage(bounds(body, held), stopping[1], "squared")
         if loss < least:
             least, best = loss, copy.deepcopy(body)
-    return lambda features: predict(best, network_inputs(scaler, features))
+    return lambda features: bounds(best, network_inputs(scaler, features))
+
+
+def fit_solver(fitting: Rows, stopping: Rows, seed: int, solver: str) -> Predict:
+    """One of coverfit's solvers, with Cooper's rows, starting weights and number of steps."""
+    features, labels = fitting
+    centre, spread = labels.mean(), labels.std()
+    task = Task(Promise(), (COVER,), named_loss("squared", "upper", (COVER,)), seed=seed, solver=solver)
+    head = Head(features, task)
+
+    def batch(rows: Rows) -> Batch:
+        targets = torch.tensor((rows[1] - centre) / spread).float()
+        return Batch(head.inputs(rows[0]), targets, torch.zeros(len(targets), 0, dtype=torch.int64), None)
+
+    pieces = math.ceil(len(labels) / 256)
+    torch.manual_seed(seed)
+    budget = Budget(max(EPOCHS, FEWEST_STEPS // pieces) * pieces, 0.005, 256)
+    solve(head, batch(fitting), batch(stopping), task, budget)
+    return lambda features: predict(head, head.inputs(features)).double().numpy().ravel() * spread + centre
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.parquet, label last")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    methods = {"Cooper": fit_cooper, "MLP": fit_mlp}
+    methods |= {solver: partial(fit_solver, solver=solver) for solver in ("implicit", "alternating")}
+    losses: dict[str, list[float]] = {name: [] for name in methods}
+    for seed, name in itertools.product(options.seeds, SETS):
+        split = Split(options.data, name, seed)
+        fitting, stopping, (features, labels) = map(
+            split.encoded, (split.fitting, split.stopping, split.test)
+        )
+        for method, fit in methods.items():
+            losses[method].append(
+                loss_at_equal_coverage(fit(fitting, stopping, seed)(features), labels, "squared")
+            )
+        print(f"{name:20}", *(f"{method} {found[-1]:<10.4g}" for method, found in losses.items()), flush=True)
+    for ours, other in itertools.product(("implicit", "alternating"), ("Cooper", "MLP")):
+        ratios = np.divide(losses[ours], losses[other])
+        print(f"{ours} to {other}: {np.exp(np.log(ratios).mean()):.3f}, and at worst {ratios.max():.2f}")
+
+
+if __name__ == "__main__":
+    main()

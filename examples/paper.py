@@ -14,8 +14,8 @@ from torch import nn
 from coverfit import BoundRegressor
 from coverfit.nn import alternate, calibrate
 
-# The counts nearest to 10, 25, 40, 60, 75 and 90% of 133 rows, with the paper's RMSE where it gives one.
-PAPER = {13: 29.8, 33: 25.1, 53: None, 80: None, 100: 23.22, 120: 31.6}
+# The counts nearest to 10, 25, 75 and 90% of 133 rows, with the paper's RMSE.
+PAPER = {13: 29.8, 33: 25.1, 100: 23.22, 120: 31.6}
 STEPS = 3000  # what BoundRegressor spends on a module with so few rows
 
 times, labels = np.loadtxt(Path(__file__).parent / "data/mcycle.csv", delimiter=",", skiprows=1).T
@@ -46,11 +46,21 @@ def curve(model):
     return model(x).detach().numpy().ravel() * labels.std() + labels.mean()
 
 
+def counted(model, count):
+    """The curve, moved to cover exactly `count` rows."""
+    return curve(calibrate(model, [batch], count=count, holds_on="training", loss="squared"))
+
+
 def solved(count, seed, solver):
     model = BoundRegressor(
         count=count, holds_on="training", learner=network(seed), solver=solver, verbose=False
     )
     return model.fit(times[:, None], labels).predict(queries)
+
+
+def by_algorithm_1(count, seed):
+    result = alternate(network(seed), nn.MSELoss(), [batch], count, projection="mean", steps=125)
+    return counted(result.model, count)
 
 
 def rmse(curves):
@@ -59,25 +69,26 @@ def rmse(curves):
 
 
 def draw_distances(path):
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     axes = figure.subplots()
-    for count in (13, 33, 100, 120):
-        distances = alternate(network(0), nn.MSELoss(), [batch], count=count, steps=125).distances
-        axes.plot(range(1, len(distances) + 1), distances, marker=".", label=f"{count} rows")
-    axes.set(xlabel="Round", ylabel="Distance between the two points", xticks=range(0, 21, 5), ylim=(0, None))
+    for count in PAPER:
+        distances = alternate(network(0), nn.MSELoss(), [batch], count).distances
+        axes.plot(range(1, len(distances) + 1), distances, linewidth=0.8, label=f"{count} rows covered")
+    axes.set(xlabel="Round", ylabel="Distance between the two points", xlim=(0, None), ylim=(0, None))
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def draw_curves(path, curves, free):
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
-    for axes, (method, by_count) in zip(figure.subplots(1, 3, sharey=True), curves.items(), strict=True):
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True).flat
+    for axes, (method, by_count) in zip(panels, curves.items(), strict=True):
         axes.scatter(times, labels, s=8, color="0.6")
-        for count in (13, 33, 100, 120):
+        for count in PAPER:
             axes.plot(grid, by_count[count][0][len(times) :], linewidth=1.2, label=f"{count} rows covered")
         axes.plot(grid, free[len(times) :], "k--", linewidth=1, label="Unconstrained")
-        axes.set(title=method, xlabel="Time after impact (ms)")
-    figure.axes[0].set_ylabel("Acceleration (g)")
+        axes.set(title=method, xlabel="Time after impact (ms)", ylabel="Acceleration (g)")
+        axes.label_outer()
     figure.axes[0].legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=90)
 
@@ -91,23 +102,20 @@ def main():
     seeds = range(options.seeds)
     free = [unconstrained(seed) for seed in seeds]
     methods = {
+        "Alternating, nearest": lambda count, seed: solved(count, seed, "alternating"),
+        "Alternating, Algorithm 1": by_algorithm_1,
         "Implicit": lambda count, seed: solved(count, seed, "auto"),
-        "Alternating": lambda count, seed: solved(count, seed, "alternating"),
-        "Fit, then shift": lambda count, seed: curve(
-            calibrate(free[seed], [batch], count=count, holds_on="training", loss="squared")
-        ),
+        "Fit, then shift": lambda count, seed: counted(free[seed], count),
     }
     curves, ties = {method: {} for method in methods}, []
     print("Training RMSE: the median over seeds, with the least and the most.\n")
-    print(f"| Rows covered | Paper | {' | '.join(methods)} |\n{'| --- ' * 5}|")
+    print(f"| Rows covered | Paper | {' | '.join(methods)} |\n{'| --- ' * 6}|")
     for count, published in PAPER.items():
         for method, fit in methods.items():
             curves[method][count] = [fit(count, seed) for seed in seeds]
             counts = [(each[: len(labels)] >= labels).sum() for each in curves[method][count]]
             ties += [f"{method} covers {found} for {count}" for found in counts if found != count]
-        print(
-            f"| {count} | {published or ''} | {' | '.join(rmse(each[count]) for each in curves.values())} |"
-        )
+        print(f"| {count} | {published} | {' | '.join(rmse(each[count]) for each in curves.values())} |")
     print(f"\nUnconstrained: {rmse([curve(model) for model in free])}; the paper has 22.9.")
     print(f"Counts that equal rows made inexact: {'; '.join(ties) or 'none'}.")
     options.output.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def test_pinball_loss_gives_quantile_regression(example, share, intercept, slope
 
 @pytest.mark.parametrize(
     ("count", "solver", "most"),
-    [(13, "auto", 29.8), (100, "auto", 23.22), (120, "auto", 31.6), (100, "alternating", 26)],
+    [(13, "auto", 29.8), (100, "auto", 23.22), (120, "auto", 31.6), (120, "alternating", 31.6)],
 )
 def test_the_papers_network_on_the_motorcycle_data(example, count, solver, most):
     X, y = example("mcycle")

@@ -1,17 +1,19 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
-from coverfit import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.nn import alternate, calibrate
-
-
-@pytest.fixture
-def rows():
-    torch.manual_seed(0)
-    x = torch.randn(203, 3)
-    return x, x.sum(1) + torch.randn(203)
+from coverfit import CoverfitError, TooFewRowsError
+from coverfit.nn import calibrate, processes
+from coverfit.nn.loaders import each_row_once
 
 
 def network(outputs=1):
@@ -96,30 +98,6 @@ def test_loaders_that_cannot_be_counted_are_refused(rows):
         )
 
 
-@pytest.mark.parametrize(("side", "count"), [("upper", 180), ("upper", 20), ("lower", 150)])
-def test_alternation_ends_at_its_best_feasible_point(rows, side, count):
-    x, y = rows
-    model = nn.Linear(3, 1).eval()
-    result = alternate(
-        model, nn.MSELoss(), [(x, y)], count, side=side, tolerance=0, steps=60, rounds=8, learning_rate=0.05
-    )
-    errors = model(x).detach().ravel() - y
-    assert (errors >= 0 if side == "upper" else errors <= 0).sum() == result.covered == count
-    assert errors.square().mean() == pytest.approx(result.loss)
-    assert result.loss == min(entry.loss for entry in result.history if entry.feasible)
-    assert not model.training
-    design = torch.cat([x, torch.ones(len(x), 1)], 1)
-    line = (design @ torch.linalg.lstsq(design, y[:, None]).solution).ravel() - y
-    shift = line.sort(descending=side == "upper").values[count - 1]
-    assert line.square().mean() < result.loss < 1.2 * (line - shift).square().mean()
-
-
-def test_alternation_raises_when_no_point_is_feasible():
-    tied = [(torch.ones(10, 1), torch.ones(10))]
-    with pytest.raises(InfeasibleError, match="No round covered 5"):
-        alternate(nn.Linear(1, 1), "squared", tied, count=5, steps=2, rounds=2, max_iterations=10)
-
-
 def test_casts_and_autocast_do_not_move_the_count(rows):
     x, y = rows
     labels = (y.double() + 1.7e9).tolist()
@@ -145,3 +123,175 @@ def test_a_module_that_depends_on_its_batch_is_refused(rows):
     model = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 1))
     with pytest.raises(CoverfitError, match="rest of the batch"):
         calibrate(model, [rows])
+
+
+def test_lightnings_wrapper_round_a_subset_counts_that_subset():
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    def counted(sampler, rank):
+        loader = DataLoader(rows, 64, sampler=DistributedSamplerWrapper(sampler, num_replicas=2, rank=rank))
+        seen = []
+        calibrate(
+            nn.Linear(1, 1),
+            loader,
+            predict=lambda model, batch: seen.extend(batch[1].tolist()) or (model(batch[0]), batch[1]),
+        )
+        return set(seen)
+
+    rows = TensorDataset(torch.zeros(700, 1), torch.arange(700.0))
+    first, second = (counted(SubsetRandomSampler(range(400, 601)), rank) for rank in (0, 1))
+    assert first | second == set(range(400, 601)) and not first & second
+    with pytest.raises(CoverfitError, match="repeats"):
+        counted(WeightedRandomSampler([1] * 700, 700), 0)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_accelerates_padding_is_not_counted(rows, shuffle):
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = DataLoader(TensorDataset(*rows), 64, shuffle=shuffle)
+    shards = [prepare_data_loader(loader, num_processes=2, process_index=rank) for rank in (0, 1)]
+    counted = torch.cat([labels for shard in shards for _, labels in each_row_once(shard)])
+    assert torch.equal(counted.sort().values, rows[1].sort().values)
+
+
+def sequences(rows, length, padding=torch.nan):
+    """Labels whose noise grows along the sequence, padded after a random length."""
+    x = torch.randn(rows, length)
+    mask = torch.arange(length) < torch.randint(2, length + 1, (rows, 1))
+    labels = x + torch.randn(rows, length) * torch.linspace(1, 3, length)
+    return {"inputs": x, "labels": labels.masked_fill(~mask, padding), "mask": mask}
+
+
+@pytest.mark.parametrize("padding", [torch.nan, -100])
+def test_masked_labels_are_not_counted(padding):
+    batch = sequences(300, 5, padding)
+    bound = calibrate(nn.Identity(), [batch])
+    for step, (needs, real) in enumerate(
+        zip((batch["labels"] - batch["inputs"]).T, batch["mask"].T, strict=True)
+    ):
+        rank = -(-9 * (int(real.sum()) + 1) // 10)
+        assert bound.offset[step].item() == pytest.approx(needs[real].kthvalue(rank).values.item(), abs=1e-5)
+        assert bound.certificates[step].rows == real.sum()
+    with pytest.raises(CoverfitError, match="give a mask"):
+        calibrate(nn.Identity(), [(batch["inputs"], batch["labels"])])
+    with pytest.raises(TooFewRowsError, match=r"Output \d.*pooled"):
+        calibrate(nn.Identity(), [sequences(12, 5)])
+
+
+def test_real_labels_of_minus_100_are_counted():
+    returns = (60 * torch.randn(200)).clamp_min(-100)
+    assert calibrate(nn.Identity(), [(torch.zeros(200), returns)]).certificate.rows == 200
+
+
+@pytest.mark.parametrize("side", ["upper", "lower", "both"])
+@pytest.mark.parametrize("over", ["pooled", "joint"])
+def test_one_count_over_batches_of_any_length(over, side):
+    def model(module, batch):
+        x = batch["inputs"]
+        return torch.stack([x - 1, x + 1], 1) if side == "both" else x[:, :, None], batch["labels"]
+
+    batches = [sequences(40, length) for length in (3, 7, 4)]
+    bound = calibrate(
+        nn.Identity(), batches, count=77, holds_on="training", side=side, over=over, predict=model
+    )
+    covered = 0
+    for batch in batches:
+        bounds, labels = bound(batch), batch["labels"]
+        lower, upper = {"upper": (-torch.inf, bounds), "lower": (bounds, torch.inf)}.get(
+            side
+        ) or bounds.unbind(1)
+        inside = (lower <= labels) & (labels <= upper)
+        covered += inside.sum() if over == "pooled" else (inside | ~batch["mask"]).all(1).sum()
+    assert covered == bound.certificate.covered == 77
+
+
+def test_pooled_cells_that_miss_together_get_the_rank_of_their_rows():
+    """Each image's pixels share one error, so 19 images are worth 19 rows, and 8 are too few."""
+    errors = torch.randn(19, 1, 1)
+    labels = errors + 1e-4 * torch.randn(19, 4, 4)
+    bound = calibrate(nn.Identity(), [(torch.zeros(19, 4, 4), labels)], over="pooled")
+    assert (bound(torch.zeros(19, 4, 4)) >= labels).sum() == bound.certificate.covered == 18 * 16
+    assert bound.certificate.rows == 19 * 16
+    with pytest.raises(TooFewRowsError, match="9 full rows"):
+        calibrate(nn.Identity(), [(torch.zeros(8, 4, 4), labels[:8])], over="pooled")
+    with pytest.raises(CoverfitError, match="independent"):
+        calibrate(nn.Identity(), [(labels, labels)], over="pooled", confidence=0.9)
+
+
+@pytest.mark.parametrize("over", ["each", "pooled", "joint"])
+def test_weights_and_groups_decide_the_share(over):
+    group = torch.arange(600) % 2
+    labels, weight = torch.randn(600, 3) * (1 + group[:, None]), torch.rand(600)
+    weight[labels[:, 0] > 0] *= 4
+    batch = {"inputs": torch.zeros(600, 3), "labels": labels, "weight": weight, "group": group}
+    covered = calibrate(nn.Identity(), [batch], 0.8, over=over, groups=2)(batch["inputs"], group) >= labels
+    covered = {"each": covered, "pooled": covered.float().mean(1, True), "joint": covered.all(1, True)}[over]
+    for own in (weight * (group == 0), weight * (group == 1)):
+        shares = own @ covered.float() / own.sum()
+        assert ((shares > 0.8) & (shares < 0.825)).all()
+
+
+def test_predict_serves_a_module_of_any_signature(rows):
+    class Two(nn.Linear):
+        def forward(self, first, *, second):
+            return {"value": super().forward(first) + second}
+
+    def predict(module, batch):
+        return module(batch["x"], second=batch["z"])["value"], batch.get("y")
+
+    x, y = rows
+    inputs = {"x": x, "z": x[:, :1]}
+    labels = y.double() + 1.7e9
+    bound = calibrate(Two(3, 1), [inputs | {"y": labels}], count=99, holds_on="training", predict=predict)
+    assert (bound(inputs) >= labels).sum() == bound.certificate.covered == 99
+    assert torch.equal(bound.finish(bound.model(x.double(), second=x[:, :1])["value"]), bound(inputs))
+    with pytest.raises(CoverfitError, match="keys inputs, labels, weights"):
+        calibrate(nn.Linear(3, 1), [{"inputs": x, "labels": y, "weights": y}])
+
+
+def test_a_copy_that_would_follow_further_training_is_refused(rows):
+    model = nn.Linear(3, 1)
+    model.forward = lambda inputs: nn.Linear.forward(model, inputs)
+    with pytest.raises(CoverfitError, match="outside itself"):
+        calibrate(model, [rows])
+
+
+def test_nothing_is_cast_to_float64_before_it_reaches_the_cpu(rows):
+    """Apple's GPU has no float64. A tensor subclass stands in for it."""
+
+    class Narrow(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.double or any(each is torch.float64 for each in args):
+                raise TypeError("no float64")
+            result = super().__torch_function__(function, types, args, kwargs)
+            leaves = function is torch.Tensor.cpu or (
+                function is torch.Tensor.to and args[1:] == (torch.device("cpu"),)
+            )
+            return result.as_subclass(torch.Tensor) if leaves else result
+
+    class OnDevice(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs.float()).as_subclass(Narrow)
+
+    x, y = rows
+    bound = calibrate(OnDevice(3, 1), [(x, y.as_subclass(Narrow))], count=99, holds_on="training")
+    assert (bound(x) >= y).sum() == 99
+
+
+@pytest.mark.parametrize(("backends", "carrier"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_counts_travel_on_a_device_that_the_group_serves(backends, carrier):
+    with mock.patch("torch.distributed.get_backend_config", return_value=backends):
+        assert processes._carrier(torch.device("cpu")).type == carrier
+
+
+def test_a_group_for_a_gpu_can_also_carry_a_fit_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with (
+        mock.patch("torch.cuda.set_device"),
+        mock.patch("torch.distributed.init_process_group") as start,
+        mock.patch("torch.distributed.destroy_process_group"),
+        processes.joined(torch.device("cuda")),
+    ):
+        assert "cpu:gloo" in start.call_args.args[0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from coverfit import CoverfitError
+from coverfit import CoverfitError, CoverfitWarning
 from coverfit.nn import CoverLoss
 
 NORMAL = torch.distributions.Normal(0.0, 1.0)
@@ -21,11 +21,6 @@ def train(model, criterion, draw, steps, rate=0.03, scale=1.0):
         (criterion(model(x), *rest) * scale).backward()
         optimizer.step()
         schedule.step()
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def test_small_batches_come_near_the_optimum_of_a_far_quantile():
@@ -81,27 +76,187 @@ def test_a_column_of_predictions_is_not_broadcast(label_shape):
     assert CoverLoss(nn.MSELoss())(prediction[:, None], label.reshape(label_shape)) == flat
 
 
-def test_validation_leaves_the_state_alone_and_a_checkpoint_restores_it():
-    criterion, prediction, label = CoverLoss("padding"), torch.randn(64, requires_grad=True), torch.randn(64)
-    criterion(prediction, label).backward()
+def settled(criterion, draw, steps=30):
+    for _ in range(steps):
+        prediction, label = draw()
+        criterion(prediction.requires_grad_(), label).backward()
+    return criterion
+
+
+def noise():
+    return torch.zeros(256), torch.randn(256)
+
+
+def slopes_of(criterion, prediction, *rest, **named):
+    prediction = prediction.clone().requires_grad_()
+    return torch.autograd.grad(criterion(prediction, *rest, **named), prediction)[0]
+
+
+def test_validation_has_one_value_at_any_batch_size_and_rewards_no_lack_of_cover():
+    criterion, label = settled(CoverLoss("padding"), noise), torch.randn(512)
     restored = CoverLoss("padding")
     restored.load_state_dict(criterion.state_dict())
-    with torch.no_grad():
-        errors = prediction - label
-        at_the_share = (errors - errors.sort().values[6]).relu().mean()
-        assert torch.isclose(criterion(prediction - 5, label), at_the_share)
-    assert (
-        criterion(prediction, label) == restored(prediction, label) != CoverLoss("padding")(prediction, label)
+
+    def validated(criterion, level, size):
+        return sum(criterion(torch.full((size,), level), part) for part in label.split(size)) * size / 512
+
+    value = validated(criterion, 0.0, 512)
+    assert value.item() == pytest.approx((label.quantile(0.9) - label).relu().mean().item(), rel=0.05)
+    assert [validated(restored, 0.0, size).item() for size in (1, 8)] == pytest.approx(
+        [value.item()] * 2, rel=1e-4
     )
+    assert min(validated(criterion, level, 512) for level in (-5.0, -1.0, 1.0)) > value
+    assert torch.equal(restored.running.statistics, criterion.running.statistics)
 
 
-def test_evaluation_mode_does_not_change_the_gradient():
+def test_evaluation_mode_freezes_the_offset_and_still_has_a_gradient():
+    criterion = settled(CoverLoss(), noise).eval()
+    before, batch = criterion.running.statistics.clone(), noise()
+    assert slopes_of(criterion, *batch).any()
+    assert torch.equal(criterion.running.statistics, before)
+
+
+def test_a_scaled_loss_teaches_the_same():
+    """`GradScaler` changes its factor as it goes."""
+    plain, scaled = CoverLoss(cover=0.99), CoverLoss(cover=0.99)
+    for scale in (65536.0, 65536.0, 1024.0, 4.0, 0.25):
+        batch = noise()
+        found = slopes_of(lambda *pair, scale=scale: scaled(*pair) * scale, *batch)
+        assert torch.allclose(found / scale, slopes_of(plain, *batch), atol=1e-7)
+
+
+@pytest.mark.parametrize("steps", [0, 5])
+@pytest.mark.parametrize(("prediction", "label"), [(0.0, torch.nan), (torch.inf, 0.0), (1e30, 0.0)])
+def test_a_spoiled_batch_teaches_nothing(steps, prediction, label):
+    criterion = settled(CoverLoss(), noise, steps)
+    twin, spoiled, batch = copy.deepcopy(criterion), noise(), noise()
+    spoiled[0][3], spoiled[1][3] = prediction, label
+    with pytest.warns(CoverfitWarning, match="teaches nothing"):
+        assert not slopes_of(criterion, *spoiled).any()
+    assert torch.equal(slopes_of(criterion, *batch), slopes_of(twin, *batch))
+
+
+def test_one_wild_batch_is_soon_forgotten():
+    criterion = settled(CoverLoss(cover=0.99), noise)
+    slopes_of(criterion, 6e4 * torch.randn(256), torch.randn(256))
+    label = torch.randn(20_000)
+    value = settled(criterion, noise, 60)(torch.zeros(20_000), label)
+    assert value.item() == pytest.approx(1 + 2.326**2, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:This batch")
+def test_a_run_of_spoiled_batches_is_refused():
+    with pytest.raises(CoverfitError, match=r"20 batches in a row.*give a mask"):
+        settled(CoverLoss(), lambda: (torch.zeros(4), torch.full((4,), torch.nan)))
+
+
+def test_padding_without_a_mask_gets_a_message():
+    with pytest.warns(CoverfitWarning, match=r"exactly -100.*mask"):
+        CoverLoss()(torch.zeros(50), torch.randn(50).masked_fill(torch.arange(50) > 40, -100))
+
+
+@pytest.mark.parametrize(
+    "loss", ["padding", nn.MSELoss(), nn.functional.l1_loss, lambda p, y: (p - y).square().mean()]
+)
+def test_masked_rows_are_as_if_absent(loss):
+    masked, plain, real = CoverLoss(loss), CoverLoss(loss), torch.arange(256) % 3 > 0
+    for _ in range(3):
+        prediction, label = noise()
+        found = slopes_of(masked, prediction, label.masked_fill(~real, torch.nan), mask=real)
+        assert torch.allclose(found[real], slopes_of(plain, prediction[real], label[real]), atol=1e-6)
+        assert not found[~real].any()
+
+
+def test_a_weight_of_2_is_a_row_given_twice():
+    weighted, plain, times = CoverLoss(nn.MSELoss()), CoverLoss(nn.MSELoss()), 1 + torch.arange(256) % 2
+    for _ in range(3):
+        prediction, label = noise()
+        twice = slopes_of(
+            lambda p, y: plain(p.repeat_interleave(times), y.repeat_interleave(times)), prediction, label
+        )
+        assert torch.allclose(slopes_of(weighted, prediction, label, weight=times), twice, atol=1e-6)
+    with pytest.raises(CoverfitError, match="value for each label"):
+        CoverLoss(lambda p, y: (p - y).square().mean())(prediction, label, weight=times)
+
+
+@pytest.mark.parametrize("side", ["upper", "both"])
+@pytest.mark.parametrize("over", ["each", "pooled", "joint"])
+def test_padded_sequences_train_to_their_share(over, side):
+    def draw(rows=128):
+        mask = torch.arange(4) < torch.randint(1, 5, (rows, 1))
+        return torch.randn(rows, 4).mul(torch.linspace(1, 2, 4)).masked_fill(~mask, torch.nan), mask
+
+    bounds = torch.zeros(2 if side == "both" else 1, 4, requires_grad=True)
+    criterion, optimizer = CoverLoss(cover=0.8, side=side, over=over), torch.optim.Adam([bounds])
+    for step in range(300):
+        label, mask = draw()
+        optimizer.param_groups[0]["lr"] = 0.08 * (1 - step / 300)
+        optimizer.zero_grad()
+        criterion(bounds.expand(128, -1, -1), label, mask=mask).backward()
+        optimizer.step()
+    label, mask = draw(20_000)
+    covered = (label <= bounds[-1]) & ((label >= bounds[0]) | (side == "upper"))
+    shares = {
+        "each": covered.sum(0) / mask.sum(0),
+        "pooled": covered.sum() / mask.sum(),
+        "joint": (covered | ~mask).all(1).float().mean(),
+    }
+    assert (shares[over] - 0.8).abs().max() < 0.04
+
+
+@pytest.mark.parametrize("side", ["upper", "both"])
+def test_a_noisy_few_are_not_given_up(side):
+    def draw():
+        noisy = (torch.rand(256) < 0.05).long()
+        return noisy, torch.randn(256) * (1 + 19 * noisy)
+
+    model = nn.Embedding(2, 2 if side == "both" else 1)
+    train(model, CoverLoss("width" if side == "both" else "padding", side=side), draw, 700, rate=0.2)
+    chances = NORMAL.cdf(model.weight[1] / 20)
+    assert (chances.diff() if side == "both" else chances) > (0.4 if side == "both" else 0.45)
+
+
+@pytest.mark.parametrize(
+    ("loss", "link", "law"),
+    [
+        (nn.PoissonNLLLoss(log_input=False), nn.Softplus(), torch.poisson),
+        (nn.BCELoss(), nn.Sigmoid(), torch.clone),
+    ],
+)
+@pytest.mark.parametrize("side", ["upper", "lower"])
+def test_the_offset_stays_inside_the_domain_of_the_loss(loss, link, law, side):
+    def draw(rows=128):
+        x = torch.randn(rows, 1)
+        return x, law(link(2 * x + 3 * (law is torch.poisson) + torch.randn(rows, 1)))
+
+    model = nn.Sequential(nn.Linear(1, 1), link)
+    train(model, CoverLoss(loss, 0.8, side=side), draw, 400, rate=0.1)
+    x, y = draw(5000)
+    assert 0.62 < ((model(x) >= y) == (side == "upper")).float().mean() < 0.85
+    assert 1.3 < model[0].weight < 2.5
+
+
+def test_what_cannot_be_differentiated_is_refused():
     prediction, label = torch.randn(64, requires_grad=True), torch.randn(64)
-    slopes = [
-        torch.autograd.grad(CoverLoss().train(mode)(prediction, label), prediction)[0]
-        for mode in (True, False)
-    ]
-    assert torch.equal(*slopes)
+    with pytest.raises(CoverfitError, match="create_graph"):
+        torch.autograd.grad(CoverLoss()(prediction, label), prediction, create_graph=True)
+    with pytest.raises(CoverfitError, match=r"torch\.func"):
+        torch.func.grad(CoverLoss())(prediction, label)
+
+
+def test_a_compiled_step_teaches_the_same_and_a_full_graph_is_refused():
+    compiled, plain = torch.compile(CoverLoss(), backend="eager"), CoverLoss()
+    for batch in (noise(), noise()):
+        assert torch.equal(slopes_of(compiled, *batch), slopes_of(plain, *batch))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="Compile the model alone"):
+        torch.compile(CoverLoss(), backend="eager", fullgraph=True)(*batch)
+
+
+def test_outputs_that_vary_need_one_count():
+    criterion = settled(CoverLoss(), lambda: (torch.zeros(8, 3), torch.randn(8, 3)), 1)
+    with pytest.raises(CoverfitError, match="over='pooled'"):
+        criterion(torch.zeros(8, 4), torch.randn(8, 4))
 
 
 def test_half_precision_predictions_train():
@@ -116,20 +271,22 @@ def test_a_step_reads_nothing_back_from_the_device():
     criterion(torch.randn(8, requires_grad=True), torch.randn(8), torch.arange(8) % 3).backward()
     prediction = torch.randn(8, device="meta", requires_grad=True)
     groups = torch.zeros(8, dtype=torch.long, device="meta")
-    criterion(prediction, torch.randn(8, device="meta"), groups).backward()
+    criterion(prediction, torch.randn(8, device="meta"), groups, mask=groups > 0).backward()
     assert prediction.grad.is_meta
 
 
+@pytest.mark.parametrize("over", ["each", "pooled", "joint"])
 @pytest.mark.parametrize("side", ["upper", "both"])
-def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu(monkeypatch, side):
+def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu(monkeypatch, side, over):
     prediction = torch.randn(64, 2, requires_grad=True)
     label, groups = torch.randn(64, 2 if side == "upper" else 1), torch.arange(64) % 3
     gradients = []
     for devices in (("cpu",), ()):
         monkeypatch.setattr("coverfit.nn.running_offset._HOST_DEVICES", devices)
-        criterion = CoverLoss(nn.MSELoss(), side=side, groups=3)
+        criterion = CoverLoss(nn.MSELoss(), side=side, groups=3, over=over)
         gradients += [
-            torch.autograd.grad(criterion(prediction, label, groups), prediction)[0] for _ in range(3)
+            torch.autograd.grad(criterion(prediction, label, groups, mask=mask), prediction)[0]
+            for mask in (None, label > -1, None)
         ]
     assert torch.allclose(torch.stack(gradients[:3]), torch.stack(gradients[3:]), atol=1e-6)
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from coverfit import BoundRegressor
-from coverfit.nn import CoverLoss, calibrate
+from coverfit.nn import CoverLoss, CoverMetric, calibrate
 from coverfit.records import as_plain
 
 ROWS = 203
@@ -54,6 +54,22 @@ def trained(shard, wrap=lambda model: model):
     return torch.cat([model.weight.ravel(), model.bias]).tolist(), criterion.running.statistics.tolist()
 
 
+def validated(shard):
+    _, x, y, groups = counted_rows()
+    metric = CoverMetric(nn.MSELoss(), 0.8, groups=3)
+    metric.update(x[shard], y[shard], groups[shard])
+    return tuple(metric.compute())
+
+
+def with_batch_norm(rank):
+    """Each process has statistics of its own, and both count the same 100 rows."""
+    linear, x, y, _ = counted_rows()
+    model = nn.Sequential(nn.BatchNorm1d(1), linear)
+    model(x + 10 * rank)
+    bound = calibrate(model, [(x[:100], y[:100])])
+    return bound.certificate.rows, bound(x).tolist()
+
+
 def library(rank, size):
     def split_at(edge):
         shard = slice(edge) if rank == 0 else slice(edge, None)
@@ -73,12 +89,14 @@ def library(rank, size):
     x = torch.arange(50.0)[:, None].numpy()
     if rank == 0:  # the other process would never answer
         assert BoundRegressor(learner="linear").fit(x, x[:, 0] % 7).certificate_.rows > 0
+    found |= {"batch norm": with_batch_norm(rank), "validated": validated(slice(rank, None, size))}
     return found | {"trained": trained(slice(100 * rank, 100 * rank + 100), DistributedDataParallel)}
 
 
 def lightning(rank, size):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "lightning_bound.py"))
-    bound = example["train"](devices=size, accelerator="cpu", enable_progress_bar=False)
+    checkpoint = Path(sys.argv[4]) / "area.ckpt"
+    bound = example["train"](checkpoint, devices=size, accelerator="cpu", enable_progress_bar=False)
     images, areas = example["discs"](1001, seed=1).tensors
     return bound.certificate.rows, int((bound(images) >= areas).sum()), bound.offset.item()
 

@@ -15,6 +15,8 @@ def test_two_processes_count_and_train_as_one_does(launch, ranks):
     alone = ranks["results"](lambda columns: [columns])
     for sharding in ("unequal", "empty", "padded", "unsharded"):
         assert found[sharding] == alone
+    assert found["batch norm"] == ranks["with_batch_norm"](0) and found["batch norm"][0] == 100
+    assert found["validated"] == pytest.approx(ranks["validated"](slice(None)))
     weights, statistics = ranks["trained"](slice(200))
     assert found["trained"][0] == pytest.approx(weights, abs=0.1)
     # The shards' own quantiles lie several units apart.
@@ -22,7 +24,7 @@ def test_two_processes_count_and_train_as_one_does(launch, ranks):
     assert (centre + spread * score).diff(dim=0).abs().max() < 0.5
 
 
-def test_the_lightning_example_counts_each_row_once(launch):
+def test_the_lightning_example_counts_each_row_once_and_loads_its_checkpoint(launch):
     rows, covered, offset = finished(launch, "lightning")
     assert (rows, covered) == (1001, 902)
     assert abs(offset) < 0.15

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from coverfit.errors import InfeasibleError
 from coverfit.learners.folds import latest_rows, shuffled_places
 from coverfit.learners.task import Sample, Task, seeded
 from coverfit.nn.alternation import alternate
-from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
+from coverfit.nn.implicit import Batch, BestIterate, ImplicitSolver, Objective
 
 STAGE = "Training under the count"
 STOPPING_SHARE = 0.15
@@ -23,7 +24,7 @@ FEWEST_STOPPING_ROWS = 10
 MOST_STOPPING_ROWS = 20_000
 CPU_ROWS_AT_ONCE = 512  # so that a layer's output stays in the cache
 GPU_ROWS_AT_ONCE = 32_768
-ROUNDS = 20
+FEWEST_ROUND_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,14 @@ def train(
     rows = as_batch(sample, inputs, task.device)
     module.to(task.device).train()
     with seeded(task.seed, task.device):
-        if task.solver == "alternating":
-            _alternate(module, rows, task, budget)
-        else:
-            fitted, judged = _split(rows, sample, task) if budget.stops else (rows, rows)
-            _descend(module, fitted, judged, task, budget)
+        fitted, judged = _split(rows, sample, task) if budget.stops else (rows, rows)
+        solve(module, fitted, judged, task, budget)
     module.cpu().eval().requires_grad_(False)
+
+
+def solve(module: torch.nn.Module, fitted: Batch, judged: Batch, task: Task, budget: Budget) -> None:
+    """Train on `fitted` with the task's solver, and end at the iterate that is best on `judged`."""
+    (_alternate if task.solver == "alternating" else _descend)(module, fitted, judged, task, budget)
 
 
 @torch.no_grad()
@@ -106,7 +109,7 @@ def descend(
         if (solver.steps - solver.done) % interval == 0 and (
             solver.forecasts or solver.done >= solver.warm_steps
         ):
-            solver.keep_if_best(predict(solver.module.eval(), judged.inputs), judged)
+            solver.best.offer(predict(solver.judged.eval(), judged.inputs), judged)
             solver.module.train()
         yield
     solver.finish()
@@ -135,14 +138,20 @@ class _Unpacking(torch.nn.Module):
         return self.module(*inputs)
 
 
-def _alternate(module: torch.nn.Module, rows: Batch, task: Task, budget: Budget) -> None:
+def _alternate(module: torch.nn.Module, fitted: Batch, judged: Batch, task: Task, budget: Budget) -> None:
     def loss(prediction: Tensor, labels: Tensor) -> Tensor:
-        return task.loss(prediction[:, None, None], labels)
+        return task.loss(prediction.reshape(-1, 1, 1), labels)
 
-    total = len(rows.labels)
-    pieces = -(-total // budget.batch_size)
-    loader = [batch[:2] for _, batch in zip(range(pieces), _batches(rows, budget.batch_size), strict=False)]
-    rounds_done = count(1)
+    def after_round(_: Any) -> None:
+        best.offer(predict(module.eval(), judged.inputs), judged)
+        task.progress("Alternating", next(rounds_done) / rounds)
+
+    loader = _Loader(fitted, budget.batch_size)
+    # A projection predicts every row, so a round takes at least one pass.
+    steps = max(len(loader), FEWEST_ROUND_STEPS)
+    first_steps = budget.steps // 2 if judged is fitted else steps
+    rounds = max((budget.steps - first_steps) // steps, 2)
+    best, rounds_done = BestIterate(module, Objective(task.promise, task.shares, task.loss)), count(1)
     # The exact offset finishes the count, also when ties kept every round from reaching it.
     with suppress(InfeasibleError):
         alternate(
@@ -151,10 +160,26 @@ def _alternate(module: torch.nn.Module, rows: Batch, task: Task, budget: Budget)
             loader,
             cover=task.shares[0],
             side=task.promise.side,
-            tolerance=total // 500,
+            tolerance=len(fitted.labels) // 200,
             learning_rate=budget.learning_rate,
-            max_iterations=100,
-            rounds=ROUNDS,
-            steps=max(budget.steps // (ROUNDS + 4), 1),
-            on_round=lambda _: task.progress("Alternating", next(rounds_done) / ROUNDS),
+            max_iterations=12,
+            rounds=rounds,
+            steps=steps,
+            first_steps=first_steps,
+            on_round=after_round,
         )
+    best.restore()
+
+
+@dataclass(frozen=True)
+class _Loader:
+    """Inputs and labels, shuffled anew for each pass."""
+
+    rows: Batch
+    size: int
+
+    def __len__(self) -> int:
+        return -(-len(self.rows.labels) // self.size)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return (batch[:2] for batch in islice(_batches(self.rows, self.size), len(self)))

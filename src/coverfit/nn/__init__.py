@@ -1,7 +1,9 @@
 """Train and count your own PyTorch module, in your own loop."""
 
 from coverfit.nn.alternation import Alternation, alternate
-from coverfit.nn.bound import Bound, calibrate
+from coverfit.nn.bound import Bound
+from coverfit.nn.calibration import calibrate
 from coverfit.nn.cover_loss import CoverLoss
+from coverfit.nn.cover_metric import CoverMetric
 
-__all__ = ["Alternation", "Bound", "CoverLoss", "alternate", "calibrate"]
+__all__ = ["Alternation", "Bound", "CoverLoss", "CoverMetric", "alternate", "calibrate"]

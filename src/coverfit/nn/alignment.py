@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from coverfit.errors import CoverfitError
-from coverfit.nn.losses import loss_name, named_loss, no_gradient
-from coverfit.promise.promise import SIGNS
+from coverfit.errors import CoverfitError, check_choice
+
+OVER = ("each", "pooled", "joint")
+PADDING = -100  # the label that PyTorch's and Hugging Face's collators pad with
+MASK_ADVICE = "If they are padding, give a mask that is true where a label is real."
 
 
 def aligned(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[Tensor, Tensor]:
@@ -23,7 +26,10 @@ def aligned(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[
 def layout(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[int, int]:
     """The rows, and the outputs: one for each label of a row, or for each share of a single label."""
     if not isinstance(prediction, Tensor):
-        raise CoverfitError(f"The model must return one tensor; got {type(prediction).__name__}.")
+        raise CoverfitError(
+            f"The prediction must be one tensor; got {type(prediction).__name__}. Pick it from the model's "
+            "output. For calibrate, do so in predict=f, where f(module, batch) returns (prediction, label)."
+        )
     return _layout(prediction.shape, label.shape, ends, shares)
 
 
@@ -59,18 +65,69 @@ def moved(bounds: Tensor, offsets: Tensor, side: str) -> Tensor:
     return bounds + offsets if side == "upper" else bounds - offsets
 
 
-def batch_loss(loss: Any, side: str, shares: Sequence[float], bounds: Tensor, label: Tensor) -> Tensor:
-    """Any loss as one value. `bounds` is `(rows, ends, outputs)`, or shaped like the label."""
-    if isinstance(loss, str):
-        ends = bounds.reshape(len(bounds), len(SIGNS[side]), -1)
-        return named_loss(loss, side, shares)(ends, label.reshape(len(bounds), -1)).mean()
-    label = label if label.dtype == bounds.dtype else label.to(bounds.dtype)
-    if bounds.shape == label.shape:
-        value = loss(bounds, label)
-    else:
-        shared = label.numel() < bounds[:, 0].numel()  # several shares of one label
-        label = label.reshape(-1, 1).expand_as(bounds[:, 0]) if shared else label
-        value = sum(loss(end.reshape(label.shape), label) for end in bounds.unbind(1))
-    if not isinstance(value, Tensor) or (bounds.requires_grad and not value.requires_grad):
-        raise no_gradient(loss_name(loss, side))
-    return value.mean() if value.ndim else value
+def check_over(over: Any, shares: Sequence[float]) -> None:
+    check_choice("over", over, OVER)
+    if over != "each" and len(shares) > 1:
+        raise CoverfitError(f"over={over!r} makes one count, so cover must be one share. Or use over='each'.")
+
+
+def check_group_count(groups: Any) -> int | None:
+    if groups is not None and (
+        not isinstance(groups, Integral) or isinstance(groups, bool) or int(groups) < 1
+    ):
+        raise CoverfitError(f"groups must be the number of groups, such as 4; got {groups!r}.")
+    return None if groups is None else int(groups)
+
+
+def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checked: bool) -> Tensor | None:
+    """Each row's group as int64 `(rows,)`, or None when there are no groups."""
+    if groups is None and count is None:
+        return None
+    if groups is None or count is None:
+        raise CoverfitError(
+            "Groups need two things: groups=<their number>, and each row's group number after the label."
+        )
+    if groups.numel() != rows or groups.is_floating_point():
+        raise CoverfitError(
+            f"Give a whole group number for each of {rows} rows; got {groups.dtype} {tuple(groups.shape)}."
+        )
+    if checked and not 0 <= groups.min() <= groups.max() < count:
+        raise CoverfitError(f"With groups={count}, group numbers run from 0 to {count - 1}. Renumber them.")
+    return groups.reshape(rows).long()
+
+
+def cell_weights(
+    label: Tensor, mask: Any, weight: Any, dtype: torch.dtype, *, checked: bool
+) -> Tensor | None:
+    """A weight for each label, in its shape, that is 0 where the mask is false. None without either."""
+    weights = None if weight is None else _per_label(weight, label, "weight").to(dtype)
+    if mask is not None:
+        mask = _per_label(mask, label, "mask")
+        if checked and mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+            raise CoverfitError("The mask must hold true and false, or 1 and 0. Give other values as weight.")
+        weights = mask.to(dtype) if weights is None else torch.where(mask.bool(), weights, 0)
+    if checked and weight is not None and not (weights.isfinite() & (weights >= 0)).all():  # type: ignore[union-attr,operator]
+        raise CoverfitError("Each weight must be a finite number, and at least 0. Mask the other labels.")
+    return weights
+
+
+def _per_label(given: Any, label: Tensor, name: str) -> Tensor:
+    """Axes line up from the first, so `(rows,)` gives one value for each row."""
+    values = torch.as_tensor(given).detach().to(label.device)
+    if [size for size in values.shape if size != 1] == [size for size in label.shape if size != 1]:
+        return values.reshape(label.shape)
+    shape = (*values.shape, *[1] * (label.ndim - values.ndim))
+    if len(shape) > label.ndim or any(
+        size not in (1, wanted) for size, wanted in zip(shape, label.shape, strict=True)
+    ):
+        raise CoverfitError(
+            f"A {name} of shape {tuple(values.shape)} does not fit labels of shape {tuple(label.shape)}. "
+            "Give one value for each row, or for each label."
+        )
+    return values.reshape(shape).expand(label.shape)
+
+
+def looks_padded(labels: Tensor) -> bool:
+    """Whether labels pile up at -100, far from all others. Real ones, such as percentages, come near it."""
+    piled = int((labels == PADDING).sum())
+    return 1 < piled == int(((labels > 1.5 * PADDING) & (labels < 0.5 * PADDING)).sum())

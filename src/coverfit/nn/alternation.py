@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.nn import alignment
-from coverfit.nn.loaders import each_row_once, keeping_modes, like_model, unpacked
-from coverfit.nn.losses import check_finite, loss_name
-from coverfit.promise.bounds import covers
+from coverfit.errors import CoverfitError, InfeasibleError, check_choice
+from coverfit.nn import projections
+from coverfit.nn.loaders import keeping_modes
+from coverfit.nn.projections import Problem
 from coverfit.promise.promise import Promise
-from coverfit.promise.ranks import rows_to_cover
 
-_REACH = 2.5  # how far `P_M` can travel in a round, in distances between the two points
+_WARM_STEPS = 1500
+_LATER_STEPS = 1500  # of all later rounds together, for "nearest"
+_BANDWIDTHS = (0.25, 0.05)  # of the kernel in the first and last round, in mean absolute deviations
+_REACH = 2.5  # for "mean": how far `P_M` can travel in a round, in distances between the two points
 _COOLING = 0.75  # a faster fall of the rate would stop a large network before it has learned
 
 
@@ -58,27 +58,40 @@ def alternate(
     *,
     cover: float | None = None,
     side: str = "upper",
+    projection: str = "nearest",
+    optimizer: torch.optim.Optimizer | None = None,
     tolerance: int = 1,
     learning_rate: float = 0.01,
     max_iterations: int = 300,
-    rounds: int = 20,
-    steps: int = 200,
+    rounds: int | None = None,
+    steps: int | None = None,
+    first_steps: int | None = None,
     on_round: Callable[[Round], None] | None = None,
 ) -> Alternation:
     """Train `model` in place to the least `loss` with `|covered - count| <= tolerance` on the loader's rows.
 
-    Each round applies `P_M`, which is `steps` Adam steps on the loss (five times as many from the starting
-    weights), then `P_C`, the paper's Algorithm 1: up to `max_iterations` Adam steps on plus or minus the
-    mean prediction. The learning rate shrinks in proportion to the distance between the two points. Adam
-    gives no exact projections, so `model` ends at the best feasible point rather than the last.
+    Each round applies `P_M`, which takes steps on the loss, then `P_C`, which restores the count. Neither is
+    an exact projection, so `model` ends at the best feasible point rather than the last.
+
+    Args:
+        projection: "nearest" moves along the gradient of the count, to the nearest weights that keep it.
+            "mean" is the paper's Algorithm 1, which moves the mean prediction.
+        optimizer: For `P_M`; by default Adam at `learning_rate`. Its rates fall over the rounds, and are put
+            back at the end.
+        max_iterations: The most steps of one `P_C`. Each one predicts all rows.
+        rounds: By default 20 for "mean". For "nearest", enough for 1,500 steps, and at least 20.
+        steps: Of one `P_M`. By default 200 for "mean". For "nearest", one pass over the rows, and at least 3.
+        first_steps: Of the first `P_M`. By default 1,500, or five times `steps` if that is given.
 
     Raises:
         InfeasibleError: No round ended within the tolerance.
     """
     promise = Promise.of(cover, count, side, "training")
+    check_choice("projection", projection, ("nearest", "mean"))
     if promise.shape != (1, 1):
         raise CoverfitError("The alternating scheme fits one bound. For intervals or several, use CoverLoss.")
-    if tolerance < 0 or not learning_rate > 0 or min(max_iterations, rounds, steps) < 1:
+    sizes = [size for size in (max_iterations, rounds, steps, first_steps) if size is not None]
+    if tolerance < 0 or not learning_rate > 0 or min(sizes) < 1:
         raise CoverfitError(
             "tolerance must be at least 0, and learning_rate, max_iterations, rounds and steps above 0."
         )
@@ -86,122 +99,115 @@ def alternate(
         raise CoverfitError(
             "The loader is read many times, so it cannot be an iterator. Pass a list of batches."
         )
+    problem = Problem(model, loss, loader, promise, tolerance)
+    first_steps = first_steps or (5 * steps if steps else _WARM_STEPS)
+    if projection == "nearest":
+        steps = steps or max(problem.batch_count, 3)
+        rounds = rounds or max(_LATER_STEPS // steps, 20)
+    scheme = _Scheme(
+        problem, _checked(optimizer, problem, learning_rate), first_steps, steps or 200, max_iterations
+    )
+    history: list[Round] = []
+    best, best_weights = None, {}
     with keeping_modes(model):
-        scheme = _Scheme(model, loss, loader, promise)
-        history: list[Round] = []
-        best, best_weights, rate, count_rate = None, {}, learning_rate, learning_rate
-        for index in range(rounds):
-            scheme.minimise_loss(rate, steps if index else 5 * steps)
-            minimum, minimum_loss = scheme.weights(), scheme.measure()[1]
-            covered, value = scheme.meet_count(count_rate, tolerance, max_iterations)
-            distance = float((scheme.weights() - minimum).norm())
-            feasible = abs(covered - scheme.required) <= tolerance
-            history.append(Round(distance, rate, minimum_loss, value, covered, feasible))
-            if on_round is not None:
-                on_round(history[-1])
-            if feasible and (best is None or value < best.loss):
-                best, best_weights = history[-1], copy.deepcopy(model.state_dict())
-            if feasible and distance == 0:  # a minimum that keeps the count: both operators stand still
-                break
-            if feasible:
-                # An Adam step moves each weight by about the rate, so this rate would cover the distance.
-                crossing = distance / len(minimum) ** 0.5
-                rate = min(rate, max(_REACH * crossing / steps, _COOLING * rate))
-                count_rate = min(count_rate, crossing / 4)
+        try:
+            for entry in (scheme.nearest if projection == "nearest" else scheme.by_mean)(rounds or 20):
+                history.append(entry)
+                if entry.feasible and (best is None or entry.loss < best.loss):
+                    best, best_weights = entry, copy.deepcopy(model.state_dict())
+                if on_round is not None:
+                    on_round(entry)
+        finally:
+            scheme.set_pace(1.0)
+            model.zero_grad()
     if best is None:
         raise InfeasibleError(
-            f"No round covered {scheme.required} rows to within {tolerance}; the last covered {covered}. "
-            "Raise tolerance, max_iterations or learning_rate. Tied rows can put a count out of reach."
+            f"No round covered {problem.required} rows to within {tolerance}; the last covered "
+            f"{history[-1].covered}. Raise tolerance, max_iterations or learning_rate. Tied rows can put "
+            "a count out of reach."
         )
     model.load_state_dict(best_weights)
-    return Alternation(model, scheme.rows, scheme.required, best.covered, best.loss, tuple(history))
+    return Alternation(model, problem.rows, problem.required, best.covered, best.loss, tuple(history))
+
+
+def _checked(optimizer: Any, problem: Problem, learning_rate: float) -> torch.optim.Optimizer:
+    if optimizer is None:
+        # Long momentum would outlast a round, and keep pushing where `P_C` has already pushed back.
+        return torch.optim.Adam(problem.parameters, learning_rate, betas=(0.6, 0.98), fused=True)
+    held = {id(each) for group in getattr(optimizer, "param_groups", []) for each in group["params"]}
+    if held.isdisjoint(map(id, problem.parameters)):
+        raise CoverfitError(
+            "optimizer must hold this model's parameters, as torch.optim.Adam(model.parameters()) does."
+        )
+    return optimizer
 
 
 class _Scheme:
-    """The two operators, on one model and its rows."""
+    """The rounds, for either projection."""
 
-    def __init__(self, model: torch.nn.Module, loss: Any, loader: Iterable[Any], promise: Promise) -> None:
-        self.model, self.promise = model, promise
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not self.parameters:
-            raise CoverfitError("The model has no trainable parameters. To only move it, use calibrate.")
-        self.all_rows = each_row_once(loader)
-        self.rows = sum(len(unpacked(batch)[1]) for batch in self.all_rows)
-        if not self.rows:
-            raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
-        shares = promise.shares_among(self.rows)
-        self.required = rows_to_cover(self.rows, shares[0], "training")
-        self.name, self.loss = (
-            loss_name(loss, promise.side),
-            partial(alignment.batch_loss, loss, promise.side, shares),
-        )
-        self.batches = _endless(loader if next(iter(loader), None) is not None else self.all_rows)
+    def __init__(
+        self,
+        problem: Problem,
+        optimizer: torch.optim.Optimizer,
+        first_steps: int,
+        steps: int,
+        max_iterations: int,
+    ) -> None:
+        self.problem, self.optimizer, self.max_iterations = problem, optimizer, max_iterations
+        self.first_steps, self.steps = first_steps, steps
+        self.rates = [float(group["lr"]) for group in optimizer.param_groups]
 
-    def minimise_loss(self, learning_rate: float, steps: int) -> None:
-        """`P_M`."""
-        self.model.train()
-        optimizer = torch.optim.Adam(self.parameters, learning_rate)
+    def nearest(self, rounds: int) -> Iterator[Round]:
+        """Short rounds slide along the weights that keep the count, so the rate falls on a plain schedule."""
+        for index in range(rounds):
+            pace = (1 + math.cos(math.pi * index / rounds)) / 2
+            start, minimum = self._minimise_loss(pace, self.steps if index else self.first_steps)
+            bandwidth = _BANDWIDTHS[0] * (_BANDWIDTHS[1] / _BANDWIDTHS[0]) ** (index / rounds)
+            end = projections.nearest(self.problem, start, self.optimizer, bandwidth, self.max_iterations)
+            yield self._round(pace, start, minimum, end)
+
+    def by_mean(self, rounds: int) -> Iterator[Round]:
+        """The rate shrinks in proportion to the distance between the two points."""
+        pace, count_rate = 1.0, self.rates[0]
+        for index in range(rounds):
+            if index:
+                self.optimizer.state.clear()
+            start, minimum = self._minimise_loss(pace, self.steps if index else self.first_steps)
+            end = projections.by_mean(self.problem, start, count_rate, self.max_iterations)
+            yield (entry := self._round(pace, start, minimum, end))
+            if entry.feasible and entry.distance == 0:  # a minimum that keeps the count: both stand still
+                return
+            if entry.feasible:
+                # An Adam step moves each weight by about the rate, so this rate would cover the distance.
+                crossing = entry.distance / len(minimum) ** 0.5
+                pace = min(pace, max(_REACH * crossing / (self.steps * self.rates[0]), _COOLING * pace))
+                count_rate = min(count_rate, crossing / 4)
+
+    def set_pace(self, pace: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = pace * rate
+
+    def _minimise_loss(self, pace: float, steps: int) -> tuple[projections.Measure, torch.Tensor]:
+        """`P_M`. Returns the measure and the weights where it stops."""
+        problem = self.problem
+        self.set_pace(pace)
+        problem.model.train()
         for _ in range(steps):
-            optimizer.zero_grad()
-            self.loss(*self._predict(next(self.batches))).backward()
-            optimizer.step()
+            batch = next(problem.batches)
 
-    def meet_count(self, learning_rate: float, tolerance: int, max_iterations: int) -> tuple[int, float]:
-        """`P_C`. Returns the count and the loss where it stops."""
-        covered, value = self.measure()
-        direction = 0.0
-        for _ in range(max_iterations):
-            if abs(covered - self.required) <= tolerance:
-                break
-            wanted = self.promise.signs[0] * (1 if covered > self.required else -1)
-            self.model.zero_grad()
-            (wanted * self._predict(next(self.batches))[0].mean()).backward()
-            if wanted != direction:
-                # A fixed step can jump over the band for ever, and old momentum points the wrong way.
-                learning_rate /= 2 if direction else 1
-                direction, optimizer = (
-                    wanted,
-                    torch.optim.Adam(self.parameters, learning_rate, eps=self._usual_slope()),
-                )
-            optimizer.step()
-            covered, value = self.measure()
-        return covered, value
+            def loss(batch: Any = batch) -> Any:
+                problem.model.zero_grad()
+                value = problem.loss(problem.predicted(batch)[0])
+                value.backward()
+                return value.detach()
 
-    @torch.no_grad()
-    def measure(self) -> tuple[int, float]:
-        """The count and the mean loss over all rows, in evaluation mode."""
-        self.model.eval()
-        covered, total = 0, torch.zeros((), dtype=torch.float64)
-        for batch in self.all_rows:
-            bounds, labels = self._predict(batch)
-            covered += int(covers(self.promise, _array(bounds), _array(labels.flatten())).sum())
-            total += self.loss(bounds, labels).cpu() * len(bounds)
-        check_finite(total, self.name)
-        return covered, float(total) / self.rows
+            self.optimizer.step(loss)
+        return problem.checked(problem.measure()), problem.weights()
 
-    def weights(self) -> Tensor:
-        return torch.cat([parameter.detach().flatten() for parameter in self.parameters])
-
-    def _usual_slope(self) -> float:
-        """Adam's epsilon in `P_C`. With a tiny one, weights that barely move the mean would move as far as
-        the bias does, and tilt the model instead of shifting it."""
-        slopes = torch.cat(
-            [parameter.grad.flatten() for parameter in self.parameters if parameter.grad is not None]
-        )
-        return float(slopes.square().mean().sqrt()) or 1.0
-
-    def _predict(self, batch: Any) -> tuple[Tensor, Tensor]:
-        inputs, label, _ = unpacked(batch)
-        bounds, labels = alignment.aligned(self.model(like_model(inputs, self.model)), label, 1, 1)
-        if labels.shape[1] > 1:
-            raise CoverfitError("The alternating scheme fits one label a row. For several, use CoverLoss.")
-        return bounds, label.to(bounds.device)
-
-
-def _endless(loader: Iterable[Any]) -> Iterator[Any]:
-    while True:
-        yield from loader
-
-
-def _array(tensor: Tensor) -> Any:
-    return tensor.double().cpu().numpy()
+    def _round(
+        self, pace: float, start: projections.Measure, minimum: torch.Tensor, end: projections.Measure
+    ) -> Round:
+        problem = self.problem
+        distance = float((problem.weights() - minimum).norm())
+        loss = problem.checked(end).loss
+        return Round(distance, pace * self.rates[0], start.loss, loss, end.covered, problem.keeps_count(end))

@@ -1,50 +1,79 @@
-"""Give a trained module the offset that keeps a promise."""
+"""A frozen module with the offsets that keep a promise."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from coverfit.errors import CoverfitError, TooFewRowsError
+from coverfit.errors import CoverfitError, ModelFileError
+from coverfit.files import replacing
 from coverfit.model.format1 import named_certificate
-from coverfit.nn import alignment, processes
-from coverfit.nn.cover_loss import check_group_count, group_numbers
-from coverfit.nn.frozen import check_repeatable, frozen_copy, output_of, precision
-from coverfit.nn.loaders import each_row_once, unpacked
-from coverfit.nn.losses import loss_name, named_loss, own_loss
-from coverfit.promise import calibration as counting
-from coverfit.promise.bounds import Offsets, finish
-from coverfit.promise.certificate import Certificate, certify
-from coverfit.promise.order import Reduce, alone
-from coverfit.promise.promise import Promise, exact, listed_shares
-from coverfit.promise.rows import Rows
+from coverfit.nn import alignment
+from coverfit.nn.frozen import frozen_copy, output_of
+from coverfit.nn.loaders import Predict, first_float
+from coverfit.promise.certificate import Certificate
+from coverfit.promise.promise import Promise, exact
 from coverfit.records import as_plain, from_plain
+
+_VERSION = 1
+_RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives
+_WITHOUT_FLOAT64 = ("mps",)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a module's output becomes bounds. Offsets mean nothing under another layout."""
+
+    over: str
+    shape: tuple[int, ...]  # of one row's bounds; a size that may vary is minus its axis in the output
+    axes: int  # of the module's output, where sizes may vary
+    order: tuple[int, ...]  # of several shares of one label, from the smallest
+    groups: int | None
+    dtype: str | None  # of the module
+    takes_batches: bool  # through a user's `predict`
 
 
 class Bound(torch.nn.Module):
-    """A frozen float64 copy of a module, with its offsets. Its output has the shape of the labels.
+    """A frozen copy of a module, with its offsets. It returns float64 bounds in the shape of the labels.
 
-    An interval adds an axis of 2 after the rows, and several shares of one label add a last axis.
+    An interval adds an axis of 2 after the rows, and several shares of one label add a last axis. It is
+    plain PyTorch, so it traces, compiles and exports.
 
     Attributes:
-        offset: One per output; with groups `(groups + 1, ...)`, where the last row serves unseen groups.
-        certificates: One per label of a row.
+        model: The frozen copy.
+        offset: One per count; with groups `(groups + 1, ...)`, where the last row serves unseen groups.
+        certificates: One per count.
     """
 
     offset: Tensor
 
     def __init__(
-        self, model: torch.nn.Module, offset: Tensor, certificates: Sequence[Certificate], order: list[int]
+        self,
+        model: torch.nn.Module,
+        offset: Tensor,
+        certificates: Sequence[Certificate],
+        layout: Layout,
+        predict: Predict | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.certificates, self._order = model, tuple(certificates), order
-        self.register_buffer("offset", offset)
+        self.model, self.layout, self._predict = model, layout, predict
+        self._certify(certificates)
+        example = first_float(model)
+        self.register_buffer("offset", offset if example is None else _placed(offset, example.device))
         self.eval()
+
+    def _certify(self, certificates: Sequence[Certificate]) -> None:
+        self.certificates = tuple(certificates)
+        self._rules = Rules(self.certificates[0].promise)
 
     @property
     def certificate(self) -> Certificate:
@@ -58,151 +87,216 @@ class Bound(torch.nn.Module):
 
     def _apply(self, function: Any, recurse: bool = True) -> Self:
         """Follow a move to another device, but not a cast, which would change the count."""
-        return super()._apply(lambda tensor: tensor.to(function(tensor).device), recurse)
+        example = first_float(self.model)
+        device = function(torch.empty(0, device=(self.offset if example is None else example).device)).device
+        self.model.to(device)
+        self.offset = _placed(self.offset, device)
+        return self
 
     def forward(self, inputs: Any, groups: Tensor | None = None) -> Tensor:
-        output = output_of(self.model, inputs)
-        promise = self.certificates[0].promise
-        ends, outputs = promise.shape[0], len(self._order)
-        raw = output.double().reshape(-1, ends, outputs).cpu().numpy()[:, :, self._order]
-        table = self.offset.double().reshape(-1, outputs).cpu().numpy()[:, self._order]
-        groups = group_numbers(groups, len(table) - 1 or None, len(raw), checked=False)
-        codes = None if groups is None else groups.cpu().numpy()[:, None]
-        if codes is not None:
-            codes = np.where((codes >= 0) & (codes < len(table)), codes, -1)
-        offsets = Offsets((table,)).of_rows(codes)
-        bounds = np.empty_like(raw)
-        for columns in np.split(np.arange(outputs), len(self.certificates)):
-            bounds[:, :, np.take(self._order, columns)] = finish(
-                promise, raw[:, :, columns], offsets[:, columns]
+        """`inputs` is the module's argument, or a whole batch if `calibrate` was given `predict`."""
+        if self._predict is not None and groups is not None and self.layout.groups is None:
+            raise CoverfitError(
+                "This bound was calibrated with predict, so it takes one batch, as predict does. Put the "
+                "arguments into one tuple or dict."
             )
-        shape = (len(raw), *[2] * (ends - 1), *self.offset.shape[len(table) > 1 :])
-        return torch.from_numpy(bounds).reshape(shape).to(output.device)
+        if self._predict is not None and groups is None and isinstance(inputs, Mapping):
+            groups = inputs.get("group")
+        return self.finish(output_of(self.model, inputs, self._predict)[0], groups)
 
-    def get_extra_state(self) -> list[dict[str, Any]]:
-        return [as_plain(certificate) for certificate in self.certificates]
+    def finish(self, prediction: Tensor, groups: Tensor | None = None) -> Tensor:
+        """Bounds from a prediction of `self.model`."""
+        layout, ends = self.layout, len(self._rules.signs)
+        sizes = self._sizes(prediction)
+        # Some devices have no float64, so the move comes before the cast.
+        raw = prediction.to(self.offset.device).double().reshape(-1, ends, math.prod(sizes) // ends)
+        offsets = self.offset.reshape((layout.groups or 0) + 1, -1)
+        if not torch.jit.is_tracing():
+            alignment.group_numbers(groups, layout.groups, raw.shape[0], checked=False)
+        if groups is not None:
+            codes, unseen = groups.to(offsets.device).reshape(-1).long(), layout.groups or 0
+            offsets = offsets[torch.where((codes >= 0) & (codes < unseen), codes, unseen)]
+        rules = self._rules
+        bounds = rules.nested(raw, offsets, layout.order) if layout.order else rules.finish(raw, offsets)
+        return bounds.reshape(-1, *sizes)
 
-    def set_extra_state(self, state: list[dict[str, Any]]) -> None:
-        self.certificates = tuple(from_plain(named_certificate(each), Certificate) for each in state)
+    def _sizes(self, prediction: Tensor) -> list[Any]:
+        """The shape of one row's bounds. Refuses a prediction that the offsets were not made for."""
+        layout, shape = self.layout, prediction.shape
+        if layout.over == "each":
+            wanted = [size for size in layout.shape if size != 1]
+            fits = torch.jit.is_tracing() or wanted in (
+                [size for size in shape[1:] if size != 1],
+                list(shape),
+            )
+            if not fits:
+                raise CoverfitError(
+                    f"This bound has an offset for each output of shape {layout.shape}, but the module gave "
+                    f"{tuple(shape)}. For sizes that vary, calibrate with over='pooled' or over='joint'."
+                )
+            return list(layout.shape)
+        if prediction.ndim != layout.axes:
+            raise CoverfitError(
+                f"The module's output had {layout.axes} axes in calibration, but has the shape "
+                f"{tuple(shape)} now. Keep the axis of the rows, also for one row."
+            )
+        return [shape[-size] if size < 0 else size for size in layout.shape]
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights, offsets and certificates as one safetensors file."""
+        state = self.state_dict()
+        if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+            raise CoverfitError(
+                f"A safetensors file holds only tensors, and {others[0]} is none. "
+                "Use torch.save on the bound's state_dict()."
+            )
+        # Tied weights share memory, which the format refuses.
+        tensors = {
+            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state.items()
+        }
+        with replacing(path) as file:
+            file.write(safetensors.torch.save(tensors))
 
-def calibrate(
-    model: torch.nn.Module,
-    loader: Iterable[Any],
-    cover: Any = None,
-    *,
-    count: int | None = None,
-    side: str = "upper",
-    holds_on: str = "new",
-    confidence: float | None = None,
-    groups: int | None = None,
-    round_to: float | None = None,
-    limits: tuple[float | None, float | None] | None = None,
-    loss: Any = None,
-    distributed: bool = True,
-) -> Bound:
-    """Count the loader's rows, and return a copy of `model` that keeps the promise. `model` is unchanged.
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], module: torch.nn.Module, *, predict: Predict | None = None
+    ) -> Self:
+        """Read a saved bound. `module` gives the design and the device; its weights do not matter."""
+        try:
+            state = safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise ModelFileError(f"{path} is cut, or no safetensors file: {error}. Save it again.") from error
+        return cls.from_state_dict(state, module, predict=predict)
 
-    For `holds_on="new"`, the rows must be ones that `model` was not trained, stopped or chosen on. Batches
-    are `(inputs, labels)`, or `(inputs, labels, group numbers)` when `groups` gives the number of groups.
-    Shapes are those of `CoverLoss`. `loss` picks the best of the offsets that give one training count.
-    In a process group, every process calls this with its shard, unless `distributed` is false.
-    """
-    shares = listed_shares(cover, repeats=True)
-    groups = check_group_count(groups)
-    by = ("group",) * bool(groups)
-    first = None if cover is None else shares[0]
-    promise = Promise.of(first, count, side, holds_on, confidence, by, round_to, limits)
-    loss_name(loss or "auto", side)
-    reduce = processes.reducer() if distributed else alone
-    frozen, raw, labels, codes, label_shape = _predict_all(
-        model, loader, promise, len(shares), groups, reduce
-    )
-    if reduce is not alone and _same_in_every_process(labels, raw, reduce):
-        reduce = alone
+    @classmethod
+    def from_state_dict(
+        cls,
+        state: Mapping[str, Any],
+        module: torch.nn.Module,
+        prefix: str = "",
+        *,
+        predict: Predict | None = None,
+    ) -> Self:
+        """As `load`, from the keys that start with `prefix`, such as "bound." in a larger checkpoint."""
+        own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+        certificates, layout = _read_record(own.get(_RECORD))
+        if layout is None or "offset" not in own:
+            raise ModelFileError("This state lacks a Bound's layout or offset. Calibrate and save it again.")
+        if layout.takes_batches != (predict is not None):
+            how = "with" if layout.takes_batches else "without"
+            raise CoverfitError(f"This bound was calibrated {how} predict, so load it {how} predict.")
+        frozen = frozen_copy(module)
+        if layout.dtype != dtype_name(frozen):
+            frozen.to(getattr(torch, layout.dtype or "float64"))
+        bound = cls(frozen, torch.empty_like(own["offset"]), certificates, layout, predict)
+        try:
+            bound.load_state_dict(own)
+        except RuntimeError as error:
+            raise CoverfitError(f"Pass a module of the design that was calibrated. {error}") from error
+        return bound
 
-    outputs, order = raw.shape[2], list(range(raw.shape[2]))
-    if labels.shape[1] > 1:
-        if promise.confidence is not None:
-            promise = replace(promise, confidence=float(1 - (1 - exact(promise.confidence)) / outputs))
-        each = shares * (outputs // len(shares))
-        promises = [promise if count else replace(promise, shares=(share,)) for share in each]
-    else:
-        order = np.argsort(shares).tolist()
-        promises = [promise if count else replace(promise, shares=tuple(sorted(shares)))]
-        label_shape = (outputs,) if outputs > 1 else label_shape
+    def get_extra_state(self) -> Tensor:
+        """JSON in a tensor, since tracers and safetensors take nothing else."""
+        record = {"version": _VERSION, "certificates": self.certificates, "layout": self.layout}
+        return torch.frombuffer(bytearray(json.dumps(as_plain(record)).encode()), dtype=torch.uint8)
 
-    sizes, names = ([groups], [list(map(str, range(groups)))]) if groups else ([], [])
-    epsilon = precision(frozen)
-    table, certificates = np.empty(((groups or 0) + 1, outputs)), []
-    for label, (promise, columns) in enumerate(
-        zip(promises, np.split(np.array(order), len(promises)), strict=True)
-    ):
-        rows = Rows(raw[:, :, columns], labels[:, label], codes)
-        row_loss = _row_loss(loss, promise, rows.labels)
-        found = counting.calibrate(promise, [rows], sizes, loss=row_loss, epsilon=epsilon, reduce=reduce)
-        bounds = finish(promise, rows.bounds, found.offsets.of_rows(codes))
-        certificates.append(certify(found, [rows._replace(bounds=bounds)], names, reduce=reduce))
-        table[:, columns] = found.offsets.tables[0]
-    offset = torch.from_numpy(table).reshape((*[len(table)] * bool(groups), *label_shape))
-    return Bound(frozen, offset, certificates, order)
+    def set_extra_state(self, state: Any) -> None:
+        self._certify(_read_record(state)[0])
 
-
-def _predict_all(
-    model: torch.nn.Module,
-    loader: Iterable[Any],
-    promise: Promise,
-    shares: int,
-    groups: int | None,
-    reduce: Reduce,
-) -> tuple[torch.nn.Module, np.ndarray, np.ndarray, np.ndarray | None, tuple[int, ...]]:
-    """The frozen copy, its raw bounds, the labels `(rows, labels)`, the groups, and one row's label shape."""
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        model = model.module
-    frozen, all_labels, all_codes = None, [], []
-    raws: list[np.ndarray] = []
-    layout = np.zeros(9)  # the number of a label's axes, plus 1, then their sizes
-    for batch in each_row_once(loader):
-        inputs, label, numbers = unpacked(batch, grouped=groups is not None)
-        frozen = frozen_copy(model, inputs) if frozen is None else frozen
-        raw, labels = alignment.aligned(output_of(frozen, inputs), label, promise.shape[0], shares)
-        if not raws:
-            halves = isinstance(inputs, Tensor) and len(inputs) == len(raw) > 3
-            part = raw[: len(raw) // 2] if halves else raw
-            again = output_of(frozen, inputs[: len(part)] if halves else inputs)
-            check_repeatable(part.flatten(), again.flatten(), precision(frozen))
-        raws.append(raw.double().cpu().numpy())
-        all_labels.append(labels.double().cpu().numpy())
-        if (numbers := group_numbers(numbers, groups, len(labels), checked=True)) is not None:
-            all_codes.append(numbers.cpu().numpy()[:, None])
-        layout[: label.ndim] = label.ndim, *label.shape[1:]
-    # A process with an empty shard learns the shapes from the others.
-    layout = reduce(layout, "max").astype(int)
-    if not layout[0]:
-        raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
-    label_shape = tuple(layout[1 : layout[0]].tolist())
-    per_row = int(np.prod(label_shape))
-    return (
-        frozen_copy(model, None) if frozen is None else frozen,
-        np.concatenate([np.empty((0, promise.shape[0], max(per_row, shares))), *raws]),
-        np.concatenate([np.empty((0, per_row)), *all_labels]),
-        np.concatenate([np.empty((0, 1), np.int64), *all_codes]) if groups else None,
-        label_shape,
-    )
-
-
-def _same_in_every_process(labels: np.ndarray, raw: np.ndarray, reduce: Reduce) -> bool:
-    """A loader that is not sharded gives every process the same rows, which must be counted once."""
-    ordered = np.sort(labels, axis=None)
-    mark = np.array([len(labels), ordered.sum(), np.square(ordered).sum(), np.float32(np.abs(raw).sum())])
-    highest, minus_lowest = reduce(np.array([mark, -mark]), "max")
-    return bool((highest == -minus_lowest).all())
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any, **named: Any) -> None:
+        """Refuse another layout before anything is overwritten."""
+        if prefix + _RECORD in state_dict and (layout := _read_record(state_dict[prefix + _RECORD])[1]):
+            for name, theirs in vars(layout).items():
+                if theirs != (ours := getattr(self.layout, name)):
+                    what = "order of shares" if name == "order" else name
+                    raise CoverfitError(
+                        f"This state is of a bound with another {what}: {theirs}, where this one has {ours}. "
+                        "Build its bound with Bound.from_state_dict(state, module)."
+                    )
+        super()._load_from_state_dict(state_dict, prefix, *others, **named)
 
 
-def _row_loss(loss: Any, promise: Promise, labels: np.ndarray) -> counting.RowLoss | None:
-    if loss is None or promise.holds_on == "new":
-        return None
-    if isinstance(loss, str):
-        shares = promise.shares or (min(promise.count or 0, len(labels)) / max(len(labels), 1),)
-        return named_loss(loss, promise.side, shares).on_arrays
-    return own_loss(loss, torch.from_numpy(labels if len(labels) else np.ones(1))).on_arrays
+class Rules:
+    """`promise.bounds.finish_share` in PyTorch, for all outputs at once. Calibration recounts with this."""
+
+    def __init__(self, promise: Promise) -> None:
+        self.signs, self.limits, self.step = promise.signs, promise.limits, promise.round_to
+        self.allowed = promise.allowed
+        self.fraction = tuple(map(float, exact(promise.round_to or 1).as_integer_ratio()))
+
+    def finish(self, raw: Tensor, offsets: Tensor, previous: Tensor | None = None) -> Tensor:
+        """Bounds `(rows, ends, outputs)` that contain `previous`."""
+        ends = []
+        for end, sign in enumerate(self.signs):
+            outermost = torch.maximum if sign > 0 else torch.minimum
+            value = raw[:, end] + offsets if sign > 0 else raw[:, end] - offsets
+            value = self._next_allowed(value, sign) if self.allowed else self._snapped(value, -sign)
+            if len(self.signs) == 2:
+                middle = raw[:, 0] / 2 + raw[:, 1] / 2
+                value = outermost(value, (self._next_allowed if self.allowed else self._snapped)(middle, 0))
+            if previous is not None:
+                value = outermost(value, previous[:, end])
+            for limit, inward in zip(self.limits, (torch.maximum, torch.minimum), strict=True):
+                if math.isfinite(limit):
+                    value = inward(value, _constant(limit, value))
+            ends.append(value)
+        return torch.stack(ends, 1)
+
+    def nested(self, raw: Tensor, offsets: Tensor, order: Sequence[int]) -> Tensor:
+        """Bounds for several shares of one label. In `order`, each contains the one before it."""
+        by_share: dict[int, Tensor] = {}
+        previous = None
+        for share in order:
+            column = slice(share, share + 1)
+            previous = by_share[share] = self.finish(raw[:, :, column], offsets[:, column], previous)
+        return torch.cat([by_share[share] for share in range(len(order))], 2)
+
+    def _next_allowed(self, values: Tensor, direction: float) -> Tensor:
+        """The first allowed value strictly above (1) or below (-1), or the nearest (0)."""
+        found = _constant(self.allowed[0], values)
+        for below, above in pairwise(self.allowed):
+            edge = _constant(
+                above if direction < 0 else below if direction else below / 2 + above / 2, values
+            )
+            found = torch.where(
+                values > edge if direction < 0 else values >= edge, _constant(above, values), found
+            )
+        return found
+
+    def _snapped(self, values: Tensor, direction: float) -> Tensor:
+        if self.step is None:
+            return values
+        step, numerator, denominator = (_constant(each, values) for each in (self.step, *self.fraction))
+        steps = (values / step).round()
+        steps = steps + direction * (direction * (values - steps * numerator / denominator) > 0).double()
+        return steps * numerator / denominator + 0.0  # no negative zeros
+
+
+def _constant(value: float, like: Tensor) -> Tensor:
+    """An exporter would store a plain number in float32."""
+    return like.new_full((1, 1), value)
+
+
+def _placed(offset: Tensor, device: torch.device) -> Tensor:
+    return offset.to("cpu" if device.type in _WITHOUT_FLOAT64 else device)
+
+
+def dtype_name(module: torch.nn.Module) -> str | None:
+    example = first_float(module)
+    return None if example is None else str(example.dtype).removeprefix("torch.")
+
+
+def _read_record(state: Any) -> tuple[list[Certificate], Layout | None]:
+    """The first release kept only a list of certificates."""
+    try:
+        record: dict[str, Any] = (
+            {"certificates": state} if isinstance(state, list) else json.loads(state.cpu().numpy().tobytes())
+        )
+        if record.get("version", _VERSION) > _VERSION:
+            raise ModelFileError("This bound was saved by a newer coverfit. Upgrade to read it.")
+        certificates = [from_plain(named_certificate(each), Certificate) for each in record["certificates"]]
+        return certificates, from_plain(record["layout"], Layout) if "layout" in record else None
+    except ModelFileError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelFileError("This is not the state of a Bound. Write one with Bound.save.") from error

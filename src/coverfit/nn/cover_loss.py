@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from coverfit.errors import CoverfitError, check_choice
+from coverfit.errors import CoverfitError, CoverfitWarning
 from coverfit.nn import alignment
-from coverfit.nn.losses import loss_name, not_finite
+from coverfit.nn.losses import not_finite
 from coverfit.nn.running_offset import RunningOffset
-from coverfit.promise.promise import DEFAULT_COVER, SIGNS, listed_shares
+from coverfit.nn.scoring import Cells, Scoring
+from coverfit.promise.promise import DEFAULT_COVER
+
+_MOST_SPOILED = 20  # batches in a row
+_PADDING_CHECKS = 16  # how many of the first batches are searched for padding
 
 
 class CoverLoss(torch.nn.Module):
     """`loss(prediction + s, label)`, where `s` is the offset that covers the share `cover` of the rows.
 
-    The gradient passes through `s`, so training lowers the loss that is left once the count is kept. It
-    also draws `s` to zero, so the raw output ends near the promise; `calibrate` makes it exact.
-    Without gradients, as in validation, `s` covers the share of the batch itself.
+    Training lowers the loss that is left once the count is kept. Part of the gradient fits the centre, so a
+    fresh network needs no warm-up. It also draws `s` to zero, so the raw output ends near the promise;
+    `calibrate` makes it exact.
+
+    `s` is a running estimate, which changes in the backward pass and not after `eval()`. Without gradients,
+    each miss beyond the allowed share adds its price, so covering less does not look better, and the mean
+    over batches does not depend on their size. `CoverMetric` gives the exact figure.
 
     Args:
         loss: A torch loss, a function `f(prediction, label)`, or a name such as "padding" or "width".
         cover: The share. A list gives one per output.
         side: "upper", "lower", or "both" for an interval, whose two ends lie on axis 1.
         groups: The number of groups that each keep the share. Calls then take each row's group number.
+        over: For several labels a row: "each" counts every output, "pooled" counts all cells together, and
+            "joint" counts the rows that are covered in every cell.
 
     Shapes, for a bound (an interval has an axis of 2 after the rows):
         One bound: prediction `(rows,)` or `(rows, 1)`, label `(rows,)` or `(rows, 1)`.
-        Several labels, each with its own count: prediction and label `(rows, ...)`.
+        Several labels: prediction and label `(rows, ...)`.
         Several shares of one label: prediction `(rows, shares)`, label `(rows,)`.
     """
 
@@ -42,63 +52,95 @@ class CoverLoss(torch.nn.Module):
         *,
         side: str = "upper",
         groups: int | None = None,
+        over: str = "each",
     ) -> None:
         super().__init__()
-        check_choice("side", side, SIGNS)
-        self.shares, self.side = listed_shares(cover, repeats=True), side
-        self.loss, self.name, self.groups = loss, loss_name(loss, side), check_group_count(groups)
-        self.running = RunningOffset(self.shares, side, self.groups or 1)
+        self.scoring = Scoring(loss, cover, side, groups, over)
+        self.loss = loss  # a module's parameters move and save with this one
+        self.running = RunningOffset(self.scoring.shares, side, self.scoring.groups or 1, over)
+        self._counts = {"calls": 0, "spoiled": 0}  # setting a module's attribute is slow
 
-    def forward(self, prediction: Tensor, label: Tensor, groups: Tensor | None = None) -> Tensor:
-        ends, running = len(SIGNS[self.side]), self.running
-        rows, outputs = alignment.layout(prediction, label, ends, len(self.shares))
-        # Every view is one more node in the graph, so keep to the label's shape where that will do.
-        shape = label.shape if label.ndim and prediction.numel() == label.numel() else (rows, ends, outputs)
-        bounds = prediction if prediction.shape == shape else prediction.reshape(shape)
-        # Half precision cannot hold the running means.
-        bounds = bounds.float() if bounds.element_size() < 4 else bounds
-        label = label.float() if label.element_size() < 4 else label
+    def forward(
+        self,
+        prediction: Tensor,
+        label: Tensor,
+        groups: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> Tensor:
+        """`mask` is true where a label is real. It and `weight` hold a value for each row or each label."""
+        if torch.compiler.is_compiling():
+            return _run_outside_the_graph(self._loss)(prediction, label, groups, mask, weight)
+        return self._loss(prediction, label, groups, mask, weight)
+
+    def _loss(
+        self, prediction: Tensor, label: Tensor, groups: Tensor | None, mask: Any, weight: Any
+    ) -> Tensor:
+        if torch._C._are_functorch_transforms_active():
+            raise CoverfitError(
+                "CoverLoss learns its offset in the backward pass, which torch.func cannot follow. Use "
+                "backward() or torch.autograd.grad, or train on the plain loss and calibrate."
+            )
+        scoring, running = self.scoring, self.running
         # Reading a value back would stall a GPU, so there only the first batch is checked.
-        checked = bounds.is_cpu or running.state is None
-        groups = group_numbers(groups, self.groups, rows, checked=checked)
-        if checked and self.name == "relative" and label.min() <= 0:
-            raise CoverfitError("loss='relative' divides by the label, so labels must be positive.")
-        value = alignment.batch_loss(
-            self.loss, self.side, self.shares, running.forward(bounds, label, groups), label
-        )
-        if checked and not math.isfinite(value.item()):
-            for what, values in (("labels", label), ("predictions", bounds)):
-                if not values.isfinite().all():
-                    raise CoverfitError(
-                        f"Some {what} are NaN or infinite. Check the batch and the learning rate."
-                    )
-            raise not_finite(self.name)
+        checked = label.is_cpu or not self._counts["calls"]
+        cells = scoring.cells(prediction, label, groups, mask, weight, checked=checked)
+        self._counts["calls"] += 1
+        if checked and mask is None and self._counts["calls"] <= _PADDING_CHECKS:
+            _warn_of_padding(cells.labels)
+        lesson = running.forward(cells)
+        moved = cells.bounds if lesson is None else scoring.moved(cells, lesson.shift())
+        # Torch's losses of chances raise on NaN, and such a batch must only be passed over.
+        spoiled = checked and scoring.has_domain and not _finite(moved, cells.labels)
+        value = moved.sum() * math.nan if spoiled else scoring.value(moved, cells)
+        if lesson is not None and moved.requires_grad:
+            lesson.attach(moved, value)
+        elif lesson is not None:
+            value = value + lesson.price_of_misses()
+        if checked:
+            self._check(value.item(), cells)
         return value
 
+    def _check(self, value: float, cells: Cells) -> None:
+        """Say why a batch teaches nothing, and give up when none does."""
+        if math.isfinite(value):
+            self._counts["spoiled"] = 0
+            return
+        if not _finite(cells.labels):
+            cause = f"Some labels are NaN or infinite. {alignment.MASK_ADVICE}"
+        elif math.isinf(value) or not _finite(cells.bounds):
+            cause = "The predictions or their loss are not finite. Check the inputs and the learning rate."
+        elif cells.weights is not None and not cells.weights.any():
+            return
+        else:
+            raise not_finite(self.scoring.name)
+        self._counts["spoiled"] += 1
+        if self._counts["spoiled"] >= _MOST_SPOILED:
+            raise CoverfitError(f"{_MOST_SPOILED} batches in a row taught nothing. {cause}")
+        warnings.warn(f"This batch teaches nothing. {cause}", CoverfitWarning, stacklevel=6)
+
     def extra_repr(self) -> str:
-        return f"loss={self.name}, cover={self.shares}, side={self.side!r}, groups={self.groups}"
+        each = self.scoring
+        promise = f"cover={each.shares}, side={each.side!r}, groups={each.groups}, over={each.over!r}"
+        return f"loss={each.name}, {promise}"
 
 
-def check_group_count(groups: Any) -> int | None:
-    if groups is not None and (
-        not isinstance(groups, Integral) or isinstance(groups, bool) or int(groups) < 1
-    ):
-        raise CoverfitError(f"groups must be the number of groups, such as 4; got {groups!r}.")
-    return None if groups is None else int(groups)
+def _finite(*tensors: Tensor) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checked: bool) -> Tensor | None:
-    """Each row's group as int64 `(rows,)`, or None when there are no groups."""
-    if groups is None and count is None:
-        return None
-    if groups is None or count is None:
-        raise CoverfitError(
-            "Groups need two things: groups=<their number>, and each row's group number after the label."
+def _warn_of_padding(labels: Tensor) -> None:
+    if alignment.looks_padded(labels):
+        warnings.warn(
+            f"Many labels are exactly {alignment.PADDING}, and count as real ones. {alignment.MASK_ADVICE}",
+            CoverfitWarning,
+            stacklevel=6,
         )
-    if groups.numel() != rows or groups.is_floating_point():
-        raise CoverfitError(
-            f"Give a whole group number for each of {rows} rows; got {groups.dtype} {tuple(groups.shape)}."
-        )
-    if checked and not 0 <= groups.min() <= groups.max() < count:
-        raise CoverfitError(f"With groups={count}, group numbers run from 0 to {count - 1}. Renumber them.")
-    return groups.reshape(rows).long()
+
+
+def _run_outside_the_graph(function: Any) -> Any:
+    """Under `fullgraph=True` the break is an error, and its text gives the remedy."""
+    reason = "CoverLoss runs outside the graph. Compile the model alone, or drop fullgraph=True."
+    torch._dynamo.graph_break(*([reason] if torch.__version__ >= "2.7" else []))
+    return torch.compiler.disable(function)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from coverfit.errors import CoverfitError
-from coverfit.nn.loaders import like_model
+from coverfit.nn.loaders import Predict, first_float, like_model
 
 
 def copied(model: torch.nn.Module) -> torch.nn.Module:
@@ -18,26 +21,61 @@ def copied(model: torch.nn.Module) -> torch.nn.Module:
     memo: dict[int, Any] = {
         id(each): each.detach() for each in kept if isinstance(each, Tensor) and not each.is_leaf
     }
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    # A compiled method is a plain function, which `deepcopy` leaves tied to the original module.
+    for module in model.modules():
+        for name, value in vars(module).items():
+            method = (
+                inspect.unwrap(value, stop=lambda each: not _is_compiled(each))
+                if _is_compiled(value)
+                else None
+            )
+            if method is not None and vars(memo.get(id(module), module)).get(name) is value:
+                vars(memo[id(module)])[name] = copy.deepcopy(method, memo)
+    return twin
 
 
-def frozen_copy(model: torch.nn.Module, inputs: Any) -> torch.nn.Module:
-    """In float64 if it can be: float32 outputs move with the batch size by enough to change a count."""
-    try:
-        frozen = copied(model).eval().requires_grad_(False).double()
-        if inputs is not None:
-            output_of(frozen, inputs)
-    except (RuntimeError, TypeError):
-        # Its forward casts to float32, or its device has no float64. The offset then keeps a wider margin.
-        frozen = copied(model).eval().requires_grad_(False)
-    return frozen
+def _is_compiled(value: Any) -> bool:
+    """Whether `value` is a wrapper of `torch.compile`. Other decorators may change the result, and stay."""
+    return inspect.isfunction(value) and value.__globals__["__name__"].startswith("torch._dynamo")
 
 
-@torch.no_grad()
-def output_of(frozen: torch.nn.Module, inputs: Any) -> Tensor:
-    """The module's output in its own precision, even inside a caller's autocast."""
-    with torch.autocast(next(frozen.parameters(), torch.empty(0)).device.type, enabled=False):
-        return frozen(like_model(inputs, frozen))
+def frozen_copy(model: torch.nn.Module, dtype: torch.dtype | None = None) -> torch.nn.Module:
+    """In evaluation mode, without gradients, and in `dtype` if one is given."""
+    if not isinstance(model, torch.nn.Module):
+        raise CoverfitError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        model = model.module
+    frozen = copied(model).eval().requires_grad_(False)
+    return frozen if dtype is None else frozen.to(dtype)
+
+
+def output_of(frozen: torch.nn.Module, inputs: Any, predict: Predict | None = None) -> tuple[Any, Any]:
+    """The prediction in the module's own precision, even under autocast, and `predict`'s label."""
+    example = first_float(frozen)
+    kind = "cpu" if example is None else example.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind)
+    with torch.autocast(kind, enabled=False) if casts else nullcontext():
+        if predict is None:
+            return frozen(like_model(inputs, frozen)), None
+        pair = predict(frozen, like_model(inputs, frozen, narrow=False))
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise CoverfitError(f"predict must return (prediction, label); it gave {type(pair).__name__}.")
+    return pair[0], pair[1]
+
+
+def check_detached(frozen: torch.nn.Module, inputs: Any, predict: Predict | None) -> None:
+    """Refuse a copy that still computes with weights that can train. Its own have no gradient."""
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            prediction = output_of(frozen, tree_map_only(Tensor, Tensor.detach, inputs), predict)[0]
+        except RuntimeError:  # tensors of a caller's inference mode can enter no graph
+            return
+    if prediction.requires_grad:
+        raise CoverfitError(
+            "A copy of the module still uses weights outside itself, so further training would change the "
+            "bound. A lambda, a hook or predict names the original module: make it use self, or its argument."
+        )
 
 
 def precision(frozen: torch.nn.Module) -> float:

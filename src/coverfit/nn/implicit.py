@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,10 +15,14 @@ from torch import Tensor
 from coverfit.nn import alignment
 from coverfit.nn.frozen import copied
 from coverfit.nn.losses import Loss
-from coverfit.nn.running_offset import BANDWIDTH, RunningOffset
+from coverfit.nn.running_offset import RunningOffset
+from coverfit.nn.scoring import Cells
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 
+BANDWIDTH = 0.25  # of the kernel for exact offsets, in mean absolute deviations of the needs
+_LAST_STAGE = 0.7  # for a forecast: the count alone would overfit the few rows at the boundary
+_AVERAGED_SHARE = 1 / 8  # of the steps so far: about how many a forecast's weights are averaged over
 _WARM_SHARE = 0.3  # of the steps, spent on the unconstrained fit
 _FINAL_BANDWIDTH = 0.003  # for training counts, where only the rows at the boundary matter in the end
 _TIE_PENALTY = 0.1  # of the loss: an iterate whose count is exact is worth that much
@@ -94,11 +98,31 @@ class Objective:
         return Judgement(value, (losses[-1] < losses[0]).tolist())
 
 
+class BestIterate:
+    """The weights with the least loss so far, once the count is kept."""
+
+    def __init__(self, module: torch.nn.Module, objective: Objective) -> None:
+        self.module, self.objective = module, objective
+        self.kept, self.loss = copied(module), math.inf
+
+    def offer(self, raw: Tensor, rows: Batch) -> None:
+        """`raw` holds the module's present bounds for `rows`."""
+        value = self.objective.judge(raw, rows).loss
+        if value < self.loss:
+            self.loss = value
+            self.kept.load_state_dict(self.module.state_dict())
+
+    def restore(self) -> None:
+        if self.loss < math.inf:
+            self.module.load_state_dict(self.kept.state_dict())
+
+
 class ImplicitSolver:
-    """Adam on a module that returns raw bounds `(rows, ends, shares)`: unconstrained, then under the count.
+    """Adam on a module that returns raw bounds `(rows, ends, shares)`: under the count.
 
     `group_counts` is given for mini-batches, whose offsets are running ones. Without it, each batch must
-    hold every row, and the offsets are exact.
+    hold every row, and the offsets are exact. A forecast on mini-batches blends the count in from the first
+    step, as `CoverLoss` does. Any other fit starts unconstrained.
     """
 
     def __init__(
@@ -111,23 +135,35 @@ class ImplicitSolver:
     ) -> None:
         self.module, self.objective, self.steps, self.learning_rate = module, objective, steps, learning_rate
         self.forward: Callable[..., Tensor] = module  # a caller may put a distributed wrapper here
-        self.warm_steps, self.done = int(_WARM_SHARE * steps), 0
-        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), eps=1e-12, fused=True)
-        counts = [] if group_counts is None else group_counts or [1]
-        self.running = torch.nn.ModuleList(
-            RunningOffset(objective.shares, objective.promise.side, count) for count in counts
-        )
-        self.best, self.least_loss = copied(module), math.inf
         promise = objective.promise
         self.forecasts = promise.holds_on == "new"
+        self.blends = self.forecasts and group_counts is not None
+        self.warm_steps, self.done = 0 if self.blends else int(_WARM_SHARE * steps), 0
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.Adam(
+            parameters, learning_rate, betas=(0.9, 0.95 if self.blends else 0.98), eps=1e-12, fused=True
+        )
+        counts = [] if group_counts is None else group_counts or [1]
+        self.running = torch.nn.ModuleList(
+            RunningOffset(objective.shares, promise.side, count, floor=self.forecasts) for count in counts
+        )
+        # The count's gradient is noisy, and a running mean of the weights is steadier than the last ones.
+        self.average = copied(module).eval().requires_grad_(False) if self.blends else None
+        self.best = BestIterate(self.judged, objective)
         # A loss that is free on the missed side would abandon noisy rows, so a forecast stays on the
         # covered side of the median fit. Small shares rightly lie beyond it.
         floored = [
             self.forecasts and promise.side != "both" and share**2 >= 0.5 for share in objective.shares
         ]
         self.floored = torch.tensor(floored).to(parameters[0])
-        self.median = copied(module).eval().requires_grad_(False) if any(floored) else None
+        self.median = (
+            copied(module).eval().requires_grad_(False) if any(floored) and not self.blends else None
+        )
+
+    @property
+    def judged(self) -> torch.nn.Module:
+        """The module whose weights may become the result."""
+        return self.module if self.average is None else self.average
 
     def step(self, batch: Batch) -> None:
         if self.done == self.warm_steps:
@@ -145,34 +181,39 @@ class ImplicitSolver:
         (self._unconstrained(raw, batch) if warm else self._constrained(raw, batch, fraction)).backward()
         self.optimizer.step()
         self.done += 1
-
-    def keep_if_best(self, raw: Tensor, rows: Batch) -> None:
-        """Remember the weights if `raw`, their bounds for `rows`, have the least loss so far."""
-        value = self.objective.judge(raw, rows).loss
-        if value < self.least_loss:
-            self.least_loss = value
-            self.best.load_state_dict(self.module.state_dict())
+        if self.average is not None:
+            with torch.no_grad():
+                pace = min(1 / (_AVERAGED_SHARE * self.done), 1.0)
+                torch._foreach_lerp_(list(self.average.parameters()), list(self.module.parameters()), pace)
+                for kept, buffer in zip(self.average.buffers(), self.module.buffers(), strict=True):
+                    kept.copy_(buffer)
 
     def finish(self) -> None:
-        """Put the best weights back into the module."""
-        if self.least_loss < math.inf:
-            self.module.load_state_dict(self.best.state_dict())
+        """Put the best weights into the module."""
+        self.best.restore()
+        self.module.load_state_dict(self.judged.state_dict())
 
     def state(self) -> dict[str, Any]:
         """All that is needed to go on from this step."""
         moments = {str(index): values for index, values in self.optimizer.state_dict()["state"].items()}
         parts = {name: part.state_dict() for name, part in self._parts()}
-        return parts | {"moments": moments, "done": self.done, "least_loss": self.least_loss}
+        return parts | {"moments": moments, "done": self.done, "least_loss": self.best.loss}
 
     def resume(self, state: dict[str, Any]) -> None:
         for name, part in self._parts():
             part.load_state_dict(state[name])
         moments = {int(index): values for index, values in state["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        self.done, self.least_loss = state["done"], state["least_loss"]
+        self.done, self.best.loss = state["done"], state["least_loss"]
 
     def _parts(self) -> list[tuple[str, torch.nn.Module]]:
-        parts = {"module": self.module, "best": self.best, "running": self.running, "median": self.median}
+        parts = {
+            "module": self.module,
+            "best": self.best.kept,
+            "running": self.running,
+            "median": self.median,
+            "average": self.average,
+        }
         return [(name, part) for name, part in parts.items() if part is not None]
 
     def _unconstrained(self, raw: Tensor, batch: Batch) -> Tensor:
@@ -188,7 +229,10 @@ class ImplicitSolver:
             # Each step serves the next `by` column. The pull draws every column's offsets to 0 alike.
             column = self.done % len(self.running)
             codes = batch.groups[:, column] if promise.by else None
-            bounds = self.running[column](raw, batch.labels, codes, batch.weights)
+            running = cast(RunningOffset, self.running[column])
+            running.stage = _LAST_STAGE * fraction if self.blends else 1.0
+            lesson = running(Cells(raw, batch.labels, codes, batch.weights))
+            bounds = lesson.attach(raw + lesson.shift())
         else:
             shrink = 1 if self.forecasts else (_FINAL_BANDWIDTH / BANDWIDTH) ** fraction
             if (self.done - self.warm_steps) % 50 == 0:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,22 @@ from torch.utils.data import (
 )
 
 from coverfit.errors import CoverfitError
+from coverfit.nn import alignment
+
+Predict = Callable[[Any, Any], Any]  # a module and a batch, to a prediction and a label
+
+_KEYS = ("inputs", "labels", "group", "mask", "weight")
+_REPEATS = "The loader's sampler repeats and skips rows, as a weighted one does. Count with a plain loader."
+
+
+class Parts(NamedTuple):
+    """A batch, taken apart."""
+
+    inputs: Any
+    labels: Any
+    group: Any = None
+    mask: Any = None
+    weight: Any = None
 
 
 def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
@@ -26,11 +42,16 @@ def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
         return loader
     # Batches come from the loader's batch sampler or, with batch_size=None, may come from its sampler.
     batcher: Any = loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
+    dealer = batcher if hasattr(batcher, "process_index") else None  # Accelerate's, which pads too
+    batcher = batcher if dealer is None else dealer.batch_sampler
     sampler: Any = getattr(batcher, "sampler", loader.sampler if batcher is None else None)
     if isinstance(sampler, WeightedRandomSampler):
-        raise CoverfitError("A WeightedRandomSampler repeats and skips rows. Count with a plain loader.")
-    if isinstance(sampler, DistributedSampler):
-        sampler = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # type: ignore[arg-type]
+        raise CoverfitError(_REPEATS)
+    if dealer is not None:
+        rows = [row for batch in batcher for row in batch] if sampler is None else sampler
+        sampler = _each_once(rows)[dealer.process_index :: dealer.num_processes]
+    elif isinstance(sampler, DistributedSampler):
+        sampler = _shard(sampler)
     elif isinstance(sampler, RandomSampler):
         sampler = range(len(sampler.data_source))
     elif sampler is None or not getattr(batcher, "drop_last", False):
@@ -48,34 +69,88 @@ def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
     )
 
 
-def unpacked(batch: Any, *, grouped: bool = False) -> tuple[Any, Tensor, Tensor | None]:
-    """A batch's inputs, labels and, if `grouped`, group numbers."""
-    if not isinstance(batch, tuple | list) or len(batch) != 2 + grouped:
-        raise CoverfitError(
-            "The loader must give batches (inputs, labels), or (inputs, labels, group numbers) with "
-            "groups=<their number>. For two tensors in memory, pass [(inputs, labels)]."
-        )
-    labels = batch[1] if isinstance(batch[1], Tensor) else torch.tensor(batch[1], dtype=torch.float64)
-    if not torch.isfinite(labels).all():
-        raise CoverfitError(
-            "Some labels are missing or infinite, so they cannot be counted. Drop those rows."
-        )
-    return batch[0], labels, torch.as_tensor(batch[2]) if grouped else None
+def _shard(sampler: DistributedSampler[Any]) -> list[int]:
+    """This process's rows, without padding.
+
+    A subclass may give other rows than 0, 1, 2...: Lightning's wraps a second sampler, whose order can
+    differ between processes. So the sampler is asked for all of its rows, as if it were alone.
+    """
+    whole = copy.copy(sampler)
+    whole.rank, whole.num_replicas = 0, 1
+    whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+    return _each_once(whole)[sampler.rank :: sampler.num_replicas]
 
 
-def like_model(inputs: Any, model: torch.nn.Module) -> Any:
-    """Inputs, nested or not, on the model's device, with floats in its precision."""
+def _each_once(sampler: Iterable[Any]) -> list[int]:
+    """In an order that every process agrees on."""
+    rows = sorted(map(int, sampler))
+    if len(set(rows)) < len(rows):
+        raise CoverfitError(_REPEATS)
+    return rows
+
+
+def unpacked(batch: Any, *, grouped: bool = False, whole: bool = False) -> Parts:
+    """With `whole`, the batch is the input of a user's `predict`, which also finds the labels."""
+    if whole:
+        return Parts(
+            batch, None, *(batch.get(key) if isinstance(batch, Mapping) else None for key in _KEYS[2:])
+        )
+    if isinstance(batch, Mapping) and {*_KEYS[:2]} <= batch.keys() <= {*_KEYS}:
+        return Parts(**batch)
+    if isinstance(batch, tuple | list) and len(batch) == 2 + grouped:
+        return Parts(*batch)
+    got = f" This one has the keys {', '.join(map(str, batch))}." if isinstance(batch, Mapping) else ""
+    raise CoverfitError(
+        "The loader must give batches (inputs, labels), or (inputs, labels, group numbers) with "
+        f"groups=<their number>, or dicts of inputs and labels that may add group, mask and weight.{got} For "
+        "two tensors in memory, pass [(inputs, labels)]. For other batches, give calibrate predict=f, where "
+        "f(module, batch) returns (prediction, label)."
+    )
+
+
+def counted_labels(labels: Any, mask: Any = None, weight: Any = None) -> tuple[Tensor, Tensor | None]:
+    """Labels and their weights, in float64 on the CPU. Refuses labels that cannot be counted."""
+    # Some devices have no float64, so the move comes before the cast.
+    labels = (
+        labels.detach().cpu().double()
+        if isinstance(labels, Tensor)
+        else torch.tensor(labels, dtype=torch.float64)
+    )
+    weights = alignment.cell_weights(labels, mask, weight, torch.float64, checked=True)
+    if not (labels if weights is None else labels[weights > 0]).isfinite().all():
+        raise CoverfitError(
+            f"Some labels are missing or infinite, so they cannot be counted. {alignment.MASK_ADVICE} "
+            "Otherwise drop those rows."
+        )
+    return labels, weights
+
+
+def like_model(inputs: Any, model: torch.nn.Module, *, narrow: bool = True) -> Any:
+    """Inputs, nested or not, on the model's device, with floats in its precision.
+
+    Without `narrow`, floats that are wider than the model's stay so: they may be labels.
+    """
     if isinstance(inputs, Tensor):
-        floats = (
-            tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()
-        )
-        example = next(floats, inputs.new_empty(0, dtype=torch.float64))
-        return inputs.to(example.device, example.dtype if inputs.is_floating_point() else None)
+        example = first_float(model)
+        device, dtype = (inputs.device, torch.float64) if example is None else (example.device, example.dtype)
+        if not inputs.is_floating_point():
+            return inputs.to(device)
+        return inputs.to(device, dtype if narrow else torch.promote_types(dtype, inputs.dtype))
     if isinstance(inputs, Mapping):
-        return {name: like_model(value, model) for name, value in inputs.items()}
+        return {name: like_model(value, model, narrow=narrow) for name, value in inputs.items()}
     if isinstance(inputs, tuple | list):
-        return getattr(inputs, "_make", type(inputs))(like_model(value, model) for value in inputs)
+        values = [like_model(value, model, narrow=narrow) for value in inputs]
+        return getattr(inputs, "_make", type(inputs))(values)
     return inputs
+
+
+def first_float(model: torch.nn.Module) -> Tensor | None:
+    """The tensor that tells a model's device and precision."""
+    for tensors in (model.parameters(), model.buffers()):
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                return tensor
+    return None
 
 
 @contextmanager

@@ -69,7 +69,8 @@ def joined(device: torch.device) -> Iterator[None]:
     if joins and device.type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if joins:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        # A fit that could use a GPU may still choose the CPU, and NCCL carries no tensors of the CPU.
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     except RuntimeError as error:
@@ -85,9 +86,23 @@ def joined(device: torch.device) -> Iterator[None]:
             distributed.destroy_process_group()
 
 
+def add_up(tensor: torch.Tensor) -> None:
+    """Sum `tensor` over the processes, in place."""
+    if size() > 1:
+        carried = tensor.to(_carrier(tensor.device))
+        distributed.all_reduce(carried)
+        tensor.copy_(carried)
+
+
 def _all_reduce(values: np.ndarray, operation: str) -> np.ndarray:
-    tensor = torch.tensor(values, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
+    tensor = torch.tensor(values, device=_carrier(torch.device("cpu")))
     distributed.all_reduce(
         tensor, distributed.ReduceOp.SUM if operation == "sum" else distributed.ReduceOp.MAX
     )
     return tensor.cpu().numpy()
+
+
+def _carrier(wanted: torch.device) -> torch.device:
+    """A device whose tensors the group can send. A group that was given no backend has no name to tell by."""
+    served = [pair.split(":")[0] for pair in distributed.get_backend_config().split(",")]
+    return wanted if wanted.type in served else torch.device(served[0])
