@@ -33,14 +33,19 @@ def cut_points(split: Split, share: float, by_features: bool) -> np.ndarray:
         strongest = np.nanargmax([abs(stats.spearmanr(column, labels)[0]) for column in numbers.T])
         ranks = stats.rankdata(numbers[:, strongest]) / (len(labels) + 1)
         scores = np.sqrt(0.5) * (scores + stats.norm.ppf(ranks))
-    logs = np.log(labels)
+    logs = np.log1p(labels)
     middle = optimize.brentq(lambda at: np.mean(logs > at + logs.std() * scores) - share, -50, 50)
-    return np.exp(middle + logs.std() * scores)
+    return np.expm1(middle + logs.std() * scores)
 
 
 def failure_time_model(split: Split, labels: np.ndarray, censored: np.ndarray) -> np.ndarray:
     """XGBoost's, with early stopping, and the noise scale that suits the stopping rows best."""
     import xgboost
+
+    # It clips its gradients, so it learns well only from logarithms of about unit spread.
+    logs = np.log1p(labels)
+    centre, spread = logs.mean(), logs.std()
+    labels = np.exp((logs - centre) / spread)
 
     def matrix(part: object, rows: slice | None = None) -> xgboost.DMatrix:
         features = split.encoded(part)[0]
@@ -56,12 +61,12 @@ def failure_time_model(split: Split, labels: np.ndarray, censored: np.ndarray) -
             label_upper_bound=np.where(censored, np.inf, labels)[rows],
         )
 
-    first, spread = round(0.85 * len(labels)), np.log(labels).std()
+    first = round(0.85 * len(labels))
     fitted, stopping = matrix(split.given, slice(first)), matrix(split.given, slice(first, None))
-    settings = {"objective": "survival:aft", "eta": 0.05, "nthread": 1, "base_score": np.median(labels)}
+    settings = {"objective": "survival:aft", "eta": 0.05, "nthread": 1, "base_score": 1.0}
     boosters = [
         xgboost.train(
-            settings | {"aft_loss_distribution_scale": scale * spread},
+            settings | {"aft_loss_distribution_scale": scale},
             fitted,
             1500,
             evals=[(stopping, "stopping")],
@@ -71,7 +76,8 @@ def failure_time_model(split: Split, labels: np.ndarray, censored: np.ndarray) -
         for scale in (0.25, 0.5, 1)
     ]
     best = min(boosters, key=lambda booster: booster.best_score)
-    return best.predict(matrix(split.test), iteration_range=(0, best.best_iteration + 1))
+    found = best.predict(matrix(split.test), iteration_range=(0, best.best_iteration + 1))
+    return np.expm1(centre + spread * np.log(found))
 
 
 def sets_table(options: argparse.Namespace) -> Iterator[str]:

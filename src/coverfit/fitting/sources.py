@@ -189,8 +189,9 @@ class InMemory:
         if (times := settings.times(fitted.table)) is not None:
             sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
         if fitted.censored is not None:
-            labels = labels_to_learn(sample, fitted.labels, fitted.censored, task)
+            labels, telling = labels_to_learn(sample, fitted.labels, fitted.censored, task)
             fitted, sample = replace(fitted, labels=labels), replace(sample, labels=task.scale.scaled(labels))
+            fitted, sample = fitted[telling], sample[telling]
         if settings.baseline is not None:
             return Predictor(encoder, traced(settings.baseline(sample, task), task.scale, sample.features))
         if isinstance(fitted.table, SparseTable):
