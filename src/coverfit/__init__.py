@@ -7,6 +7,7 @@ from coverfit.errors import CoverfitError, CoverfitWarning, InfeasibleError, Mod
 
 if TYPE_CHECKING:
     from coverfit.estimator import BoundRegressor
+    from coverfit.forecaster import Forecaster
     from coverfit.loading import load
     from coverfit.studies.backtest import backtest
     from coverfit.studies.compare import compare
@@ -16,6 +17,7 @@ __all__ = [
     "BoundRegressor",
     "CoverfitError",
     "CoverfitWarning",
+    "Forecaster",
     "InfeasibleError",
     "ModelFileError",
     "TooFewRowsError",
@@ -27,6 +29,7 @@ __all__ = [
 # Imported on first use: PyTorch, LightGBM, scikit-learn and Polars take seconds, and `--help` needs none.
 _HOMES = {
     "BoundRegressor": "estimator",
+    "Forecaster": "forecaster",
     "load": "loading",
     "backtest": "studies.backtest",
     "compare": "studies.compare",

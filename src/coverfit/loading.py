@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
+from coverfit.errors import ModelFileError
 from coverfit.frames.tables import as_table
-from coverfit.model.file import Origin, Saved
-
-if TYPE_CHECKING:
-    from coverfit.estimator import BoundRegressor
+from coverfit.model.file import Origin, Saved, read_state
 
 
-def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> BoundRegressor:
-    """Read a model file. Nothing named in it is imported or run.
+def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> Any:
+    """Read a `BoundRegressor` or a `Forecaster` from its file. Nothing named in it is imported or run.
 
     `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
     which only `score` and the loss in `evaluate` need.
     """
-    origin, saved = Origin.of(path), Saved.read(path)
+    try:
+        origin, saved = Origin.of(path), Saved.read(path)
+    except ModelFileError:
+        if not isinstance(state := read_state(path)[1], dict) or "forecaster" not in state:
+            raise
+        from coverfit import forecaster
+
+        return forecaster.restored(path, state, learner, loss)
     if "sklearn" not in sys.modules and saved.own is None and learner is None and loss is None:
-        return cast("BoundRegressor", _Predicting(saved, origin))
+        return _Predicting(saved, origin)
     from coverfit.estimator import restored
 
     return restored(saved, origin, learner, loss)
@@ -46,8 +51,13 @@ class _Predicting:
         return self.model_.bound_names
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # what `isinstance` asks
-        return type(self._estimator())
+    def __class__(self) -> type:
+        """What `isinstance` asks. Nobody can be asking about an estimator before scikit-learn is imported."""
+        if "sklearn" not in sys.modules:
+            return _Predicting
+        from coverfit.estimator import BoundRegressor
+
+        return BoundRegressor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._estimator(), name)

@@ -94,13 +94,15 @@ assert child.exitcode == 0
 
 def test_a_model_loaded_without_scikit_learn_becomes_a_whole_estimator():
     script = f"""
-import pickle, sys
+import os, pickle, sys
 import coverfit
 first, second, third = (coverfit.load({str(FORMATS / "2/trees.coverfit")!r}) for _ in range(3))
 bounds = first.predict({ROW})
-assert "sklearn" not in sys.modules
-assert isinstance(first, coverfit.BoundRegressor) and type(first) is coverfit.BoundRegressor
-assert second.get_params()["side"] == "lower"
+assert not isinstance(first, (dict, os.PathLike))
+assert not {{"sklearn", "torch", "lightgbm"}} & set(sys.modules)
+assert isinstance(first, coverfit.BoundRegressor) and not isinstance(first, coverfit.Forecaster)
+assert type(first) is not coverfit.BoundRegressor
+assert second.get_params()["side"] == "lower" and type(second) is coverfit.BoundRegressor
 assert pickle.loads(pickle.dumps(third)).predict({ROW}) == bounds
 """
     subprocess.run([sys.executable, "-c", script], check=True)

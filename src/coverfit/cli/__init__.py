@@ -5,9 +5,10 @@ import typer
 from coverfit import __version__
 from coverfit.cli.command import command
 from coverfit.cli.fitting_commands import backtest, compare, fit
+from coverfit.cli.forecast_command import forecast
 from coverfit.cli.model_commands import check, export, predict, report, update
 
-COMMANDS = (fit, predict, check, report, update, export, backtest, compare)
+COMMANDS = (fit, predict, forecast, check, report, update, export, backtest, compare)
 
 app = typer.Typer(
     add_completion=False,

@@ -62,7 +62,7 @@ def predict(
     paths, write = expand(data), writer_for(output)
     if output is not None:
         check_output(output, [model_file, *paths], "table")
-    bounding = _Bounding(coverfit.load(model_file), prefix, explain)
+    bounding = _Bounding(_load(model_file), prefix, explain)
     batches = bounding.extend(read_batches(paths, reading.for_file()))
     first = next(batches)  # before there is a draft, which a process that memory kills would leave behind
     with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
@@ -99,7 +99,7 @@ def check(
     from coverfit.datafiles.reading import read_batches
     from coverfit.datafiles.sheet import NoRowsError
 
-    tables, model = read_batches(expand(data), reading.for_file()), coverfit.load(model_file)
+    tables, model = read_batches(expand(data), reading.for_file()), _load(model_file)
     try:
         verdict = model.check_batches(rows.batch for rows in read_outcomes(model, outcomes, tables))
     except NoRowsError:
@@ -132,7 +132,7 @@ def report(
 
     paths = expand(data)
     check_output(output, [model_file, *paths], "a page")
-    table, model = read_table(paths, reading.for_file()), coverfit.load(model_file)
+    table, model = read_table(paths, reading.for_file()), _load(model_file)
     (rows,) = read_outcomes(model, outcomes, [table])
     verdict = coverfit.report.write_report(
         model,
@@ -173,7 +173,7 @@ def update(
     paths = expand(data)
     check_output(output, paths, "a model")
     # With no outcomes this only refuses a model that cannot follow any, before a file is read.
-    model = coverfit.load(model_file).update_batches([])
+    model = _load(model_file).update_batches([])
     try:
         (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading.for_file())])
     except NoRowsError:
@@ -203,8 +203,18 @@ def export(
     from coverfit.cli.inputs import check_output
 
     check_output(output, [model_file], "an ONNX model")
-    coverfit.load(model_file).export(output)
+    _load(model_file).export(output)
     tell(f"Wrote the ONNX model to {output}.")
+
+
+def _load(path: Path) -> Any:
+    model = coverfit.load(path)
+    if "horizon" in vars(model):  # naming the class would import scikit-learn
+        raise CoverfitError(
+            f"{path} holds a Forecaster, which this command does not take. Use it in Python, or give the "
+            "history to `coverfit forecast`."
+        )
+    return model
 
 
 def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor, X: Any) -> None:

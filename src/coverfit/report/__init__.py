@@ -3,6 +3,7 @@
 from coverfit.report.comparison_page import write_comparison
 from coverfit.report.comparison_plots import plot_costs, plot_methods
 from coverfit.report.coverage_plots import plot_groups, plot_periods, plot_shares, plot_slices
+from coverfit.report.forecast_page import write_forecast
 from coverfit.report.outcome_plots import plot_bounds, plot_misses
 from coverfit.report.report_page import write_report
 
@@ -16,5 +17,6 @@ __all__ = [
     "plot_shares",
     "plot_slices",
     "write_comparison",
+    "write_forecast",
     "write_report",
 ]

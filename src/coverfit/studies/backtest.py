@@ -21,6 +21,7 @@ from coverfit.fitting.outcomes import check_updatable
 from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.scoring import loss_of
 from coverfit.fitting.settings import Settings
+from coverfit.forecaster import Forecaster
 from coverfit.frames.observed import Observed
 from coverfit.model.encoding import as_times
 from coverfit.model.groups import Groups
@@ -31,6 +32,7 @@ from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import Promise, exact
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest_result import Backtest, Stretch
+from coverfit.studies.forecast_backtest import backtest_forecaster
 from coverfit.wording import setting
 
 DAILY_FROM = 10  # days of replay; a shorter one is updated more often
@@ -39,7 +41,7 @@ PERIODS = 5
 
 
 def backtest(
-    model: BoundRegressor,
+    model: BoundRegressor | Forecaster,
     X: Any,
     y: Any,
     *,
@@ -58,7 +60,7 @@ def backtest(
     a `timedelta`. For a time column of numbers it is a number in that column's units.
 
     Args:
-        model: A `BoundRegressor` with `time`. Copies of it are fitted, and it stays as it is.
+        model: A `BoundRegressor` with `time`, or a `Forecaster`. Only copies of it are fitted.
         every: The period of the report. "auto" gives at least about five.
         update: The time between updates. "auto" is a day, or a few hundred steps through numbers.
         delay: How long after a row's time its outcome is known. "label in days" takes it from the label.
@@ -67,6 +69,10 @@ def backtest(
         censored: As for `fit`. The figures are then estimates.
         stock: Whether updates see each outcome only up to its own bound, as sales are cut by stock.
     """
+    if isinstance(model, Forecaster):
+        timing = {"every": every, "update": update, "refit": refit, "start": start}
+        refused = {"delay": delay, "sample_weight": sample_weight, "stock": stock}
+        return backtest_forecaster(model, X, y, censored=censored, **timing, **refused)
     given = Observed.of(X, y, sample_weight, censored=censored)
     settings = replace(_settings(model, given), cuts_declared=censored is not None)
     clock, order = Clock.of(as_times(given.table.column(str(settings.time))))
@@ -234,7 +240,9 @@ class _Scored:
 
 def _settings(model: BoundRegressor, given: Observed) -> Settings:
     if not isinstance(model, BoundRegressor):
-        raise CoverfitError(f"backtest takes a BoundRegressor first; got {type(model).__name__}.")
+        raise CoverfitError(
+            f"backtest takes a BoundRegressor or a Forecaster first; got {type(model).__name__}."
+        )
     settings = Settings.of(model.get_params(deep=False), given.table.names)
     check_updatable(settings.promise, settings.time)
     if isinstance(settings.learner, FrozenEstimator):

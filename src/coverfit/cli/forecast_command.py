@@ -1,0 +1,188 @@
+"""`coverfit forecast`: from a file of history to bounds for the coming periods."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import coverfit
+from coverfit.cli.command import tell
+from coverfit.cli.options import (
+    CENSORED,
+    ColumnOptions,
+    DataFiles,
+    FileOptions,
+    ModelOptions,
+    Names,
+    Quiet,
+    option,
+)
+from coverfit.errors import CoverfitError, log
+from coverfit.files import replacing
+from coverfit.wording import counted
+
+if TYPE_CHECKING:
+    from coverfit.datafiles.layout import Layout
+    from coverfit.datafiles.sheet import Sheet
+
+
+@dataclass(frozen=True)
+class ForecastOptions:
+    """The forecaster's parameters, other than those that name columns."""
+
+    horizon: Annotated[int, option("PERIODS", "How many periods to forecast. Default: 1.")] = 1
+    total: Annotated[bool, typer.Option("--total", help="Bound the sum of the periods up to each step.")] = (
+        False
+    )
+    season: Annotated[
+        str, option("PERIODS", "The periods in a season, such as 12 or 24,168; 1 for none. Default: found.")
+    ] = "auto"
+    gaps: Annotated[
+        str, option("MEANING", "zero or unknown: what a period without a row means. Default: found.")
+    ] = "auto"
+    cover: Annotated[Names, option("SHARES", "The share to cover: 90% or 0.9, or a list. Default: 90%.")] = (
+        None
+    )
+    side: Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")] = "upper"
+    loss: Annotated[str, option("NAME", "As for coverfit fit. Default: squared.")] = "auto"
+    round_to: Annotated[str | None, option("STEP", "Make bounds multiples of this, or one of 2,8,16.")] = None
+    limits: Annotated[str, option("LOW,HIGH", "The range of the bounds, as for coverfit fit.")] = "auto"
+    learner: Annotated[str, option("NAME", "auto (default), trees, network or linear.")] = "auto"
+    seed: Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")] = 0
+    quiet: Quiet = False
+
+    def parameters(self) -> dict[str, Any]:
+        own, seasons = ("horizon", "total", "season", "gaps"), self.season.split(",")
+        shared = ModelOptions(**{name: value for name, value in vars(self).items() if name not in own})
+        given = vars(self) | shared.parameters()
+        if all(part.strip().isdecimal() for part in seasons):
+            given["season"] = list(map(int, seasons))
+        return {name: given[name] for name in coverfit.Forecaster().get_params() if name in given}
+
+
+def forecast(
+    data: DataFiles,
+    *,
+    target: Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t")],
+    time: Annotated[str, option("COLUMN", "The column of periods: dates, or numbers.", "--time")],
+    series: Annotated[Names, option("COLUMNS", "What tells the series apart. Default: one series.")] = None,
+    output: Annotated[
+        Path | None,
+        option(
+            "FILE", "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output.", "--output", "-o"
+        ),
+    ] = None,
+    last: Annotated[bool, typer.Option("--last", help="Write only the last step of each series.")] = False,
+    report: Annotated[
+        Path | None, option("FILE", "Also write an HTML page, which takes a second fit.")
+    ] = None,
+    future: Annotated[
+        str | None,
+        option("FILE", "The coming periods, with the columns that are known ahead, such as price."),
+    ] = None,
+    censored: Annotated[str | None, option("COLUMN", CENSORED)] = None,
+    drop: Annotated[Names, option("COLUMNS", "Columns to leave out.")] = None,
+    settings: ForecastOptions,
+    reading: FileOptions,
+) -> None:
+    """Bound the coming periods of every series in a history.
+
+    DATA has one row for each series and period. A column that changes within a series is used only if the
+    --future file has it too.
+
+    \b
+    Example: the stock that covers four weeks' demand for 95% of the products
+      coverfit forecast sales.csv --target units --time week --series sku --horizon 4 --total --cover 95%
+    """
+    from coverfit.cli.inputs import check_output, files_name
+    from coverfit.datafiles.parts import expand
+    from coverfit.datafiles.reading import read_table
+    from coverfit.datafiles.roles import Roles, known_rows
+    from coverfit.datafiles.writing import writer_for
+
+    paths, later, write = expand(data), expand(future or ()), writer_for(output)
+    for path, kind in ((output, "table"), (report, "a page")):
+        if path is not None:
+            check_output(path, [*paths, *later], kind)
+    parameters, table = settings.parameters(), read_table(paths, reading.for_file())
+    roles = Roles.choose(table, ColumnOptions(target, drop=drop, by=series, time=time, censored=censored))
+    rows = known_rows(table, roles, roles.layout(), drop_missing_target=True)
+    log.info("\n  ".join([f"Read {counted(table.cells.height, 'row')} from {table.name}.", *table.notes]))
+    if not rows.kept.any():
+        raise roles.no_outcomes(table)
+    X, y, cut = _with_empty_targets(table, rows, roles.features)
+    planned = None
+    if future is not None:
+        planned = _typed(read_table(later, reading.for_file(future)), roles.features, rows.layout)
+    model = coverfit.Forecaster(
+        **parameters,
+        time=roles.time,
+        series=list(roles.by),
+        known_ahead=[] if planned is None else planned.columns,
+    )
+    forecasts = model.fit(X, y, censored=cut).predict(X, y, planned, censored=cut)
+    if last:
+        forecasts = forecasts.filter(forecasts["step"] == settings.horizon)
+    with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
+        write(file, [_as_written(table, forecasts, model.bound_names_, rows.layout)])
+    tell(str(model.certificate_))
+    if output is not None:
+        tell(f"Wrote {counted(forecasts.height, 'row')} to {output}.")
+    if report is not None:
+        from coverfit.report.forecast_page import write_forecast
+
+        write_forecast(model, X, y, planned, censored=cut, path=report, source=files_name(*paths))
+        tell(f"Wrote the report to {report}.")
+
+
+def _with_empty_targets(table: Sheet, rows: Any, features: tuple[str, ...]) -> tuple[Any, Any, Any]:
+    """A row with an empty target says that its period is unknown, where no row might mean no sale."""
+    import polars as pl
+
+    X, y, _, cut = rows.batch
+    if rows.kept.all():
+        return X, y, cut
+    places = pl.select(pl.when(rows.kept).then(rows.kept.cum_sum().cast(pl.Int64) - 1)).to_series()
+    if not isinstance(y, pl.Series):
+        raise CoverfitError(
+            f"Some rows of {table.name} have an empty target. Remove them, and set --gaps unknown."
+        )
+    return (
+        _typed(table, features, rows.layout),
+        y.gather(places),
+        None if cut is None else cut.gather(places).fill_null(False),
+    )
+
+
+def _typed(table: Sheet, names: tuple[str, ...], layout: Layout) -> Any:
+    """Those of the columns that the file has."""
+    from coverfit.datafiles.layout import typed
+    from coverfit.datafiles.sheet import name_key
+
+    present = set(map(name_key, table.cells.columns))
+    return typed(table, [name for name in names if name_key(name) in present], layout)[0]
+
+
+def _as_written(table: Sheet, forecasts: Any, bounds: list[str], layout: Layout) -> Any:
+    """In the history's separator and decimal mark. Names stay text, and dates have a time only if needed."""
+    import polars as pl
+
+    from coverfit.datafiles.writing import Extended
+
+    cells = forecasts.drop(bounds)
+    for column in cells.select(pl.col(pl.Datetime)):
+        if column.dt.truncate("1d").equals(column):
+            cells = cells.with_columns(column.dt.date())
+        elif table.format != "parquet":
+            offset = "%:z" if column.dtype.time_zone else ""
+            cells = cells.with_columns(column.dt.to_string(f"%Y-%m-%d %H:%M:%S{offset}"))
+    uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
+    sheet = replace(
+        table, cells=cells, format="parquet"
+    )  # which tells the writers that cells have their types
+    return Extended(sheet, forecasts.select(bounds), "," if uses_commas else ".", frozenset())

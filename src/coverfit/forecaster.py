@@ -1,0 +1,188 @@
+"""Bounds for the coming periods of many series."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from coverfit.errors import CoverfitError, CoverfitWarning, ModelFileError
+from coverfit.evaluation.verdict import Verdict
+from coverfit.fitting.parameters import load_parameters, save_parameters
+from coverfit.forecasting.fit import Plan, fit_panel, read_history
+from coverfit.forecasting.frames import frame_of
+from coverfit.forecasting.model import ForecastModel, Picks
+from coverfit.forecasting.outcomes import updated, verdict_on
+from coverfit.forecasting.panel import LongTable, Panel
+from coverfit.model.file import write_state
+from coverfit.model.table import Table
+from coverfit.promise.certificate import Certificate
+from coverfit.promise.promise import is_listed
+from coverfit.records import as_plain, from_plain
+from coverfit.wording import MOST_NAMES, listed
+
+
+class Forecaster(BaseEstimator):
+    """Bounds that cover a stated share of each series' coming values, at every step up to a horizon.
+
+    Every method takes a history: `X` with one row for each series and period, and its labels `y`, which are
+    NaN where they are unknown.
+
+    Args:
+        cover: The share, strictly between 0 and 1; None means 0.9. A list gives bounds that never cross.
+        horizon: How many periods to forecast.
+        time: The column of periods: dates, or numbers. It gives the frequency and the seasons.
+        series: The column or columns that tell the series apart. None for a single series.
+        total: Whether step `h` bounds the sum of steps 1 to `h`.
+        season: The periods in a season, or in two, such as `[24, 168]`; 1 for none.
+        gaps: What a period without a row means: "zero" or "unknown". "auto" asks if the labels do not tell.
+        known_ahead: The columns that `future` will give. "auto" is all that change within a series.
+        side, round_to, limits, device, random_state, verbose: As for `BoundRegressor`.
+        loss: As for `BoundRegressor`, but in units of each series' usual error, so that all series count.
+        learner: "auto", "network", "trees" or "linear".
+
+    Attributes:
+        certificate_: The promise, with the forecasts that were counted and covered at each step.
+        bound_names_: The names of the columns of bounds.
+        outcomes_: How many outcomes `update` has counted.
+    """
+
+    model_: ForecastModel
+    certificate_: Certificate
+
+    def __init__(
+        self,
+        cover: Any = None,
+        *,
+        horizon: int = 1,
+        time: str | None = None,
+        series: Any = None,
+        total: bool = False,
+        season: Any = "auto",
+        gaps: str = "auto",
+        known_ahead: Any = "auto",
+        side: str = "upper",
+        loss: Any = "auto",
+        round_to: Any = None,
+        limits: Any = "auto",
+        learner: str = "auto",
+        device: Any = "auto",
+        random_state: Any = 0,
+        verbose: Any = "auto",
+    ) -> None:
+        self.cover = cover
+        self.horizon = horizon
+        self.time = time
+        self.series = series
+        self.total = total
+        self.season = season
+        self.gaps = gaps
+        self.known_ahead = known_ahead
+        self.side = side
+        self.loss = loss
+        self.round_to = round_to
+        self.limits = limits
+        self.learner = learner
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, *, censored: Any = None) -> Self:
+        """Learn from the earlier periods, and count on the latest.
+
+        `censored` is true where the real label is at least the given one, as when a product was sold out.
+        """
+        parameters = self.get_params(deep=False)
+        plan, given = Plan.of(parameters), LongTable.of(X, y, censored)
+        reading, panel = read_history(plan, given, cuts_declared=censored is not None)
+        self.model_, self.certificate_ = fit_panel(plan, reading, panel, given)
+        self._parameters = parameters
+        return self
+
+    def predict(
+        self, X: Any, y: Any, future: Any = None, *, censored: Any = None, as_numbers: bool = False
+    ) -> Any:
+        """A frame with the series, the time, `step` and the bounds, for the periods after the history.
+
+        `future` has the series, the time and the columns that are known ahead, for those periods. The frame
+        is pandas' if `X` is, and otherwise Polars'. Series that have ended are left out, with a warning.
+        """
+        model, given = self._given(X, y, censored)
+        panel, ended = model.reading.to_forecast(given, future)
+        if len(ended):
+            names = listed([model.reading.name_of(given.table, row) for row in ended[:MOST_NAMES]])
+            warnings.warn(
+                f"{len(ended):,} of {len(ended) + len(panel.rows):,} series seem to have ended, and get no "
+                f"forecast: {names}{' and more' if len(ended) > MOST_NAMES else ''}. To forecast one all the "
+                "same, give it a row in the last period.",
+                CoverfitWarning,
+                stacklevel=2,
+            )
+        series, periods = panel.values.shape
+        picks = Picks.every_step(np.arange(series), np.full(series, periods - 1), model.reading.horizon)
+        bounds = model.in_order(model.bounds(model.forecasts(panel, given.table, picks)))
+        return frame_of(model, given.table, panel, picks, bounds, as_numbers=as_numbers)
+
+    def check(self, X: Any, y: Any, *, censored: Any = None) -> Verdict:
+        """Whether the periods since the last fit or update show the promise to be broken, at any step."""
+        model, panel, table = self._panel(X, y, censored)
+        return verdict_on(model, self.certificate_, panel, table)
+
+    def update(self, X: Any, y: Any, *, censored: Any = None) -> Self:
+        """Move the offsets by the periods since the last fit or update. Each period counts once."""
+        self.model_ = updated(*self._panel(X, y, censored))
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, whole or not at all. It holds no series and no code."""
+        check_is_fitted(self)
+        lists = {name: list(self._parameters[name]) for name in _LISTS if is_listed(self._parameters[name])}
+        parameters = save_parameters(self._parameters | lists)
+        parameters.pop("monotone", None)
+        write_state(path, as_plain(_Saved(self.model_, self.certificate_, parameters)))
+
+    @property
+    def bound_names_(self) -> list[str]:
+        return list(self.model_.bound_names)
+
+    @property
+    def outcomes_(self) -> int:
+        return self.model_.outcomes
+
+    def _given(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, LongTable]:
+        check_is_fitted(self)
+        if y is None:
+            raise CoverfitError("A forecast is made from the history's labels. Give them as y.")
+        return self.model_, LongTable.of(X, y, censored, self.model_.reading)
+
+    def _panel(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, Panel, Table]:
+        model, given = self._given(X, y, censored)
+        return model, model.reading.panel(given), given.table
+
+
+_LISTS = ("series", "season", "known_ahead")
+
+
+@dataclass(frozen=True)
+class _Saved:
+    forecaster: ForecastModel
+    certificate: Certificate
+    parameters: dict[str, Any]
+
+
+def restored(path: str | os.PathLike[str], state: Any, learner: Any, loss: Any) -> Forecaster:
+    try:
+        saved = from_plain(state, _Saved)
+    except (ValueError, TypeError, LookupError) as error:
+        raise ModelFileError(f"{path} does not hold a whole forecaster. Fit it again.") from error
+    _ = saved.forecaster.predictor.graph.session  # refuses a foreign graph now
+    parameters = load_parameters(saved.parameters, learner, loss)
+    forecaster = Forecaster(**parameters)
+    forecaster.model_, forecaster.certificate_ = saved.forecaster, saved.certificate
+    forecaster._parameters = parameters
+    return forecaster

@@ -1,0 +1,401 @@
+"""One fit of a forecaster: split in time, learn through the pipeline, and count each step by itself."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError, check_choice
+from coverfit.estimator import BoundRegressor
+from coverfit.evaluation.clustering import day_clustering, day_effects
+from coverfit.fitting.cut_labels import check_uncapped, too_much_cut
+from coverfit.fitting.pipeline import fit_rows
+from coverfit.fitting.progress import progress_bar
+from coverfit.fitting.settings import Settings
+from coverfit.fitting.sources import InMemory
+from coverfit.forecasting.frequency import season_in
+from coverfit.forecasting.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
+from coverfit.forecasting.panel import GAPS, LongTable, Panel, Reading
+from coverfit.forecasting.smoothing import Smoother
+from coverfit.frames.observed import Observed
+from coverfit.learners.choose import LEARNERS
+from coverfit.learners.task import Progress
+from coverfit.model.model import Model
+from coverfit.model.table import Column, Table
+from coverfit.nn import processes
+from coverfit.promise.bounds import covers
+from coverfit.promise.calibration import calibrate
+from coverfit.promise.certificate import Certificate, Tally
+from coverfit.promise.order import quantile
+from coverfit.promise.promise import Promise, is_listed
+from coverfit.promise.ranks import rows_needed, rows_to_cover
+from coverfit.promise.rows import Rows
+from coverfit.promise.tracking import Tracker
+from coverfit.wording import counted, join, listed, percent, setting
+
+MOST_STEPS = 1_000
+COUNTED_SHARE = 0.25  # of the values; the latest
+MOST_FITTED_ROWS = 20_000
+AMPLE_MISSES = 300  # for each step
+MOST_COUNTED_ROWS = 60_000
+MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
+NEW_ROWS = 2_000  # from series whose earlier values are hidden, so that they look new
+STRETCH, STRETCHES = "stretch", 15
+BLUR = 0.05  # features are of order 1
+SHARED = ("cover", "side", "loss", "round_to", "limits", "learner", "device", "random_state", "verbose")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A forecaster's parameters, checked."""
+
+    settings: Settings  # as the estimator would take them, in the label's units
+    horizon: int
+    total: bool
+    seasons: tuple[int, ...] | None
+    gaps: str
+    time: str
+    series: tuple[str, ...]
+    known_ahead: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, parameters: dict[str, Any]) -> Plan:
+        horizon, season, known = parameters["horizon"], parameters["season"], parameters["known_ahead"]
+        if not _is_count(horizon) or horizon > MOST_STEPS:
+            raise CoverfitError(
+                f"{setting('horizon')} must be a number of periods from 1 to {MOST_STEPS:,}; got {horizon!r}."
+            )
+        if not isinstance(parameters["total"], bool | np.bool_):
+            raise CoverfitError(f"{setting('total')} must be True or False; got {parameters['total']!r}.")
+        seasons = None if isinstance(season, str) and season == "auto" else _as_list(season)
+        if seasons is not None and (len(seasons) > 2 or not all(map(_is_count, seasons))):
+            raise CoverfitError(
+                f"{setting('season')} must be 'auto', or one or two numbers of periods, such as 12, with 1 "
+                f"for none; got {season!r}."
+            )
+        check_choice("gaps", parameters["gaps"], GAPS)
+        check_choice("learner", parameters["learner"], LEARNERS)
+        time, series = parameters["time"], _as_list(parameters["series"])
+        if not isinstance(time, str) or not all(isinstance(name, str) for name in series) or time in series:
+            raise CoverfitError(
+                f"{setting('time')} must name the column of periods, and {setting('series')} any others that "
+                f"tell the series apart; got {time!r} and {parameters['series']!r}."
+            )
+        shared = {name: parameters[name] for name in SHARED}
+        return cls(
+            Settings.of(BoundRegressor(**shared).get_params(deep=False)),
+            int(horizon),
+            bool(parameters["total"]),
+            None if seasons is None else tuple(sorted({int(each) for each in seasons} - {1})),
+            parameters["gaps"],
+            time,
+            tuple(series),
+            None if isinstance(known, str) and known == "auto" else tuple(_as_list(known)),
+        )
+
+
+def read_history(plan: Plan, given: LongTable, *, cuts_declared: bool) -> tuple[Reading, Panel]:
+    reading = Reading.fit(given, plan.time, plan.series, plan.horizon, plan.gaps, plan.known_ahead)
+    if not cuts_declared and plan.settings.promise.side != "lower":
+        check_uncapped(Observed(given.table, given.labels)[np.flatnonzero(np.isfinite(given.labels))])
+    return reading, reading.panel(given)
+
+
+def fit_panel(
+    plan: Plan, reading: Reading, panel: Panel, given: LongTable
+) -> tuple[ForecastModel, Certificate]:
+    with processes.apart(), progress_bar(plan.settings.verbose) as progress:
+        return _Fit(plan, reading, panel, given, progress).result()
+
+
+def countable(panel: Panel) -> np.ndarray:
+    """The origins whose forecasts count. A series that has ended would be covered for free."""
+    return np.logical_or.accumulate(np.isfinite(panel.values), 1) & ~panel.dormant()
+
+
+class _Fit:
+    def __init__(
+        self, plan: Plan, reading: Reading, panel: Panel, given: LongTable, progress: Progress
+    ) -> None:
+        self.plan, self.reading, self.panel, self.given, self.progress = plan, reading, panel, given, progress
+        self.settings = plan.settings.for_labels(given.notation)
+        self.settings.promise.check_labels(float(np.nanmin(panel.values)))
+        self.random, self.periods = np.random.default_rng(self.settings.seed), panel.values.shape[1]
+        self.known, self.countable = np.isfinite(panel.values), countable(panel)
+        self.whole = bool((panel.values[self.known] % 1 == 0).all())
+
+    def result(self) -> tuple[ForecastModel, Certificate]:
+        panel, horizon, cut = self.panel, self.plan.horizon, self._cut()
+        self.progress("Smoothing", 0)
+        examples = Examples(self.reading, Smoother.fit(panel, self._seasons(cut), cut), self.plan.total)
+        promise = self._promise()
+        ample = min(AMPLE_MISSES / (1 - promise.shares[-1]), MOST_COUNTED_ROWS / horizon)
+        held = self._picks(self.countable, cut - 1, self.periods, max(int(ample), 10 * rows_needed(promise)))
+        # Limits that put the share out of reach show already here, before any training.
+        zeros = np.zeros((len(held.steps), *promise.shape))
+        calibrate(
+            promise, [Rows(zeros, examples.outcomes(panel, held)[0], held.steps[:, None] - 1)], [horizon]
+        )
+
+        started = np.logical_or.accumulate(self.known, 1)
+        fitted = self._picks(started, 0, cut, MOST_FITTED_ROWS // horizon)
+        learning, counting = (list(examples.parts(panel, self.given.table, each)) for each in (fitted, held))
+        if len(panel.values) > 1:
+            learning += self._as_new(examples, fitted, min(len(fitted.steps) // 20, NEW_ROWS // 2))
+        learned = self._learned(learning)
+        model = ForecastModel(
+            promise,
+            self.settings.listed_shares,
+            tuple(learned.bound_names),
+            self.given.target,
+            examples,
+            learned.predictor,
+            self.whole,
+            np.zeros((len(AGES) + 1, len(promise.shares))),
+            int(panel.first[0]) + self.periods - 1,
+        )
+        self.progress("Counting", 0)
+        forecasts, guessed = model.completed(_scored(model, counting))
+        if promise.side != "lower" and 1 - guessed.mean() < promise.shares[-1]:
+            raise too_much_cut(promise, 1 - float(guessed.mean()))
+        model = _calibrated(model, forecasts)
+        wanted = max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise))
+        model = _with_margins(model, model.completed(_scored(model, self._as_new(examples, held, wanted)))[0])
+        certificate = Certificate(
+            promise,
+            _tallies(model, forecasts),
+            self.reading.time,
+            tuple(self._findings(model, cut)),
+            censored=int(forecasts.censored.sum()),
+        )
+        return model, certificate
+
+    def _promise(self) -> Promise:
+        """Whole labels get whole bounds: a bound of 3.7 covers no more than one of 3."""
+        promise = self.settings.promise_for(float(np.nanmin(self.panel.values)), weighted=False)
+        promise = replace(promise, by=(STEP,), logarithmic=False)
+        free = not (promise.round_to or promise.allowed or promise.notation)
+        whole = self.whole and np.array_equal(np.floor(promise.limits), promise.limits)
+        return replace(promise, round_to=1.0) if free and whole else promise
+
+    def _has_label(self, step: int) -> np.ndarray:
+        """For the origins from which `step` stays within the history."""
+        if not self.plan.total:
+            return self.known[:, step:]
+        running = self.known.cumsum(1, dtype=np.int32)
+        return running[:, step:] - running[:, : max(self.periods - step, 0)] == step
+
+    def _cut(self) -> int:
+        """The periods to learn from. Forecasts from their last one on are counted."""
+        horizon, promise, noun = self.plan.horizon, self.settings.promise, self.reading.frequency.noun
+        needed, last = rows_needed(promise), self._has_label(horizon)
+        rows = (last & self.countable[:, : last.shape[1]]).sum(0)
+        later = np.r_[rows[::-1].cumsum()[::-1], 0]
+        # A cut leaves the origins up to `cut - 1 - horizon` to learn the last step from.
+        cuts = np.arange(horizon + 1, len(later))
+        cuts = cuts[(later[cuts - 1] >= needed) & (later[0] - later[cuts - horizon] >= needed)]
+        if not len(cuts):
+            least = 2 * horizon - 1 + 2 * math.ceil(needed / len(self.panel.values))
+            raise TooFewRowsError(
+                f"To cover {percent(promise.shares[-1])} at {counted(horizon, noun)} ahead, at least "
+                f"{needed:,} past forecasts are needed to count, and as many earlier ones to learn from. For "
+                f"{len(self.panel.values):,} series that takes {counted(least, noun)} without gaps, and the "
+                f"history spans {self.periods:,}. Give a longer history or more series, shorten the "
+                f"{setting('horizon')}, or promise less."
+            )
+        wanted = min(max(COUNTED_SHARE * later[0], 10 * needed), 0.4 * later[0])
+        return int(cuts[np.abs(later[cuts - 1] - wanted).argmin()])
+
+    def _seasons(self, cut: int) -> tuple[int, ...]:
+        """A season is of use once the history has held a whole one."""
+        named = self.plan.seasons
+        if named and named[-1] >= self.periods:
+            raise CoverfitError(
+                f"{setting('season', named[-1])} needs a longer history than these {self.periods:,} periods. "
+                "Shorten it, or leave it out."
+            )
+        if named is None and self.reading.frequency.unit in ("whole", "fraction"):
+            return season_in(self.panel.values[:, :cut])
+        usual = tuple(season for season in self.reading.frequency.seasons if season * 1.1 < self.periods)
+        return usual if named is None else named
+
+    def _picks(self, origins: np.ndarray, start: int, stop: int, most: int) -> Picks:
+        """For each step, `most` of the forecasts from `start` on whose labels are known before `stop`."""
+        found = []
+        for step in range(1, self.plan.horizon + 1):
+            usable = (self._has_label(step) & origins[:, : self.periods - step])[:, start : stop - step]
+            cells = np.flatnonzero(usable)
+            cells = self.random.choice(cells, most, replace=False) if len(cells) > most else cells
+            series, places = np.divmod(cells, usable.shape[1])
+            found.append([series, places + start, np.full(len(cells), step)])
+        picks = Picks(*np.concatenate(found, 1))
+        return picks.take(np.lexsort(picks[::-1]))
+
+    def _as_new(self, examples: Examples, picks: Picks, rows: int) -> list[tuple[Forecasts, Table]]:
+        """Some of these forecasts again, each as if its series had begun only a few periods before."""
+        picks = picks.take(np.flatnonzero(self.known[picks.series, picks.origins]))
+        if not len(picks.steps) or not rows:
+            return []
+        series, origins, steps = picks.take(self.random.choice(len(picks.steps), rows))
+        bands = self.random.integers(len(AGES), size=rows)
+        ages = self.random.integers(np.array([0, *AGES])[bands], np.array(AGES)[bands]) + 1
+        before = AGES[-1] - 1
+        places = origins[:, None] + np.arange(-before, 2 * self.plan.horizon + 1)
+        shown = (places > (origins - ages)[:, None]) & (places >= 0) & (places < self.periods)
+        cells, length = (series[:, None], places.clip(0, self.periods - 1)), before + 1 + self.plan.horizon
+        values, ahead = np.where(shown, self.panel.values[cells], np.nan), self.panel.ahead[cells]
+        if self.reading.gaps == "zero":  # such a series starts with its first sale
+            values[~np.logical_or.accumulate(np.nan_to_num(values) != 0, 1)] = np.nan
+        new = Panel(
+            values[:, :length],
+            (self.panel.censored[cells] & shown)[:, :length],
+            ahead,
+            self.panel.first[series] + places[:, 0],
+            self.panel.rows[series],
+        )
+        picks = Picks(np.arange(rows), np.full(rows, before), steps)
+        return list(examples.parts(new, self.given.table, picks.take(np.isfinite(values[:, before]))))
+
+    def _learned(self, parts: list[tuple[Forecasts, Table]]) -> Model:
+        """Folds hold out whole stretches of time, since one period's errors are alike across series."""
+        promise, loss = self.settings.promise, self.settings.loss
+        settings = replace(
+            self.settings,
+            promise=Promise(promise.shares, side=promise.side, by=(KIND,)),
+            automatic_limits=False,
+            values=(None, None),
+            loss="absolute" if promise.logarithmic else loss,
+            cluster=(STRETCH,),
+            cuts_declared=True,
+        )
+        rows = Observed.joined(
+            [Observed(rows, each.scaled_labels, censored=each.censored) for each, rows in parts]
+        )
+        periods = np.concatenate([each.periods for each, _ in parts])
+        stretches = np.searchsorted(np.sort(periods), periods) * STRETCHES // len(periods)
+        # The pipeline's own count is not kept, so any rows will do for it.
+        some = self.random.integers(len(rows), size=20 * rows_needed(promise))
+        rows = replace(rows, table=self._to_learn_from(rows.table))
+
+        def source(rows: Observed, marks: np.ndarray) -> InMemory:
+            columns = [*rows.table.columns.values(), Column(STRETCH, "number", marks.astype(np.float64))]
+            return InMemory.of(replace(rows, table=Table.of(columns)), settings)
+
+        fitted, held = (
+            source(rows, stretches),
+            source(replace(rows[some], censored=None), -1 - np.arange(len(some))),
+        )
+        return fit_rows(settings, fitted, held, self.progress).model
+
+    def _to_learn_from(self, table: Table) -> Table:
+        """A learner may not lean on what has hardly moved yet, as a season's features in its first round.
+
+        So such features are left out, and slight noise hides the differences between those that are alike.
+        """
+        columns = []
+        for name, column in table.columns.items():
+            if name in (KIND, STEP) or name.endswith(OF_SERIES):
+                columns.append(column)
+            elif column.values.std() > BLUR:
+                columns.append(
+                    replace(column, values=column.values + self.random.normal(0, BLUR, len(table)))
+                )
+        return Table.of(columns)
+
+    def _findings(self, model: ForecastModel, cut: int) -> list[str]:
+        reading, seasons, frequency = self.reading, model.examples.smoother.seasons, self.reading.frequency
+        first = int(self.panel.first[0])
+        season = f"a season of {join(list(map(str, seasons)))}" if seasons else "no season"
+        found = [
+            f"The history has {len(self.panel.values):,} series over "
+            f"{counted(self.periods, frequency.noun)}, with {season}. The forecasts from "
+            f"{frequency.text(first + cut - 1)} on are counted."
+        ]
+        if self.plan.total:
+            found.append("Each step bounds the sum of the periods up to it.")
+        if reading.gaps != "auto":
+            meaning = "0" if reading.gaps == "zero" else "unknown"
+            found.append(f"A period without a row is taken as {meaning}.")
+        for names, role in (
+            (reading.fixed, "Fixed for a series"),
+            (reading.known_ahead, "Taken as known ahead"),
+            (reading.unread, "Left out"),
+        ):
+            if names:
+                found.append(f"{role}: {listed(names)}.")
+        return found
+
+
+def _scored(model: ForecastModel, parts: list[tuple[Forecasts, Table]]) -> Forecasts:
+    return Forecasts.joined([part._replace(scores=model.predictor.raw(rows)) for part, rows in parts])
+
+
+def _calibrated(model: ForecastModel, forecasts: Forecasts) -> ForecastModel:
+    """Misses come in clusters: a period's series share shocks, and one shock spoils several origins.
+
+    So the count leaves room for a whole unseen cluster, where independent rows leave room for one row.
+    """
+    rows, horizon, share = model.as_needs(forecasts), model.reading.horizon, model.promise.shares[-1]
+    assert rows.groups is not None
+    clustering, days = np.empty(horizon), (0.0, 0.0)
+    for step in range(horizon):
+        periods = forecasts.periods[chosen := rows.groups[:, 0] == step]
+        days = day_effects(-rows.bounds[chosen, 0, -1], periods)
+        alike = day_clustering(*days, np.array([share]), np.unique(periods, return_counts=True)[1])[0]
+        clustering[step] = max(alike, 1 + step / 2)
+    sizes = [np.bincount(codes, minlength=horizon * kinds) for kinds, codes in enumerate(rows.groups.T, 1)]
+    unseen = [clustering, np.repeat(clustering / sizes[0], 2) * sizes[1]]
+    unseen = [
+        np.maximum(np.minimum(each, size * (1 - share) * MOST_UNSEEN), 1)
+        for each, size in zip(unseen, sizes, strict=True)
+    ]
+    calibration = calibrate(
+        model.in_units,
+        [rows._replace(weights=np.ones(len(rows.labels)))],
+        [horizon, 2 * horizon],
+        heaviest=[unseen[0].max(keepdims=True), *unseen],
+    )
+    return replace(model, tracker=Tracker.start(calibration, rows), clustering=clustering, days=days)
+
+
+def _with_margins(model: ForecastModel, new: Forecasts) -> ForecastModel:
+    """With what the series that look new need beyond the offsets. An older one needs no more than a newer."""
+    assert model.tracker is not None
+    rows, margins = model.as_needs(new), np.zeros_like(model.margins)
+    left = -rows.bounds[:, 0] - model.tracker.offsets.of_rows(rows.groups)
+    for band in set(new.ages.tolist()):
+        for index, share in enumerate(model.promise.shares):
+            needs = left[new.ages == band, index]
+            margins[band, index] = max(quantile(needs, min(share * (1 + 1 / len(needs)), 1))[0], 0)
+    return replace(model, margins=np.maximum.accumulate(margins[::-1])[::-1])
+
+
+def _tallies(model: ForecastModel, forecasts: Forecasts) -> tuple[Tally, ...]:
+    """The recount, from final bounds and labels in their own units."""
+    covered, steps = covers(model.promise, model.bounds(forecasts), forecasts.labels), forecasts.picks.steps
+    tallies, sizes = [], np.bincount(steps)[1:].tolist()
+    for share, hits in zip(model.promise.shares, covered.T, strict=True):
+        by_step = [
+            Tally(share, STEP, str(step), rows, rows_to_cover(rows, share), int(hits[steps == step].sum()))
+            for step, rows in enumerate(sizes, 1)
+        ]
+        if short := [tally for tally in by_step if tally.covered < tally.required]:
+            raise InfeasibleError(
+                f"No bound within the limits covers {percent(share)} at step {short[0].group}, once the "
+                "labels that are cut short are allowed for. Widen the limits, or promise less."
+            )
+        required = sum(tally.required for tally in by_step)
+        tallies += [Tally(share, None, None, len(steps), required, int(hits.sum())), *by_step]
+    return tuple(tallies)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if is_listed(value) else [value]

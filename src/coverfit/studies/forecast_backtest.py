@@ -1,0 +1,181 @@
+"""Replay a forecaster: fit on the earliest periods, then forecast and update as time passes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from coverfit.errors import CoverfitError
+from coverfit.evaluation.clustering import clustering_by_length
+from coverfit.evaluation.verdict import Verdict
+from coverfit.fitting.scoring import loss_in_own_units
+from coverfit.forecaster import Forecaster
+from coverfit.forecasting.fit import Plan, fit_panel, read_history
+from coverfit.forecasting.frames import frame_of
+from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
+from coverfit.forecasting.outcomes import MOST_UPDATES, TAIL, following, judged, later_forecasts
+from coverfit.forecasting.panel import LongTable, Panel
+from coverfit.model.table import Table
+from coverfit.promise.bounds import covers
+from coverfit.studies.backtest_result import Backtest, Stretch
+from coverfit.wording import counted, listed, percent, setting
+
+PERIODS = 6
+MOST_FORECASTS = 500_000  # beyond these, only some of the series are replayed
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ForecastBacktest(Backtest):
+    """`groups` are the steps. `bounds` and `fixed_bounds` have a row for each row of `forecasts`."""
+
+    forecasts: Any  # a frame as from `predict`, for every origin, with each `outcome`
+    picks: Picks
+    outcomes: np.ndarray
+    verdict: Verdict  # on the updated bounds
+    fill_rates: tuple[float, ...]  # by share, for an upper bound on amounts: the part that it would have met
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"fill_rates": list(self.fill_rates), "status": self.verdict.status}
+
+    def __repr__(self) -> str:
+        rates = [
+            f"Fill rate for {percent(overall.share)}: stock at the bound meets {rate:.1%} of the demand."
+            for overall, rate in zip(self.overall, self.fill_rates, strict=False)
+        ]
+        return "\n".join([super().__repr__(), *rates, *self.notes])
+
+    __str__ = __repr__
+
+
+def backtest_forecaster(
+    forecaster: Forecaster,
+    X: Any,
+    y: Any,
+    *,
+    every: Any = "auto",
+    update: Any = "auto",
+    refit: Any = None,
+    start: Any = 0.4,
+    censored: Any = None,
+    **others: Any,
+) -> ForecastBacktest:
+    """`coverfit.backtest` for a forecaster. `every`, `update` and `refit` are numbers of periods."""
+    if given_too := [name for name, value in others.items() if value is not None and np.any(value)]:
+        raise CoverfitError(f"A forecaster's backtest takes no {setting(given_too[0])}. Leave it out.")
+    plan, given = Plan.of(forecaster.get_params(deep=False)), LongTable.of(X, y, censored)
+    reading, panel = read_history(plan, given, cuts_declared=censored is not None)
+    periods, first = panel.values.shape[1], _first_replayed(panel, start)
+    left, noun = periods - first, reading.frequency.noun
+    every = _length("every", every, math.ceil(left / PERIODS))
+    update, renewal = _length("update", update, left // MOST_UPDATES + 1), _length("refit", refit, left)
+    replayed = np.argsort(-np.nansum(np.abs(panel.values), 1), kind="stable")
+    replayed = np.sort(replayed[:: len(replayed) * left * plan.horizon // MOST_FORECASTS + 1])
+
+    parts = []
+    for begin in range(first, periods, renewal):
+        early = panel.until(begin)
+        model, certificate = fit_panel(plan, reading, early.take(np.isfinite(early.values).any(1)), given)
+        if found := _replay(model, panel.take(replayed), given.table, min(renewal, periods - begin), update):
+            parts.append(found)
+    if not parts:
+        raise CoverfitError(
+            f"No forecast after the first {counted(first, noun)} has an outcome. Lower start."
+        )
+    forecasts, both = (
+        Forecasts.joined([each[0] for each in parts]),
+        np.concatenate([each[1] for each in parts], 1),
+    )
+    forecasts = forecasts._replace(picks=forecasts.picks._replace(series=replayed[forecasts.picks.series]))
+    whole, promise, steps = model.completed(forecasts, TAIL)[0], model.promise, forecasts.picks.steps
+    labels = whole.labels
+    loss = loss_in_own_units(
+        plan.settings.loss, promise.side, promise.shares, float(labels.std()) or 1, labels
+    )
+    per_row = np.array([[covers(promise, each, labels), loss.on_arrays(each, labels)] for each in both])
+
+    def stretches(named: list[tuple[str, np.ndarray]]) -> tuple[Stretch, ...]:
+        return tuple(
+            Stretch(name, share, int(rows.sum()), *per_row[:, :, rows, index].mean(2).ravel().tolist())
+            for index, share in enumerate(promise.shares)
+            for name, rows in named
+        )
+
+    opening = int(panel.first[0]) + first
+    starts = opening + (forecasts.periods - opening) // every * every
+    missed = ~covers(promise, both[0], labels)
+    in_time = np.argsort(forecasts.periods, kind="stable")
+    notes = [f"Taken as known ahead: {listed(reading.known_ahead)}."] if reading.known_ahead else []
+    if len(replayed) < len(panel.values):
+        notes.append(f"Replayed {len(replayed):,} of the {len(panel.values):,} series, of all sizes.")
+    stocks = promise.side == "upper" and labels.min() >= 0 and labels.any()
+    met = np.minimum(both[0][:, 0], labels[:, None]).sum(0) / labels.sum() if stocks else np.empty(0)
+    return ForecastBacktest(
+        periods=stretches([(reading.frequency.text(each), starts == each) for each in np.unique(starts)]),
+        groups=stretches([(f"step {step}", steps == step) for step in np.unique(steps)]),
+        overall=stretches([("All", steps > 0)]),
+        bounds=both[0],
+        fixed_bounds=both[1],
+        loss_name=loss.name,
+        fitted_rows=int(np.isfinite(panel.values[:, :first]).sum()),
+        fits=math.ceil(left / renewal),
+        misses=tuple(missed.sum(0).tolist()),
+        in_runs=tuple((clustering_by_length(missed).max(0) > 1).tolist()),
+        schedule={
+            "every": counted(every, noun),
+            "update": counted(update, noun),
+            "delay": None,
+            "refit": None if refit is None else counted(renewal, noun),
+        },
+        forecasts=frame_of(model, given.table, panel, forecasts.picks, both[0], labels=forecasts.labels),
+        picks=forecasts.picks,
+        outcomes=labels,
+        verdict=judged(model, certificate, whole.take(in_time), both[0][in_time]),
+        fill_rates=tuple(met.tolist()),
+        notes=tuple(notes),
+    )
+
+
+def _replay(
+    model: ForecastModel, panel: Panel, table: Table, origins: int, update: int
+) -> tuple[Forecasts, np.ndarray] | None:
+    """The forecasts with an outcome from so many origins after the fit, with updated and fixed bounds."""
+    horizon, first, fitted = model.reading.horizon, int(panel.first[0]), model.closed
+    panel = panel.until(min(fitted - first + origins + horizon, panel.values.shape[1]))
+    if (forecasts := later_forecasts(model, panel, table, fitted + 1 - horizon)) is None:
+        return None
+    states = [model, *following(model, forecasts, fitted + origins, update)]
+    since = first + forecasts.picks.origins - fitted
+    forecasts = forecasts.take(np.flatnonzero(wanted := (since >= 0) & (since < origins)))
+    fixed, state_of = model.bounds(forecasts), since[wanted] // update
+    moved = fixed.copy()
+    for index, state in enumerate(states):
+        if len(rows := np.flatnonzero(state_of == index)):
+            moved[rows] = state.bounds(forecasts.take(rows))
+    known = np.flatnonzero(np.isfinite(forecasts.labels))
+    both = np.array([model.in_order(moved), model.in_order(fixed)])
+    return (forecasts.take(known), both[:, known]) if len(known) else None
+
+
+def _first_replayed(panel: Panel, start: Any) -> int:
+    rows = np.isfinite(panel.values).sum(0).cumsum()
+    most = int(rows[-1]) if isinstance(start, Integral) else 1
+    if isinstance(start, bool) or not isinstance(start, Real) or not 0 < float(start) < most:
+        raise CoverfitError(
+            f"{setting('start')} must be a share between 0 and 1, or a number of rows below {rows[-1]:,}; "
+            f"got {start!r}."
+        )
+    wanted = float(start) * (1 if isinstance(start, Integral) else rows[-1])
+    return max(int(np.searchsorted(rows, wanted + 1e-6, side="right")), 1)
+
+
+def _length(name: str, value: Any, usual: int) -> int:
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return usual
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise CoverfitError(f"For a forecaster, {setting(name)} is a whole number of periods; got {value!r}.")
+    return int(value)

@@ -1,0 +1,68 @@
+"""Columns that are known ahead reach a bound, and nothing else from the future does."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import coverfit
+from coverfit import CoverfitError
+
+
+@pytest.fixture(scope="module")
+def promoted(shop):
+    """A promotion doubles the sales. Gives the model, and `X` and `y` for 60 past weeks and 3 more."""
+    promo = np.random.default_rng(1).random((40, 63)) < 0.2
+    kind = np.broadcast_to(np.array(["tea", "juice"] * 20)[:, None], promo.shape)
+    X, y = shop.rows(shop.demand(weeks=63) * (1 + promo), promo=promo, kind=kind)
+    past = X["week"] < X["week"].unique().sort()[60]
+    history = X.filter(past), y.filter(past)
+    return shop.model().fit(*history), history, X.filter(~past)
+
+
+def test_a_planned_promotion_doubles_the_bound(promoted):
+    model, history, future = promoted
+    without, with_it = (model.predict(*history, future.with_columns(promo=flag)) for flag in (False, True))
+    assert (with_it["bound"] / without["bound"]).median() == pytest.approx(2, rel=0.1)
+    assert "Fixed for a series: 'kind'" in str(model.certificate_)
+    assert "Taken as known ahead: 'promo'" in str(model.certificate_)
+
+
+def test_the_future_is_matched_by_series_and_time_and_its_labels_are_not_read(promoted):
+    model, (X, y), future = promoted
+    expected = model.predict(X, y, future)
+    assert model.predict(X, y, future.reverse().with_columns(units=1e9)).equals(expected)
+    assert model.predict(pl.concat([X, future]), np.r_[y, np.full(len(future), np.nan)]).equals(expected)
+
+
+def test_a_missing_plan_is_named(promoted):
+    model, history, future = promoted
+    with pytest.raises(CoverfitError, match=r"reads 'promo'.*Give those rows with future"):
+        model.predict(*history)
+    with pytest.raises(CoverfitError, match="no row for 's039' in week 2023-03-13"):
+        model.predict(*history, future[:-1])
+
+
+@pytest.mark.parametrize("total", [False, True])
+def test_no_later_value_reaches_a_bound(shop, total):
+    """Through the replay, which has the whole history at hand: seasons, gaps, cut labels and late starts."""
+    random = np.random.default_rng(0)
+    values = shop.demand(20, 60) * (1 + 0.5 * (np.arange(60) % 4 == 0))
+    values[random.random(values.shape) < 0.05] = np.nan
+    values[0, :43] = np.nan
+    later = np.where(np.arange(60) < 45, 1, random.uniform(0.1, 9, values.shape))
+    price, cut = random.uniform(1, 2, values.shape), random.random(values.shape) < 0.03
+    model = shop.model(season=4, total=total, gaps="unknown")
+    first, second = (
+        coverfit.backtest(model, *shop.rows(each, price=price), start=0.6, censored=cut[np.isfinite(each)])
+        for each in (values, values * later)
+    )
+    before = first.picks.origins < 45
+    assert before.sum() > 300 and np.array_equal(first.bounds[before], second.bounds[before])
+    assert (first.bounds[~before] != second.bounds[~before]).mean() > 0.9
+
+
+def test_a_replay_gives_the_bounds_that_predict_would_have(shop, fitted, demand):
+    result = coverfit.backtest(shop.model(), *shop.rows(demand), start=0.5)
+    for end in (60, 100):
+        replayed = result.fixed_bounds[result.picks.origins == end - 1].reshape(40, 3)
+        assert replayed == pytest.approx(shop.bounds(fitted, demand[:, :end]), rel=1e-9)
