@@ -72,12 +72,9 @@ class Tape:
     def node(self, operator: str, inputs: Sequence[Any], example: Any, **attributes: Any) -> Any:
         names = [(each if isinstance(each, Traced) else self.constant(each)).name for each in inputs]
         result = Traced(self, next(self._names), np.asarray(example))
-        tensors = {
-            name: numpy_helper.from_array(value)
-            for name, value in attributes.items()
-            if isinstance(value, np.ndarray)
-        }
-        self.graph.node.append(helper.make_node(operator, names, [result.name], **attributes | tensors))
+        node = helper.make_node(operator, names, [result.name], domain=attributes.pop("domain", None))
+        node.attribute.extend(_attribute(name, value) for name, value in sorted(attributes.items()))
+        self.graph.node.append(node)
         return result
 
     def inline(self, model: onnx.ModelProto, inputs: Mapping[str, Any]) -> Any:
@@ -212,6 +209,14 @@ def entries(table: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 def _example(value: Any) -> Any:
     return value.example if isinstance(value, Traced) else value
+
+
+def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+    if isinstance(value, list):  # `make_attribute` would check each of a forest's many numbers in Python
+        return onnx.AttributeProto(name=name, type=onnx.AttributeProto.INTS, ints=value)
+    return helper.make_attribute(
+        name, numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+    )
 
 
 def _described(name: str, example: np.ndarray) -> onnx.ValueInfoProto:
