@@ -1,14 +1,17 @@
-"""The protocol's four baselines: LightGBM with three objectives, and an MLP on squared loss."""
+"""The four baselines (LightGBM with three objectives, and an MLP), and the stronger peers."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import lightgbm
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.model_selection import KFold
 from sklearn.preprocessing import QuantileTransformer
 from torch import Tensor, nn
 
@@ -23,7 +26,7 @@ def as_matrix(features: Features) -> np.ndarray:
 
 
 def fit_lightgbm(
-    fitting: Rows, stopping: Rows, seed: int, objective: str, **settings: float
+    fitting: Rows, stopping: Rows, seed: int, objective: str, **settings: Any
 ) -> lightgbm.LGBMRegressor:
     """Rate 0.05, native categories, up to 2,000 rounds, early stopping. It predicts from `as_matrix`."""
     features, labels = fitting
@@ -40,6 +43,58 @@ def fit_lightgbm(
         categorical_feature=list(range(first_text, first_text + len(features.cardinalities))),
         callbacks=[lightgbm.early_stopping(50, verbose=False)],
     )
+
+
+def fit_bagged_lightgbm(fitting: Rows, stopping: Rows, seed: int) -> Predict:
+    """The mean of five boosters on all these rows, each stopped on the fifth that it leaves out."""
+    numbers, categories, labels = (
+        np.concatenate(parts)
+        for parts in zip(
+            *((rows.numbers, rows.categories, y) for rows, y in (fitting, stopping)), strict=True
+        )
+    )
+    rows = Features(numbers, categories, fitting[0].cardinalities)
+    models = [
+        fit_lightgbm((rows[fitted], labels[fitted]), (rows[held], labels[held]), seed, "l2")
+        for fitted, held in KFold(5).split(labels)
+    ]
+    return lambda features: np.mean([model.predict(as_matrix(features)) for model in models], 0)
+
+
+def as_frame(features: Features) -> pd.DataFrame:
+    texts = {f"text{place}": pd.Categorical(codes) for place, codes in enumerate(features.categories.T)}
+    return pd.DataFrame(features.numbers).add_prefix("number").assign(**texts)
+
+
+def fit_catboost(fitting: Rows, stopping: Rows, seed: int) -> Predict:
+    """Its defaults, with native categories. It keeps the round that is best on the stopping rows."""
+    from catboost import CatBoostRegressor
+
+    frame = as_frame(fitting[0])
+    model = CatBoostRegressor(
+        cat_features=list(frame.select_dtypes("category")),
+        random_seed=seed,
+        thread_count=torch.get_num_threads(),
+        verbose=False,
+        allow_writing_files=False,
+    ).fit(frame, fitting[1], eval_set=(as_frame(stopping[0]), stopping[1]))
+    return lambda features: model.predict(as_frame(features))
+
+
+def fit_realmlp(fitting: Rows, stopping: Rows, seed: int) -> Predict:
+    """pytabkit's tuned defaults. It takes no missing numbers, so those get their column's median."""
+    from pytabkit import RealMLP_TD_Regressor
+
+    medians = as_frame(fitting[0]).median(numeric_only=True)
+
+    def filled(features: Features) -> pd.DataFrame:
+        return as_frame(features).fillna(medians)
+
+    model = RealMLP_TD_Regressor(
+        device="cpu", random_state=seed, n_threads=torch.get_num_threads(), verbosity=0
+    )
+    model.fit(filled(fitting[0]), fitting[1], filled(stopping[0]), stopping[1])
+    return lambda features: model.predict(filled(features)).astype(float)
 
 
 class PeriodicMLP(nn.Module):

@@ -9,7 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import coverfit
-from benchmarks.baselines import Predict, as_matrix, fit_lightgbm, fit_mlp
-from benchmarks.lagrangian import fit_cooper
+from benchmarks.baselines import (
+    Predict,
+    as_matrix,
+    fit_bagged_lightgbm,
+    fit_catboost,
+    fit_lightgbm,
+    fit_mlp,
+    fit_realmlp,
+)
 from benchmarks.protocol import (
     COVER,
     LOSSES,
@@ -37,11 +44,19 @@ from coverfit.frames.tables import as_table
 
 FIVE_SHARES = [0.5, 0.8, 0.9, 0.95, 0.98]
 SIZES = (30_000, 300_000)
+PEER_ROWS = 6_000
+PEERS = {"catboost": fit_catboost, "realmlp": fit_realmlp, "bagged-lightgbm": fit_bagged_lightgbm}
+ORDERS = {
+    "california_housing": {"median_income": 1},
+    "concrete": {"cement": 1, "water": -1},
+    "taxi_duration": {"distance": 1},
+}
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
+    """In processor time. Set OMP_NUM_THREADS=1, since threads that wait for work use some too."""
+    start = time.process_time()
+    return work(), time.process_time() - start
 
 
 def warm_up() -> None:
@@ -51,17 +66,17 @@ def warm_up() -> None:
     coverfit.BoundRegressor(verbose=False).fit(rows[:, :1], rows[:, 1])
 
 
-def booster(split: Split, objective: str, **settings: float) -> Any:
+def booster(split: Split, objective: str, **settings: Any) -> Any:
     fitting, stopping = split.encoded(split.fitting), split.encoded(split.stopping)
     return fit_lightgbm(fitting, stopping, split.seed, objective, **settings)
 
 
-def lightgbm(split: Split, objective: str, **settings: float) -> Predict:
+def lightgbm(split: Split, objective: str, **settings: Any) -> Predict:
     model = booster(split, objective, **settings)
     return lambda features: model.predict(as_matrix(features))
 
 
-def network(split: Split, fit: Callable[..., Predict]) -> Predict:
+def fitted(split: Split, fit: Callable[..., Predict]) -> Predict:
     return fit(split.encoded(split.fitting), split.encoded(split.stopping), split.seed)
 
 
@@ -86,7 +101,47 @@ def fit_coverfit(split: Split, **parameters: Any) -> tuple[np.ndarray, float]:
 def ours(split: Split, by: tuple[str, ...] = (), **parameters: Any) -> Record:
     bounds, seconds = fit_coverfit(split, by=list(by) or None, **parameters)
     record = judge(bounds, split.test.labels, LOSSES if bounds.ndim == 1 else ("width",))
+    if parameters.get("learner") == "auto":
+        record["noisiest"] = float(np.mean((bounds >= split.test.labels)[noisiest_tenth(split)]))
     return record | {"seconds": seconds} | (by_group(bounds, split, by) if by else {})
+
+
+@lru_cache(1)
+def noisiest_tenth(split: Split) -> np.ndarray:
+    """The test rows where LightGBM's 10% and 90% quantiles lie farthest apart."""
+    low, high = (
+        lightgbm(split, "quantile", alpha=level)(split.encoded(split.test)[0]) for level in (0.1, 0.9)
+    )
+    return np.argsort(high - low)[-len(low) // 10 :]
+
+
+def cut(split: Split) -> Split:
+    return Split(split.folder, split.name, split.seed, PEER_ROWS)
+
+
+def peers(split: Split) -> Record:
+    """Each peer on the cut set, and the mean of their predictions."""
+    split = cut(split)
+    fits = {name: timed(partial(fitted, split, fit)) for name, fit in PEERS.items()}
+    predictors = {name: predict for name, (predict, _) in fits.items()}
+    predictors["mean"] = lambda features: np.mean([predict(features) for predict, _ in fits.values()], 0)
+    records = {name: shifted(lambda _, given=given: given, split) for name, given in predictors.items()}
+    return records | {"seconds": sum(seconds for _, seconds in fits.values())}
+
+
+def ours_on_cut(split: Split, loss: str) -> Record:
+    return ours(cut(split), loss=loss)
+
+
+def ours_monotone(split: Split) -> Record:
+    return ours(split, loss="padding", monotone=ORDERS[split.name])
+
+
+def lightgbm_monotone(split: Split) -> Record:
+    order = ORDERS[split.name]
+    directions = [order.get(name, 0) for name in split.encoder.number_names]
+    directions += [0] * len(split.encoder.categorical)
+    return shifted(lightgbm, split, objective="l2", monotone_constraints=directions)
 
 
 def five_shares(split: Split) -> Record:
@@ -168,19 +223,18 @@ BASELINES = {
     "lightgbm-squared": partial(shifted, lightgbm, objective="l2"),
     "lightgbm-absolute": partial(shifted, lightgbm, objective="l1"),
     "lightgbm-quantile": partial(shifted, lightgbm, objective="quantile", alpha=COVER),
-    "mlp": partial(shifted, network, fit=fit_mlp),
+    "mlp": partial(shifted, fitted, fit=fit_mlp),
 }
 ON_EVERY_SET: dict[str, Callable[[Split], Record]] = {
     **BASELINES,
+    "catboost": partial(shifted, fitted, fit=fit_catboost),
+    "peers": peers,
+    **{f"cut-{loss}": partial(ours_on_cut, loss=loss) for loss in LOSSES},
     **{
         f"{learner}-{loss}": partial(ours, learner=learner, loss=loss)
         for learner in ("auto", "trees", "network")
         for loss in LOSSES
     },
-    "network-pinball": partial(ours, learner="network", loss="pinball"),
-    "implicit": partial(ours, learner="network", solver="implicit"),
-    "alternating": partial(ours, learner="network", solver="alternating"),
-    "cooper": partial(shifted, network, fit=fit_cooper),
     "auto-interval": partial(ours, side="both"),
     "mapie-quantiles": partial(mapie, quantiles=True),
     "mapie-split": partial(mapie, quantiles=False),
@@ -193,3 +247,13 @@ ON_FLIGHTS: dict[str, Callable[[Split], Record]] = {
     "crepes": crepes_by_carrier,
     "growth": growth,
 }
+ON_ORDERED_SETS = {"monotone": ours_monotone, "lightgbm-monotone": lightgbm_monotone}
+METHODS = ON_EVERY_SET | ON_FLIGHTS | ON_ORDERED_SETS
+
+
+def methods_for(name: str) -> set[str]:
+    return {
+        *ON_EVERY_SET,
+        *(ON_FLIGHTS if name == "flights" else ()),
+        *(ON_ORDERED_SETS if name in ORDERS else ()),
+    }

@@ -19,15 +19,18 @@ TITLES = {
     "auto-{loss}": "coverfit, default",
     "network-{loss}": 'coverfit, `learner="network"`',
     "trees-{loss}": 'coverfit, `learner="trees"`',
+    "catboost": "CatBoost, then shift",
     "lightgbm-squared": "LightGBM squared, then shift",
     "lightgbm-absolute": "LightGBM absolute, then shift",
     "lightgbm-quantile": "LightGBM quantile, then shift",
     "mlp": "MLP, then shift",
-    "implicit": 'One network, `solver="implicit"`',
-    "cooper": "One network, Cooper",
-    "alternating": 'One network, `solver="alternating"`',
 }
-SQUARED_ONLY = ("implicit", "cooper", "alternating")
+PEERS = {
+    "catboost": "CatBoost",
+    "realmlp": "RealMLP",
+    "bagged-lightgbm": "Bagged LightGBM",
+    "mean": "The mean of those three",
+}
 FEWEST_GROUP_ROWS = 30
 MARKER = "<!-- tables -->"  # a page has two, and the tables go between them
 
@@ -52,8 +55,6 @@ class Summary:
         return {run: self.results[methods[int(index)]][run][loss] for run, index in chosen.items()}
 
     def to_best(self, method: str, loss: str) -> Runs:
-        if method in SQUARED_ONLY and loss != "squared":
-            return {}
         return ratios(self.runs(method.format(loss=loss), loss), self.best(BASELINES, loss))
 
     def methods(self) -> Iterator[list[str]]:
@@ -68,16 +69,29 @@ class Summary:
                 number(mean(self.runs(name, "seconds")), 1),
             ]
 
-    def ablation(self) -> Iterator[list[str]]:
-        yield ["Learner", "Squared", "Padding"]
-        for method, title in (
-            ("auto-{loss}", "The default"),
-            ("trees-{loss}", "Trees alone, boosted under the count"),
-            ("network-{loss}", "Networks alone"),
-            ("network-pinball", "Networks alone, with a plain quantile in place of the cheapest bound"),
-            ("implicit", "One network under the count: no folds and no distribution"),
-        ):
-            yield [title, *(number(geometric(self.to_best(method, loss))) for loss in LOSSES)]
+    def peers(self) -> Iterator[list[str]]:
+        yield ["The default, as a ratio to", "Squared", "Worst set", "Padding", "Worst set"]
+        pairs = {"CatBoost, on the whole sets": ("auto", self.results.get("catboost", {}))}
+        for peer, title in PEERS.items():
+            pairs[f"{title}, on 6,000 rows"] = "cut", self.runs("peers", peer)
+        for title, (ours, records) in pairs.items():
+            cells = []
+            for loss in LOSSES:
+                theirs = {run: record[loss] for run, record in records.items()}
+                cells += mean_and_worst(ratios(self.runs(f"{ours}-{loss}", loss), theirs))
+            if records:
+                yield [title, *cells]
+
+    def monotone(self) -> Iterator[list[str]]:
+        yield ["Set", "Padding to the free default", "To monotone LightGBM"]
+        ordered = self.runs("monotone", "padding")
+        columns = [
+            ratios(ordered, self.runs(each, "padding")) for each in ("auto-padding", "lightgbm-monotone")
+        ]
+        for name in sorted({name for name, _ in ordered}):
+            yield [f"`{name}`", *(number(geometric(of_set(runs, name))) for runs in columns)]
+        if ordered:
+            yield ["Geometric mean", *(number(geometric(runs)) for runs in columns)]
 
     def sets(self) -> Iterator[list[str]]:
         yield [
@@ -109,12 +123,6 @@ class Summary:
             pairs[f"Default to the best baseline, {loss}"] = ours, self.best(BASELINES, loss)
             pairs[f"Default to LightGBM quantile, {loss}"] = ours, runs("lightgbm-quantile", loss)
             pairs[f"Trees to the best LightGBM baseline, {loss}"] = trees, self.best(LIGHTGBM, loss)
-        for ours in ("network-squared", "implicit"):
-            for rival in ("cooper", "alternating"):
-                title = (
-                    f"{ours.removesuffix('-squared').title()} to {rival.replace('cooper', 'Cooper')}, squared"
-                )
-                pairs[title] = runs(ours, "squared"), runs(rival, "squared")
         widths, seconds = runs("auto-interval", "width"), runs("auto-squared", "seconds")
         pairs |= {
             "Interval width to MAPIE's quantiles": (widths, runs("mapie-quantiles", "width")),
@@ -131,14 +139,16 @@ class Summary:
             "Time: five shares to one": (runs("five-shares", "seconds"), seconds),
         }
         for title, pair in pairs.items():
-            both = ratios(*pair)
-            yield [title, number(geometric(both)), number(max(by_set(both), default=np.nan))]
+            if both := ratios(*pair):
+                yield [title, *mean_and_worst(both)]
 
     def coverages(self) -> Iterator[list[str]]:
         yield ["Promise", "Mean coverage", "Lowest run", "Highest run"]
         promises = {
             "90%, squared": self.runs("auto-squared", "coverage"),
             "90%, padding": self.runs("auto-padding", "coverage"),
+            "90%, squared: the noisiest tenth of the rows": self.runs("auto-squared", "noisiest"),
+            "90%, padding: the noisiest tenth of the rows": self.runs("auto-padding", "noisiest"),
             "90% interval": self.runs("auto-interval", "coverage"),
             "98%, among five shares": self.joined(["five-shares"], "coverages", lambda rows: rows[0][-1]),
         }
@@ -180,19 +190,20 @@ class Summary:
     def markdown(self) -> str:
         tables = {
             "Methods": self.methods,
+            "The strongest peers": self.peers,
             "Comparisons": self.comparisons,
             "The default on each set": self.sets,
             "Coverage": self.coverages,
             "Groups": self.groups,
+            "Monotone bounds": self.monotone,
             "Size": self.growth,
-            "Ablation": self.ablation,
         }
         lines = []
         for title, table in tables.items():
             header, *rows = table()
             if rows:
                 cells = [header, ["---"] * len(header), *rows]
-                lines += [f"## {title}", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+                lines += [f"### {title}", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
         return "\n".join(lines)
 
     def draw(self, path: Path) -> None:
@@ -233,6 +244,10 @@ def mean(runs: Runs) -> float:
 
 def geometric(runs: Runs) -> float:
     return float(np.exp(mean({run: np.log(value) for run, value in runs.items()})))
+
+
+def mean_and_worst(runs: Runs) -> list[str]:
+    return [number(geometric(runs)), number(max(by_set(runs), default=np.nan))]
 
 
 def number(value: float, digits: int = 2) -> str:
