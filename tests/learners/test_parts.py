@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from coverfit.learners.blend import best_blend
-from coverfit.learners.boosters import COMMON_SETTINGS, compact_text
+from coverfit.learners.boosters import COMMON_SETTINGS, compact_text, fit_centres, trust_in
+from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Quantiles
 from coverfit.learners.folds import held_rows, in_row_order, make_folds
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.tabular_network import TabularNetwork, batches, network_inputs, orthogonalise
-from coverfit.learners.task import Sample
+from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest
 from coverfit.model.formulas.networks import Distribution
@@ -130,3 +131,40 @@ def test_the_ridge_finds_a_line_and_ignores_a_constant_column():
     ridge, held = fit_ridge(sample, make_folds(sample, seed=0))
     np.testing.assert_allclose(held, sample.labels, atol=1e-3)
     np.testing.assert_allclose(ridge(numbers_only(np.array([[75.0, 7.0]]))), -2, atol=1e-3)
+
+
+def numbers_sample(numbers, labels):
+    return Sample(numbers_only(numbers), labels, np.zeros((len(labels), 0), int))
+
+
+def test_a_ratio_of_two_sizes_is_found_beside_a_copy_and_a_constant():
+    random = np.random.default_rng(0)
+    households, ratio = np.exp(random.normal(size=2000)), np.exp(0.2 * random.normal(size=2000))
+    numbers = np.c_[households, 3 * households, households * ratio, np.ones(2000), random.random(2000)]
+    numbers[:20, 0] = np.nan
+    contrasts = fit_contrasts(numbers_sample(numbers, np.log(ratio) + 0.2 * random.normal(size=2000)))
+    found = contrasts(numbers)
+    assert np.isnan(found[:20]).all()
+    assert abs(np.corrcoef(found[20:, -1], np.log(ratio[20:]))[0, 1]) > 0.95
+    numbers[20, 2] = -5
+    graph = Graph.of(lambda rows, _: contrasts(rows.numbers), numbers_only(numbers))
+    np.testing.assert_allclose(graph(numbers_only(numbers)), contrasts(numbers), atol=1e-12)
+
+
+@pytest.mark.parametrize("columns", [0, 1, 5])
+def test_independent_columns_give_no_contrast(columns):
+    numbers = np.random.default_rng(0).normal(size=(500, columns))
+    assert fit_contrasts(numbers_sample(numbers, numbers.sum(1))) is None
+
+
+def test_each_folds_trees_learn_only_what_its_start_leaves_over():
+    random = np.random.default_rng(0)
+    numbers, starts = random.random((500, 1)), random.normal(size=500)
+    step = 1.0 * (numbers[:, 0] > 0.5)
+    sample = numbers_sample(numbers, starts + step)
+    folds, shifts = make_folds(sample, 0), np.arange(5)[:, None]
+    _, left = fit_centres(sample, folds, Task(None, (0.9,), None), 40, 0.3, starts + shifts)
+    for shift, fold in enumerate(folds):
+        assert np.median(np.abs(left[fold.held] - (step[fold.held] - shift))) < 0.01
+    assert trust_in(starts + step, sample, folds[0]) > 0.9
+    assert trust_in(starts, numbers_sample(numbers, step), folds[0]) < 0.1

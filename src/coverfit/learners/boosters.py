@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import lightgbm
 import numpy as np
 import torch
 
+from coverfit.learners.blend import best_blend
 from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Features
@@ -43,36 +43,58 @@ CENTRE_SETTINGS = {
 }
 SOFTNESS = 2.0  # the scale of asinh, in mean absolute deviations
 LEAVES = 40
+PILOT_SETTINGS = {"num_iterations": 60, "num_leaves": LEAVES, "learning_rate": 0.2}
+MOST_PILOT_ROWS = 100_000
 
 
 def fit_centres(
-    sample: Sample, folds: list[Fold], task: Task, rounds: int, rate: float
+    sample: Sample, folds: list[Fold], task: Task, rounds: int, rate: float, starts: np.ndarray | None = None
 ) -> tuple[Centres, np.ndarray]:
-    """Trees for each row's centre. Also returns the out-of-fold predictions, `(held rows,)`."""
-    median = float(np.median(sample.labels))
-    scale = SOFTNESS * float(np.abs(sample.labels - median).mean()) or 1.0
-    softened = replace(sample, labels=np.arcsinh((sample.labels - median) / scale))
+    """Trees for each row's centre. Also returns the out-of-fold predictions, `(held rows,)`.
+
+    With `starts`, `(folds, rows)`, each fold's trees learn, and predict, only what its start leaves over.
+    """
+    scale = SOFTNESS * float(np.abs(sample.labels - np.median(sample.labels)).mean()) or 1.0
+    left = sample.labels - (np.zeros((len(folds), 1)) if starts is None else starts)
+    median = float(np.median(left[-1]))
     # A round costs a pass over the rows, so large data spend the same leaves on fewer and deeper trees.
     depth = float(np.clip(np.sqrt(len(sample) / 25_000), 1, 3))
     size = {"num_iterations": int(rounds / depth), "num_leaves": int(LEAVES * depth), "learning_rate": rate}
-    forest, scores = cross_fit(softened, folds, task, CENTRE_SETTINGS | size, "Growing trees")
+    targets = np.arcsinh((left - median) / scale)
+    forest, scores = cross_fit(sample, targets, folds, task, CENTRE_SETTINGS | size, "Growing trees")
     centres = Centres(forest, median, scale)
     return centres, centres.as_labels(scores)
 
 
+def trust_in(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
+    """The share that `rival`, `(rows,)`, earns on the held rows, in a blend with a quick booster."""
+    settings = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample))
+    booster = lightgbm.train(settings, as_dataset(sample[fold.fitted[-MOST_PILOT_ROWS:]], settings))
+    held = sample[fold.held]
+    guesses = booster.predict(as_matrix(held.features), num_threads=1)
+    return float(best_blend(np.column_stack([rival[fold.held], np.asarray(guesses)]), held)[0])
+
+
 def cross_fit(
-    sample: Sample, folds: list[Fold], task: Task, settings: dict[str, Any], stage: str
+    sample: Sample, targets: np.ndarray, folds: list[Fold], task: Task, settings: dict[str, Any], stage: str
 ) -> tuple[Forest, np.ndarray]:
-    """One booster for each fold, stopped on its held rows. Also returns the out-of-fold scores."""
+    """One booster for each fold, stopped on its held rows. Also returns the out-of-fold scores.
+
+    `targets`, `(folds, rows)`, stand in for the labels.
+    """
     settings = fitted_to_size(settings, len(sample))
     table = as_dataset(sample, settings)
 
     def fit(member: int, rounds: int = settings["num_iterations"]) -> lightgbm.Booster:
         fold = folds[member]
-        held = [table.subset(fold.held)] if len(fold.held) else []  # type: ignore[arg-type]
+        fitted, *held = (
+            table.subset(rows).construct().set_label(targets[member, rows])  # type: ignore[arg-type]
+            for rows in (fold.fitted, fold.held)
+            if len(rows)
+        )
         return lightgbm.train(
             settings | {"seed": (task.seed + member) % 2**31, "num_iterations": rounds},
-            table.subset(fold.fitted),  # type: ignore[arg-type]
+            fitted,
             valid_sets=held,
             callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False) for _ in held],
             keep_training_booster=True,

@@ -23,6 +23,10 @@ CHECKS = 20  # looks at the held rows in a whole run
 PATIENCE = 4  # looks without a gain, before stopping
 MOST_STEPS = 6000
 CHUNK = 2048
+CENTRE_POWER = 1.5  # of the errors that judge a mean: a few huge ones must not decide
+# Each member is judged alone, and much of its overfitting cancels in the ensemble. So a later look wins
+# even if it is worse than the best by this share, times the share of the loss that training has removed.
+LENIENCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Recipe:
     frequencies: int
     effort: float  # steps, per square root of the rows
     pace: float = 1.0  # multiplies the learning rates
+    for_centre: bool = False  # a later stage estimates the spread anew, so only the mean decides when to stop
 
 
 class Start(NamedTuple):
@@ -43,6 +48,12 @@ class Start(NamedTuple):
     derived: int  # how many leading number columns they supplied
 
 
+class Fitted(NamedTuple):
+    distribution: Distribution
+    quantiles: np.ndarray  # (held rows, levels) out of fold
+    means: np.ndarray  # (folds, rows) each member's, on all rows; empty unless the recipe is `for_centre`
+
+
 class Quantiles(torch.nn.Module):
     """`formulas.quantiles.mean_quantiles` for each member on its own, with gradients, and its loss."""
 
@@ -50,6 +61,7 @@ class Quantiles(torch.nn.Module):
     sums: Tensor
     levels: Tensor
     emphasis: Tensor
+    masses: Tensor
 
     def __init__(self, unit: float, atom: float = -math.inf) -> None:
         super().__init__()
@@ -60,6 +72,7 @@ class Quantiles(torch.nn.Module):
             "slopes": SLOPES,
             "sums": unit * SUMS,
             "levels": LEVELS,
+            "masses": MASSES,
             "emphasis": emphasis / (unit * emphasis @ np.exp(-(SCORES**2) / 2)),
         }
         for name, values in constants.items():
@@ -72,6 +85,9 @@ class Quantiles(torch.nn.Module):
         if anchors.shape[-1]:
             median = median + (gates.softmax(-1) * anchors).sum(-1, keepdim=True)
         return median + (shape @ self.slopes).clamp(*LOG_GAPS).exp() @ self.sums
+
+    def mean(self, quantiles: Tensor) -> Tensor:
+        return quantiles.clamp(min=self.atom) @ self.masses
 
     def pinball(self, quantiles: Tensor, labels: Tensor) -> Tensor:
         """Each row's pinball loss, summed over the levels; of order 1 when `unit` is the labels' spread."""
@@ -90,8 +106,7 @@ def fit_distribution(
     recipe: Recipe,
     start: Start | None = None,
     atom: float = -math.inf,
-) -> tuple[Distribution, np.ndarray]:
-    """Returns the ensemble, and the out-of-fold quantiles `(held rows, levels)`."""
+) -> Fitted:
     anchors, blend, derived = start or Start(np.empty((len(sample), 0)), np.empty(0), 0)
     scaler = Scaler.robust(sample.features.numbers, derived)
     unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
@@ -118,29 +133,42 @@ def fit_distribution(
     )
     head = Quantiles(unit, atom).to(task.device)
 
+    def quantiles(network: TabularNetwork, rows: Tensor) -> Tensor:
+        """`(members, batch, levels)`, for `rows` `(batch,)`, or each member's own `(members, batch)`."""
+        return head(network(numbers[rows], categories[rows]), anchor_rows[rows])
+
     def losses(network: TabularNetwork, rows: Tensor) -> Tensor:
-        """Each member's mean loss on its own `rows`, `(members, batch)`."""
-        quantiles = head(network(numbers[rows], categories[rows]), anchor_rows[rows])
-        return (head.pinball(quantiles, labels[rows]) * weight_rows[rows]).mean(1)
+        return (head.pinball(quantiles(network, rows), labels[rows]) * weight_rows[rows]).mean(1)
+
+    def errors(network: TabularNetwork, rows: Tensor) -> Tensor:
+        distances = (head.mean(quantiles(network, rows)) - labels[rows]).abs()
+        return (distances**CENTRE_POWER * weight_rows[rows]).mean(1) ** (1 / CENTRE_POWER)
 
     with torch.enable_grad():
-        trained = _train(network.to(task.device), losses, len(sample), folds, task, recipe).trained(scaler)
+        judge = errors if recipe.for_centre else losses
+        network = _train(network.to(task.device), losses, judge, len(sample), folds, task, recipe)
 
-    def out_of_fold(member: int, rows: np.ndarray) -> np.ndarray:
-        alone = Distribution(trained.only([member]), unit)
-        chunks = np.array_split(rows, len(rows) // CHUNK + 1)
-        return np.concatenate(
-            [alone(sample.features[chunk], anchors[chunk] if start else None) for chunk in chunks]
-        )
+    def in_chunks(rows: np.ndarray) -> tuple[Tensor, ...]:
+        return torch.as_tensor(rows, device=task.device).split(CHUNK // 4, -1)
 
-    held = [out_of_fold(member, fold.held) for member, fold in enumerate(folds) if len(fold.held)]
+    held = np.array([np.resize(fold.held, max(len(fold.held) for fold in folds)) for fold in folds])
+    found = torch.cat([quantiles(network, rows) for rows in in_chunks(held)], 1).cpu().double().numpy()
+    means = np.empty((len(folds), 0))
+    if recipe.for_centre:
+        chunks = [head.mean(quantiles(network, rows)) for rows in in_chunks(np.arange(len(sample)))]
+        means = torch.cat(chunks, 1).cpu().double().numpy()
     kept = [member for member, fold in enumerate(folds) if fold.kept]
-    return Distribution(trained.only(kept), unit), in_row_order(folds, held)
+    return Fitted(
+        Distribution(network.trained(scaler).only(kept), unit),
+        in_row_order(folds, [own[: len(fold.held)] for own, fold in zip(found, folds, strict=True)]),
+        means,
+    )
 
 
 def _train(
     network: TabularNetwork,
     losses: Callable[[TabularNetwork, Tensor], Tensor],
+    judge: Callable[[TabularNetwork, Tensor], Tensor],
     count: int,
     folds: list[Fold],
     task: Task,
@@ -148,6 +176,7 @@ def _train(
 ) -> TabularNetwork:
     """The running average of the weights, from the moment when it was best on the held rows.
 
+    `losses` trains each member on its own rows, and `judge` says how good it is on them.
     All members stop together. One choice made on all rows leaks next to nothing into the out-of-fold
     predictions, and it also serves a member that holds no rows out.
     """
@@ -165,17 +194,21 @@ def _train(
     optimiser = Muon(network, stride * CHECKS, recipe.pace)
     average = copy.deepcopy(network).requires_grad_(False)
     pairs = list(zip(average.parameters(), (weight.detach() for weight in network.parameters()), strict=True))
-    best, least, best_check = copy.deepcopy(average), float(losses(average, held)[judges].mean()), 0
+    best, best_check = copy.deepcopy(average), 0
+    first = least = float(judge(average, held)[judges].mean())
     for check in range(CHECKS):
         drawn = np.array([[next(stream) for stream in streams] for _ in range(stride)])
         for batch in torch.as_tensor(drawn, device=task.device):
             optimiser.step(losses(network, batch).sum())
             for mean, weight in pairs:
                 mean.lerp_(weight, max(1 / stride, 4 / (optimiser.done + 3)))
-        loss = float(losses(average, held)[judges].mean())
+        loss = float(judge(average, held)[judges].mean())
+        slack = LENIENCE * (1 - least / first) if recipe.for_centre and first > 0 else 0
         # The latest rows may hold news that no earlier member can vouch for, and that takes time to learn.
         if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
             best, least, best_check = copy.deepcopy(average), loss, check
+        elif loss < least * (1 + slack):
+            best, best_check = copy.deepcopy(average), check
         elif check - best_check >= PATIENCE and loss > 1.003 * least:
             break
         task.progress(recipe.stage, check / CHECKS)

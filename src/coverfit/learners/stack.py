@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from coverfit.learners.blend import best_blend, remembers
-from coverfit.learners.boosters import fit_centres
+from coverfit.learners.boosters import fit_centres, trust_in
 from coverfit.learners.cheapest import fit_policy
-from coverfit.learners.distribution import Recipe, Start, fit_distribution
+from coverfit.learners.contrasts import fit_contrasts
+from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distribution
 from coverfit.learners.folds import Fold, held_rows, make_folds
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.predictions import JOIN_OUTLINE, Join, Stack, opinions_of
+from coverfit.model.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, opinions_of
 from coverfit.model.formulas.quantiles import NO_ATOM, Atom, mean_of
 
 NETWORK = Recipe("Training networks", width=64, depth=3, frequencies=16, effort=7)
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
+ROUNDS, RATE = 350, 0.12
+MOST_HEAD_START = 0.8
 WIDE = 200
 LEAST_ATOM = 0.2  # of the rows
 ATOM_ROWS = 20  # the fewest on an atom, and above it
@@ -29,12 +33,13 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
     atom, folds = _atom_of(sample.labels, task), make_folds(sample, task.seed)
     sample = replace(sample, labels=atom.closed(sample.labels))
     wide = joined and _is_wide(sample)
-    seen = replace(sample, features=sample.features.without_numbers()) if wide else sample
-    distribution, quantiles = fit_distribution(seen, folds, task, NETWORK, atom=atom.value)
-    join, held = None, sample[held_rows(folds)]
+    contrasts = fit_contrasts(sample)
+    seen = replace(sample, features=for_networks(sample.features, wide, contrasts))
+    networks = fit_distribution(seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
+    join, quantiles, held = None, networks.quantiles, sample[held_rows(folds)]
     if joined:
-        join, quantiles, held = _fit_join(sample, folds, task, quantiles, base, atom.value)
-    return Stack(distribution, fit_policy(quantiles, held, task, atom), join, wide)
+        join, quantiles, held = _fit_join(sample, folds, task, networks, base, atom.value)
+    return Stack(networks.distribution, fit_policy(quantiles, held, task, atom), join, wide, contrasts)
 
 
 def _atom_of(labels: np.ndarray, task: Task) -> Atom:
@@ -54,16 +59,19 @@ def _is_wide(sample: Sample) -> bool:
 
 
 def _fit_join(
-    sample: Sample, folds: list[Fold], task: Task, quantiles: np.ndarray, base: np.ndarray | None, atom: float
+    sample: Sample, folds: list[Fold], task: Task, networks: Fitted, base: np.ndarray | None, atom: float
 ) -> tuple[Join, np.ndarray, Sample]:
     """Also returns its own out-of-fold quantiles, and their rows."""
-    trees, centres = fit_centres(sample, folds, task, rounds=500, rate=0.15)
+    quantiles, means = networks.quantiles, mean_of(networks.quantiles, atom)[:, 0]
+    # Plain trees are the keenest witness against a base of other trees that remembers its rows.
+    head_start = _head_start(networks, sample, folds) if base is None or task.honest_base else 0.0
+    trees, left = fit_centres(sample, folds, task, ROUNDS, RATE, head_start * networks.means)
+    centres = head_start * means + left
     ridge, line = fit_ridge(sample, folds)
     # From ordered rows' features the join would learn to repair what the chain's early models had not yet
     # seen. The final models have seen it, so the repair would be made twice.
     held, blind = held_rows(folds), sample.times is not None or _is_wide(sample)
-    sample, anchors = sample[held], np.column_stack([mean_of(quantiles, atom), centres, line])
-    # Trees are the keenest witness against other trees, and the blend against the rest.
+    sample, anchors = sample[held], np.column_stack([means, centres, line])
     witnesses = [centres, anchors @ best_blend(anchors, sample)]
     if base is not None and (task.honest_base or not remembers(base[held], witnesses, sample.labels)):
         anchors = np.column_stack([anchors, base[held]])
@@ -71,5 +79,12 @@ def _fit_join(
     opinions = replace(sample, features=opinions_of(sample.features, quantiles, anchors, blend, blind))
     folds = make_folds(sample, task.seed)
     start = Start(anchors, blend, derived=len(blend) + len(JOIN_OUTLINE))
-    distribution, quantiles = fit_distribution(opinions, folds, task, JOIN, start, atom)
-    return Join(trees, ridge, distribution, blend, blind, atom), quantiles, sample[held_rows(folds)]
+    distribution, quantiles, _ = fit_distribution(opinions, folds, task, JOIN, start, atom)
+    join = Join(trees, ridge, distribution, blend, blind, atom, head_start)
+    return join, quantiles, sample[held_rows(folds)]
+
+
+def _head_start(networks: Fitted, sample: Sample, folds: list[Fold]) -> float:
+    """Trees that start from a network spend their splits on what it misses, but they inherit its noise."""
+    member = max(place for place, fold in enumerate(folds) if len(fold.held))
+    return MOST_HEAD_START * math.sqrt(trust_in(networks.means[member], sample, folds[member]))

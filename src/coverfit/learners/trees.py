@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.special import ndtr
 
@@ -54,9 +52,8 @@ def _fit_for_new(sample: Sample, task: Task) -> Trees:
     errors = np.abs(sample.labels - centres)
     unit = max(float(errors.mean()), 1e-9)
     folds = make_folds(sample, task.seed)
-    log_spreads, logarithms = cross_fit(
-        replace(sample, labels=errors / unit + 1e-3), folds, task, SPREAD_SETTINGS, "Estimating the noise"
-    )
+    targets = np.tile(errors / unit + 1e-3, (len(folds), 1))
+    log_spreads, logarithms = cross_fit(sample, targets, folds, task, SPREAD_SETTINGS, "Estimating the noise")
     held = held_rows(folds)
     centres, spreads = centres[held], unit * np.exp(logarithms)
     sample = sample[held].with_numbers(spreads)

@@ -16,7 +16,7 @@ from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest, zeros
 from coverfit.model.formulas.networks import Distribution, Network, Policy
 from coverfit.model.formulas.quantiles import log_gaps, mean_of
-from coverfit.model.formulas.scalers import LabelScale, Scaler
+from coverfit.model.formulas.scalers import Contrasts, LabelScale, Scaler
 from coverfit.model.graph import Formula, Graph
 from coverfit.model.tracing import entries
 
@@ -74,13 +74,15 @@ class Join:
     blend: np.ndarray  # (models,) their usual shares
     blind: bool  # it reads the other models only, and no column
     atom: float = -np.inf
+    head_start: float = 0.0  # the share of the networks' mean that the trees were boosted from
 
     @property
     def uses_base(self) -> bool:
         return len(self.blend) > 3
 
     def __call__(self, features: Features, quantiles: np.ndarray, base: np.ndarray | None) -> np.ndarray:
-        models = [mean_of(quantiles, self.atom), self.trees(features), self.ridge(features)]
+        mean = mean_of(quantiles, self.atom)[:, 0]
+        models = [mean, self.head_start * mean + self.trees(features), self.ridge(features)]
         anchors = np.column_stack(models if base is None else [*models, base])
         return self.distribution(opinions_of(features, quantiles, anchors, self.blend, self.blind), anchors)
 
@@ -105,10 +107,17 @@ class Stack:
     policy: Policy
     join: Join | None = None
     wide: bool = False  # so many numbers that only the trees and the ridge read them
+    contrasts: Contrasts | None = None
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
-        quantiles = self.distribution(features.without_numbers() if self.wide else features)
+        quantiles = self.distribution(for_networks(features, self.wide, self.contrasts))
         return self.policy(quantiles if self.join is None else self.join(features, quantiles, base), features)
+
+
+def for_networks(features: Features, wide: bool, contrasts: Contrasts | None) -> Features:
+    if wide:
+        return features.without_numbers()
+    return features if contrasts is None else features.with_numbers(contrasts(features.numbers))
 
 
 @dataclass(frozen=True)

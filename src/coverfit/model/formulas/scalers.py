@@ -134,3 +134,20 @@ class Scaler:
 
     def _flagged(self, scaled: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         return np.column_stack([scaled, np.isnan(numbers[:, self.flagged])]) if len(self.flagged) else scaled
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """Weighted sums of some number columns. They are missing where one of those columns is."""
+
+    columns: list[int]
+    knees: np.ndarray  # (columns,) a column with a positive one enters as `log(x + knee)`
+    weights: np.ndarray  # (columns, contrasts)
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        return self.stretched(numbers) @ self.weights
+
+    def stretched(self, numbers: np.ndarray) -> np.ndarray:
+        values, logarithmic = numbers[:, self.columns], self.knees > 0
+        shifted = np.clip(values, 0, np.inf) + np.where(logarithmic, self.knees, 1)
+        return np.where(logarithmic, np.log(shifted), values)
