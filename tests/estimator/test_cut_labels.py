@@ -134,3 +134,16 @@ def test_whole_labels_that_tie_with_a_rounded_bound_do_not_push_it_up(mean):
     model = BoundRegressor(0.95, time="day", learner=Level(), round_to=1)
     bounds = backtest(model, {"day": day, "x": np.zeros(6000)}, demand, update=7).bounds
     assert np.nanmean(bounds) < stats.poisson.ppf(0.95, mean) + 0.5
+
+
+def test_the_share_survives_cuts_that_gather_where_labels_are_large():
+    def rows(count, seed):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(count, 3))
+        return X, 5 * X[:, 0] + 2 * X[:, 1] + random.normal(size=count), random.normal(4 - 4 * X[:, 0], 4)
+
+    (new, outcomes, _), found = rows(3000, 9), []
+    for X, y, cuts in (rows(3000, seed) for seed in range(3)):
+        model = BoundRegressor(learner="trees").fit(X, np.minimum(y, cuts), censored=y > cuts)
+        found.append(np.mean(model.predict(new) >= outcomes))
+    assert 0.87 < np.mean(found) < 0.95

@@ -15,7 +15,7 @@ from coverfit.promise.bounds import from_raw, to_raw
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
-STRATUM_ROWS = 200
+STRATUM_ROWS = 120
 MOST_STRATA = 8
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -31,21 +31,48 @@ def completed(
     weights: np.ndarray | None = None,
     strata: np.ndarray | None = None,
     tail: float = 0.0,
+    *,
+    careful: bool = False,
 ) -> Completed:
     """`values`, with a larger one for each that is `censored`. `strata` orders rows by how alike they are.
 
-    `tail` is the mean excess over the largest uncut value, where the rows are too few to tell.
+    `tail` is the mean excess over the largest uncut value, where the rows are too few to tell. `careful` is
+    for values that set a bound, and not for those that judge one.
     """
     weights = np.ones(len(values)) if weights is None else weights
-    found, guessed, cut = values.copy(), censored.copy(), np.flatnonzero(censored)
+    cut = np.flatnonzero(censored)
     # Evenly spread chances, in place of random ones, add next to no noise to a count.
-    chances = np.empty(len(values))
+    chances = np.ones(len(values))
     chances[cut[np.argsort(values[cut], kind="stable")]] = (0.5 + _GOLDEN * np.arange(len(cut))) % 1
     count = 1 if strata is None else int(np.clip(len(values) // STRATUM_ROWS, 1, MOST_STRATA))
-    everything = np.arange(len(values))
     parts = (
         np.array_split(np.argsort(strata, kind="stable"), count) if strata is not None and count > 1 else []
     )
+    if careful and parts:
+        # Where more is cut than elsewhere, the model learned from little, and the uncut rows are mostly those
+        # that it overshot. So the draws there lean upward, and where few are uncut, all rows have a say.
+        uncut = np.empty(len(values))
+        for rows in parts:
+            uncut[rows] = min((np.mean(~censored[rows]) + 0.01) / (np.mean(~censored) + 0.01), 1)
+        alike, pooled = (
+            _drawn(values, censored, weights, each, chances * uncut, tail) for each in (parts, [])
+        )
+        return alike._replace(
+            values=np.where(uncut < 0.5, np.maximum(alike.values, pooled.values), alike.values)
+        )
+    return _drawn(values, censored, weights, parts, chances, tail)
+
+
+def _drawn(
+    values: np.ndarray,
+    censored: np.ndarray,
+    weights: np.ndarray,
+    parts: list[np.ndarray],
+    chances: np.ndarray,
+    tail: float,
+) -> Completed:
+    """Each cut value becomes the one that is exceeded with its chance, given that it is beyond the cut."""
+    found, guessed, everything = values.copy(), censored.copy(), np.arange(len(values))
     floors = values.copy()
     for rows in [*parts, everything]:  # what its own stratum cannot complete, all rows may
         times, survival = _kaplan_meier(values[rows], censored[rows], weights[rows])
@@ -78,13 +105,7 @@ def with_whole_labels(
     warped = promise.knee is not None or (promise.logarithmic and positive)
     edge = to_raw(promise, edge) if warped and not raw else edge
     values = to_raw(promise, rows.labels) if warped else rows.labels
-    errors, guessed = completed(
-        values - edge,
-        rows.censored,
-        rows.weights,
-        edge,
-        tail,
-    )
+    errors, guessed = completed(values - edge, rows.censored, rows.weights, edge, tail, careful=raw)
     labels = from_raw(promise, edge + errors) if warped else edge + errors
     if (rows.labels % 1 == 0).all():
         labels = np.maximum(np.rint(labels), rows.labels + 1)
