@@ -11,10 +11,11 @@ from typing import Any
 
 # It imports no benchmark, since those use names that the earlier release lacks.
 _CALL = """
-import pickle, sys, warnings, coverfit
+import pickle, sys, warnings
+from coverfit import BoundRegressor, backtest
 warnings.simplefilter("ignore")
 expression, calls = pickle.load(sys.stdin.buffer)
-pickle.dump([eval(expression, vars(coverfit) | names) for names in calls], sys.stdout.buffer)
+pickle.dump([eval(expression, globals() | names) for names in calls], sys.stdout.buffer)
 """
 
 

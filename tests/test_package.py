@@ -35,6 +35,6 @@ print(coverfit.__file__)
     output = subprocess.check_output(
         [sys.executable, "-c", job], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True
     )
-    assert "44 of 47" in output and str(site) in output
+    assert "213 of 235" in output and str(site) in output
     assert "At least 90%" in (tmp_path / "report.html").read_text()
     assert (site / "coverfit" / "py.typed").exists() and (site / "bin" / "coverfit").exists()

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 from coverfit import BoundRegressor, InfeasibleError
+from coverfit.frames.tables import as_table
 
 
 def linear(*cover, **parameters):
@@ -109,12 +110,12 @@ def test_given_calibration_rows_only_move_the_offset(parcels, learner):
     assert np.ptp(second.predict(X) - first.predict(X)) < 1e-9
 
 
-def test_the_rows_split_off_for_calibration_only_move_the_offset(parcels):
+def test_the_learner_never_sees_the_latest_rows(parcels):
     X, y = parcels(100)
     latest = X.sent.rank() > 80
     first, second = (linear(time="sent").fit(X, labels) for labels in (y, np.where(latest, y * 3, y)))
     assert first.certificate_.rows == 20 and "needs update" in str(first.certificate_)
-    assert np.ptp(second.predict(X) - first.predict(X)) < 1e-9
+    assert np.array_equal(*(each.model_.raw(as_table(X)) for each in (first, second)))
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,11 @@ def test_one_crowded_day_seldom_raises_a_false_alarm(time):
         labels = np.sqrt(0.3) * random.normal() + np.sqrt(0.7) * random.normal(size=250)
         alarms += model.check(day, labels).status == "broken"
     assert alarms <= 7
+
+
+def test_a_month_column_does_not_turn_a_rise_that_levels_off_into_a_plunge():
+    X, day, noise = series(330, per_day=10)
+    X["month"] = X.day.dt.month
+    y = 20 + 200 * np.sin(np.minimum(day, 200) / 128) + 20 * noise
+    model = BoundRegressor(time="day", learner="trees").fit(X[:2400], y[:2400])
+    assert np.mean(model.predict(X[2400:]) >= y[2400:]) > 0.8

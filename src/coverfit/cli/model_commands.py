@@ -308,7 +308,8 @@ class _Bounding:
         if self.explains:
             found = self.model.explain(X)
             columns += [pl.repeat(base, len(X), eager=True) for base in pl.Series(found.base.ravel())]
-            columns += list(found.contributions.reshape(len(X), -1).T)
+            read = [found.columns.index(name) for name in self.model.encoder_.columns]
+            columns += list(found.contributions[:, read].reshape(len(X), -1).T)
         return pl.DataFrame(dict(zip(self.names, columns, strict=True)))
 
     def _check_names(self, table: Sheet) -> None:

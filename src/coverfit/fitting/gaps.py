@@ -65,7 +65,9 @@ def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
 
     def extra(blanked: Sequence[str]) -> np.ndarray:
         with suppress(CoverfitError):  # a regressor that refuses such rows here will in prediction too
-            return np.maximum(offsets(blanked) - usual, 0)
+            # Where a limit alone keeps the share, the offset is minus infinity.
+            found = offsets(blanked)
+            return np.subtract(found, usual, out=np.zeros_like(usual), where=found > usual)
         return np.zeros_like(usual)
 
     blocks = [

@@ -77,7 +77,9 @@ def trend_of(observed: Observed, encoder: Encoder, name: str, promise: Promise) 
             [np.polyfit(x, y, 1)[0] for x, y in zip(np.split(places, 3), np.split(left, 3), strict=True)]
         )
         unexplained = float(np.var(left - fit[1] * places))
-        if (slopes * fit[1] > fit[1] ** 2 / 3).all() and unexplained < 0.19 * left.var():
+        # Features that rise with time can leave a trend that the labels themselves do not have.
+        in_labels = np.polyfit(places, means(labels), 1)[0]
+        if (np.r_[slopes, in_labels] * fit[1] > fit[1] ** 2 / 3).all() and unexplained < 0.19 * left.var():
             return unexplained, replace(shape, slope=float(fit[1] / shape(times).std()))
         return None
 
