@@ -168,3 +168,19 @@ def test_each_folds_trees_learn_only_what_its_start_leaves_over():
         assert np.median(np.abs(left[fold.held] - (step[fold.held] - shift))) < 0.01
     assert trust_in(starts + step, sample, folds[0]) > 0.9
     assert trust_in(starts, numbers_sample(numbers, step), folds[0]) < 0.1
+
+
+def test_trees_on_a_wide_table_find_a_bend_and_a_category_in_their_own_columns(monkeypatch):
+    random = np.random.default_rng(0)
+    features = Features(random.normal(size=(600, 900)), random.integers(0, 3, (600, 1), np.int32), (3,))
+    labels = np.abs(features.numbers[:, 777]) + (features.categories[:, 0] == 1)
+    sample = Sample(features[:200], labels[:200], np.zeros((200, 0), int))
+
+    def error():
+        trees, _ = fit_centres(sample, make_folds(sample, 0), Task(None, (0.9,), None), 20, 0.3)
+        guesses = Graph.of(lambda rows, _: trees(rows), features)(features[200:])
+        return np.mean((guesses - labels[200:]) ** 2)
+
+    screened = error()
+    monkeypatch.setattr("coverfit.learners.boosters.WIDE", 1000)
+    assert screened < min(1.1 * error(), 0.4 * labels.var())

@@ -6,13 +6,16 @@ GIL, so folds run side by side in Python threads instead.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import lightgbm
 import numpy as np
 import torch
+from scipy.stats import rankdata
 
 from coverfit.learners.blend import best_blend
 from coverfit.learners.folds import Fold, in_row_order
@@ -30,6 +33,7 @@ COMMON_SETTINGS = QUIET_SETTINGS | {
     "max_cat_threshold": 16,
 }
 PATIENCE = 20
+WIDE = 200  # number columns; with more, and more of them than rows, trees read only the most telling
 _UNREAD = ("tree_sizes", "objective", "split_gain", "leaf_weight", "leaf_count", "internal_")
 
 
@@ -69,8 +73,8 @@ def fit_centres(
 def trust_in(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
     """The share that `rival`, `(rows,)`, earns on the held rows, in a blend with a quick booster."""
     settings = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample))
-    booster = lightgbm.train(settings, as_dataset(sample[fold.fitted[-MOST_PILOT_ROWS:]], settings))
-    held = sample[fold.held]
+    fitted, held = sample[fold.fitted[:: len(fold.fitted) // MOST_PILOT_ROWS + 1]], sample[fold.held]
+    booster = lightgbm.train(settings, as_dataset(fitted, settings))
     guesses = booster.predict(as_matrix(held.features), num_threads=1)
     return float(best_blend(np.column_stack([rival[fold.held], np.asarray(guesses)]), held)[0])
 
@@ -83,36 +87,65 @@ def cross_fit(
     `targets`, `(folds, rows)`, stand in for the labels.
     """
     settings = fitted_to_size(settings, len(sample))
-    table = as_dataset(sample, settings)
+    shared = None if is_wide(sample) else as_dataset(sample, settings)
 
-    def fit(member: int, rounds: int = settings["num_iterations"]) -> lightgbm.Booster:
-        fold = folds[member]
+    def fit(member: int, rounds: int = settings["num_iterations"]) -> tuple[str, np.ndarray, int]:
+        """The model text, the held rows' scores, and the best round."""
+        fold, table, features = folds[member], shared, sample.features
+        if table is None:
+            columns = _most_telling(features.numbers[fold.fitted], targets[member, fold.fitted])
+            features = replace(features, numbers=features.numbers[:, columns])
+            table = as_dataset(replace(sample, features=features), settings)
         fitted, *held = (
             table.subset(rows).construct().set_label(targets[member, rows])  # type: ignore[arg-type]
             for rows in (fold.fitted, fold.held)
             if len(rows)
         )
-        return lightgbm.train(
+        booster = lightgbm.train(
             settings | {"seed": (task.seed + member) % 2**31, "num_iterations": rounds},
             fitted,
             valid_sets=held,
             callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False) for _ in held],
             keep_training_booster=True,
         )
-
-    def fit_and_score(member: int) -> tuple[str, np.ndarray, int]:
-        booster = fit(member)
-        matrix = as_matrix(sample.features[folds[member].held])
-        scores = booster.predict(matrix, raw_score=True, num_threads=1)
-        return compact_text(booster), np.asarray(scores), booster.best_iteration
+        scores = (
+            booster.predict(as_matrix(features[fold.held]), raw_score=True, num_threads=1) if held else []
+        )
+        text = compact_text(booster)
+        if shared is None:
+            texts = sample.features.numbers.shape[1] + np.arange(len(features.cardinalities))
+            text = _renumbered(text, np.r_[columns, texts])
+        return text, np.asarray(scores), booster.best_iteration
 
     members = [member for member, fold in enumerate(folds) if len(fold.held)]
-    results = side_by_side(fit_and_score, members, lambda done: task.progress(stage, done))
+    results = side_by_side(fit, members, lambda done: task.progress(stage, done))
     texts, scores, rounds = map(list, zip(*results, strict=True))
     if len(members) < len(folds):  # the end of a forward chain has nothing later to stop on
-        texts.append(compact_text(fit(len(members), max(int(np.median(rounds)), 1))))
+        texts.append(fit(len(members), max(int(np.median(rounds)), 1))[0])
     forest = Forest([text for text, fold in zip(texts, folds, strict=True) if fold.kept])
     return forest, in_row_order(folds, scores)
+
+
+def is_wide(sample: Sample) -> bool:
+    return sample.features.numbers.shape[1] > max(len(sample), WIDE)
+
+
+def _most_telling(numbers: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """As many columns as rows: those whose ranks follow the targets best, by a slope, a bend or gaps."""
+    ranks = rankdata(np.nan_to_num(numbers, nan=np.inf), axis=0) / (len(numbers) + 1) - 0.5
+    centred = targets - targets.mean()
+    shapes = (ranks, np.abs(ranks), np.isnan(numbers))
+    likeness = np.max([np.abs(centred @ shape) / (shape.std(0) + 1e-9) for shape in shapes], 0)
+    return np.sort(np.argsort(-likeness, kind="stable")[: max(len(numbers), WIDE)])
+
+
+def _renumbered(text: str, columns: np.ndarray) -> str:
+    """The model text of a booster that was given only these `columns`, for the whole table."""
+    return re.sub(
+        r"(?<=\nsplit_feature=).+",
+        lambda line: " ".join(str(columns[int(each)]) for each in line[0].split()),
+        text,
+    )
 
 
 def fitted_to_size(settings: dict[str, Any], rows: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.learners.blend import best_blend, remembers
-from coverfit.learners.boosters import fit_centres, trust_in
+from coverfit.learners.boosters import fit_centres, is_wide, trust_in
 from coverfit.learners.cheapest import fit_policy
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distribution
@@ -22,7 +22,6 @@ NETWORK = Recipe("Training networks", width=64, depth=3, frequencies=16, effort=
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
-WIDE = 200
 LEAST_ATOM = 0.2  # of the rows
 ATOM_ROWS = 20  # the fewest on an atom, and above it
 ATOM_DEPTH = 0.5
@@ -32,7 +31,8 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
     """`base`, `(rows,)`, holds a user's regressor's predictions. Only the networks train unless `joined`."""
     atom, folds = _atom_of(sample.labels, task), make_folds(sample, task.seed)
     sample = replace(sample, labels=atom.closed(sample.labels))
-    wide = joined and _is_wide(sample)
+    # A network learns nothing from more numbers than rows, and would take most of the time and memory.
+    wide = joined and is_wide(sample)
     contrasts = fit_contrasts(sample)
     seen = replace(sample, features=for_networks(sample.features, wide, contrasts))
     networks = fit_distribution(seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
@@ -53,11 +53,6 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     return Atom(lowest, 0.95 * (float(others.min()) - lowest), ATOM_DEPTH if limited else 0.0)
 
 
-def _is_wide(sample: Sample) -> bool:
-    """A network learns nothing from more numbers than rows, and would take most of the time and memory."""
-    return sample.features.numbers.shape[1] > max(len(sample), WIDE)
-
-
 def _fit_join(
     sample: Sample, folds: list[Fold], task: Task, networks: Fitted, base: np.ndarray | None, atom: float
 ) -> tuple[Join, np.ndarray, Sample]:
@@ -70,7 +65,7 @@ def _fit_join(
     ridge, line = fit_ridge(sample, folds)
     # From ordered rows' features the join would learn to repair what the chain's early models had not yet
     # seen. The final models have seen it, so the repair would be made twice.
-    held, blind = held_rows(folds), sample.times is not None or _is_wide(sample)
+    held, blind = held_rows(folds), sample.times is not None or is_wide(sample)
     sample, anchors = sample[held], np.column_stack([means, centres, line])
     witnesses = [centres, anchors @ best_blend(anchors, sample)]
     if base is not None and (task.honest_base or not remembers(base[held], witnesses, sample.labels)):
@@ -86,5 +81,7 @@ def _fit_join(
 
 def _head_start(networks: Fitted, sample: Sample, folds: list[Fold]) -> float:
     """Trees that start from a network spend their splits on what it misses, but they inherit its noise."""
+    if is_wide(sample):
+        return 0.0
     member = max(place for place, fold in enumerate(folds) if len(fold.held))
     return MOST_HEAD_START * math.sqrt(trust_in(networks.means[member], sample, folds[member]))

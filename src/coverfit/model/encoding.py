@@ -77,7 +77,9 @@ class FittedColumn:
         if self.kind == "text":
             return list(word_counts(given, self.word_positions, len(self.parts)).T)
         if self.kind != "date":
-            return self.parts_of(given.as_kind(self.kind).floats())
+            values = given.as_kind(self.kind).floats()
+            # Wide tables and single rows spend most of their time here.
+            return [values] if self.kind == "number" and not np.isinf(values).any() else self.parts_of(values)
         column = self.dates(given)
         clock = dates.as_floats(dates.on_clock(column.values, column.zone))
         return [
@@ -163,7 +165,11 @@ class Encoder:
         return tuple(column.name for column in self.fitted)
 
     def column(self, name: str) -> FittedColumn:
-        return self.fitted[self.columns.index(name)]
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, FittedColumn]:
+        return dict(zip(self.columns, self.fitted, strict=True))
 
     @cached_property
     def number_names(self) -> tuple[str, ...]:
