@@ -1,11 +1,11 @@
 """`coverfit.Forecaster` beside AutoETS and Chronos-Bolt small, and its cost for many series.
 
-    python -m benchmarks.forecasting quality DATA CACHE [--total] [--loss padding]
-    python -m benchmarks.forecasting speed DATA CACHE
+    python -m benchmarks.forecasting quality DATA [--total] [--loss pinball]
+    python -m benchmarks.forecasting speed DATA
     python -m benchmarks.forecasting scale --series 30000
 
-`forecasting_peers.py` fills CACHE first. The peers are fitted anew at every origin. The forecaster is fitted
-once, at the first origin, and gets no updates. Times are processor time.
+The peers are fitted anew at every origin. The forecaster is fitted once, at the first origin, and is scored
+both without updates and with one at each origin. Times are processor time.
 """
 
 import argparse
@@ -18,7 +18,9 @@ import numpy as np
 import polars as pl
 
 import coverfit
-from benchmarks.forecasting_peers import HORIZON, PANELS, SHARE
+from benchmarks.forecasting_peers import HORIZON, PANELS, SHARE, chronos, ets, histories, peer_forecasts
+
+RATIOS = "to AutoETS {:.3f}, to Chronos {:.3f} (with all bounds whole {:.3f} and {:.3f})"
 
 
 def padding(bounds, labels, levels):
@@ -27,27 +29,58 @@ def padding(bounds, labels, levels):
     return float(np.maximum(np.quantile(needs, SHARE, method="inverted_cdf") - needs, 0).mean())
 
 
+def whole_padding(bounds, labels, levels):
+    """The same, with the shifted bounds rounded down to whole numbers, which loses no cover."""
+    shift = np.quantile((labels - bounds) / levels, SHARE, method="inverted_cdf")
+    return float((np.maximum(np.floor(bounds + shift * levels + 1e-9) - labels, 0) / levels).mean())
+
+
 def forecaster(rows, **settings):
     return coverfit.Forecaster(
         SHARE, horizon=HORIZON, time=rows.columns[0], series=rows.columns[1], verbose=False, **settings
     )
 
 
-def forecasts(rows, periods, ends, **settings):
+def forecasts(model, rows, periods, ends, *, update=False):
     """`(origins, series, steps)`, with NaN for a series that is taken to have ended."""
-    names, model, found = np.unique(rows[:, 1].to_numpy()), None, []
+    names, found = np.unique(rows[:, 1].to_numpy()), []
     for end in ends:
-        X, y = (rows.filter(periods < end)[:, columns] for columns in ([0, 1], 2))
-        model = model or forecaster(rows, **settings).fit(X, y)
+        X, y = history(rows, periods, end)
         with warnings.catch_warnings(action="ignore"):
-            frame = model.predict(X, y)
+            frame = (model.update(X, y) if update else model).predict(X, y)
         found.append(np.full((len(names), HORIZON), np.nan))
         found[-1][np.searchsorted(names, frame[:, 0].to_numpy()), frame["step"] - 1] = frame["bound"]
     return np.array(found)
 
 
+def history(rows, periods, end):
+    known = rows.filter(periods < end)
+    return known[:, :2], known[:, 2]
+
+
+def coverage(bounds, labels, levels, kept):
+    covered = np.ma.array(labels <= bounds, mask=~kept)
+    order = np.argsort(levels.mean((0, 2)))
+    tenth = round(len(order) / 10)
+    return (
+        f"covered {covered.mean():.1%}, least at a step {covered.mean((0, 1)).min():.1%}, "
+        f"largest tenth {covered[:, order[-tenth:]].mean():.1%}, "
+        f"smallest tenth {covered[:, order[:tenth]].mean():.1%}"
+    )
+
+
+def padding_ratios(bounds, labels, levels, peers):
+    """To the better of each peer's two forecasts: as they are, and with whole bounds for whole labels."""
+    measures = padding, padding if (labels % 1).any() else whole_padding
+    return [
+        measure(bounds, labels, levels) / min(measure(each, labels, levels) for each in both)
+        for measure in measures
+        for both in peers
+    ]
+
+
 def quality(data, cache, total, **settings):
-    ratios = []
+    ratios = {"fixed": [], "updated": []}
     for panel in PANELS:
         rows, periods, grid = panel.read(data)
         ends = panel.ends(grid)
@@ -55,35 +88,33 @@ def quality(data, cache, total, **settings):
         labels = labels.cumsum(2) if total else labels
         levels = np.array([np.nanmean(grid[:, end - panel.recent : end], 1) for end in ends])[..., None]
         levels = np.broadcast_to(levels, labels.shape)
-        bounds = forecasts(rows, periods, ends, total=total, **settings)
-        kept = np.isfinite(labels + bounds) & (levels > 0)
-        covered = np.ma.array(labels <= bounds, mask=~kept)
-        order, tenth = np.argsort(levels.mean((0, 2))), round(len(grid) / 10)
-        line = (
-            f"{panel.name}: {kept.sum():,} of {kept.size:,} forecasts; covered {covered.mean():.1%}, "
-            f"least at a step {covered.mean((0, 1)).min():.1%}, "
-            f"largest tenth {covered[:, order[-tenth:]].mean():.1%}, "
-            f"smallest tenth {covered[:, order[:tenth]].mean():.1%}"
-        )
-        if not total:
-            ours, peers = padding(bounds[kept], labels[kept], levels[kept]), []
-            for peer in ("ets", "chronos"):
-                both = np.load(cache / f"{peer}-{panel.name}.npz")["forecasts"]
-                peers.append(min(padding(each[kept], labels[kept], levels[kept]) for each in both))
-            ratios.append(ours / np.array(peers))
-            line += f"; padding {ours:.3f}, to AutoETS {ratios[-1][0]:.3f}, to Chronos {ratios[-1][1]:.3f}"
-        print(line, flush=True)
-    if ratios:
-        print("Geometric mean: to AutoETS {:.3f}, to Chronos {:.3f}".format(*np.exp(np.log(ratios).mean(0))))
+        model = forecaster(rows, total=total, **settings).fit(*history(rows, periods, ends[0]))
+        for name, found in ratios.items():
+            bounds = forecasts(model, rows, periods, ends, update=name == "updated")
+            kept = np.isfinite(labels + bounds) & (levels > 0)
+            line = f"{panel.name}, {name}: {kept.sum():,} of {kept.size:,} forecasts; "
+            line += coverage(bounds, labels, levels, kept)
+            if not total:
+                peers = [peer_forecasts(peer, panel, grid, cache)[:, kept] for peer in (ets, chronos)]
+                found.append(padding_ratios(bounds[kept], labels[kept], levels[kept], peers))
+                line += f"; padding {RATIOS.format(*found[-1])}"
+            print(line, flush=True)
+    for name, found in () if total else ratios.items():
+        print(f"Geometric mean, {name}:", RATIOS.format(*np.exp(np.log(found).mean(0))))
 
 
-def speed(data, cache, **settings):
+def speed(data, **settings):
     panel = PANELS[1]
     rows, periods, grid = panel.read(data)
-    start = time.process_time()
-    forecasts(rows, periods, panel.ends(grid)[-1:], **settings)
-    seconds, peer = time.process_time() - start, np.load(cache / f"ets-{panel.name}.npz")["seconds"]
-    print(f"{panel.name}: {seconds:.0f} s, and AutoETS {peer:.0f} s; ratio {seconds / peer:.2f}")
+    end = panel.ends(grid)[-1]
+    series = list(histories(grid, end))
+    ets(panel, series[:2])  # neither side pays for imports or compiling
+    model, known, start = forecaster(rows, **settings), history(rows, periods, end), time.process_time()
+    model.fit(*known).predict(*known)
+    middle = time.process_time()
+    ets(panel, series)
+    ours, peer = middle - start, time.process_time() - middle
+    print(f"{panel.name}: {ours:.0f} s, and AutoETS {peer:.0f} s; ratio {ours / peer:.2f}")
 
 
 def scale(series, **settings):
@@ -107,7 +138,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=["quality", "speed", "scale"])
     parser.add_argument("data", type=Path, nargs="?")
-    parser.add_argument("cache", type=Path, nargs="?")
+    parser.add_argument("--cache", type=Path, default="out/forecasting", help="keeps the peers' forecasts")
     parser.add_argument("--total", action="store_true")
     parser.add_argument("--series", type=int, default=3000)
     parser.add_argument("--loss", default="auto")
@@ -117,7 +148,7 @@ def main():
     if given.measure == "quality":
         quality(given.data, given.cache, given.total, **settings)
     elif given.measure == "speed":
-        speed(given.data, given.cache, **settings)
+        speed(given.data, **settings)
     else:
         scale(given.series, **settings)
 

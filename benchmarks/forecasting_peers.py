@@ -1,13 +1,5 @@
-"""The panels of `forecasting.py`, and its peers' forecasts for them.
+"""The panels of `forecasting.py`, and its peers' forecasts. The peers come with the `benchmarks` extra."""
 
-The peers are no dependencies of coverfit, and this file does not import it. Run it where they are installed:
-
-    python benchmarks/forecasting_peers.py ets DATA CACHE        # needs statsforecast
-    python benchmarks/forecasting_peers.py chronos DATA CACHE    # needs chronos-forecasting
-"""
-
-import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,19 +69,10 @@ def chronos(panel, series):
     return quantiles.permute(2, 0, 1).double().numpy()
 
 
-def main(peer, data, cache):
-    for panel in PANELS:
-        if (path := Path(cache) / f"{peer}-{panel.name}.npz").exists():
-            continue
-        grid, forecasts = panel.read(data)[2], []
-        for end in panel.ends(grid):
-            start = time.process_time()
-            forecasts.append({"ets": ets, "chronos": chronos}[peer](panel, list(histories(grid, end))))
-            seconds = time.process_time() - start
-            print(f"{panel.name}, {end} periods: {seconds:.1f} s", flush=True)
+def peer_forecasts(peer, panel, grid, cache):
+    """`(2, origins, series, steps)`, from a new fit at every origin. The folder `cache` keeps them."""
+    if not (path := Path(cache) / f"{peer.__name__}-{panel.name}.npz").exists():
+        forecasts = [peer(panel, list(histories(grid, end))) for end in panel.ends(grid)]
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, forecasts=np.stack(forecasts, 1), seconds=seconds)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        np.savez(path, forecasts=np.stack(forecasts, 1))
+    return np.load(path)["forecasts"]

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import numpy as np
 import polars as pl
 import pytest
@@ -44,11 +46,18 @@ class Shop:
         return bounds, outcomes.cumsum(2) if model.total else outcomes
 
 
-@pytest.fixture(scope="module", autouse=True)
-def short_descent():
+@contextmanager
+def quick_fits():
     """The linear learner starts at least squares, which serves these series well."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("coverfit.learners.linear.STEPS", 20)
+        patch.setattr("coverfit.forecasting.fit.NEW_ROWS", 500)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quickly():
+    with quick_fits():
         yield
 
 
@@ -62,7 +71,8 @@ def demand():
     return Shop.demand(weeks=120)
 
 
-@pytest.fixture(scope="module")
-def fitted(demand, short_descent):
+@pytest.fixture(scope="session")
+def fitted(demand):
     """On the first 60 weeks. Copy it before an update."""
-    return Shop.model().fit(*Shop.rows(demand[:, :60]))
+    with quick_fits():
+        return Shop.model().fit(*Shop.rows(demand[:, :60]))

@@ -67,3 +67,15 @@ def test_an_empty_target_is_unknown_and_no_zero(sales):
 def test_commands_for_other_models_refuse_a_forecaster(fitted):
     fitted.save("sales.coverfit")
     assert "holds a Forecaster" in run("predict sales.coverfit sales.csv", 2).stderr
+
+
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        ([f"{2020 + week // 53}-W{week % 53 + 1:02}" for week in range(60)], "2021-02-22"),
+        ([f"{2000 + quarter // 4}Q{quarter % 4 + 1}" for quarter in range(60)], "2015-01-01"),
+    ],
+)
+def test_weeks_and_quarters_may_be_written_by_number(sales, times, following):
+    sales[:60].with_columns(week=pl.Series(times)).write_csv("sales.csv")
+    assert run(FORECAST).stdout.splitlines()[1].startswith(f"s000,{following},1,")

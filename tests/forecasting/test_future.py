@@ -6,6 +6,8 @@ import pytest
 
 import coverfit
 from coverfit import CoverfitError
+from coverfit.forecasting.panel import LongTable, Reading
+from coverfit.forecasting.smoothing import Smoother
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,36 @@ def test_no_later_value_reaches_a_bound(shop, total):
     before = first.picks.origins < 45
     assert before.sum() > 300 and np.array_equal(first.bounds[before], second.bounds[before])
     assert (first.bounds[~before] != second.bounds[~before]).mean() > 0.9
+
+
+def test_the_smoothers_read_no_later_value_even_a_whole_season_ahead(shop):
+    values = shop.demand(3, 130)
+    given = LongTable.of(*shop.rows(values))
+    panel = Reading.fit(given, "week", ("sku",), 55, "auto", None).panel(given)
+    smoother = Smoother.fit(panel, (52,), 100)
+    for end in (30, 53, 110):
+        steps = (smoother.steps(each, 55, total=False) for each in (panel, panel.until(end)))
+        for whole, cut in zip(*steps, strict=True):
+            for name in ("baseline", "scale"):
+                assert np.allclose(getattr(whole, name)[:, :end], getattr(cut, name), rtol=1e-9)
+            assert all(
+                np.allclose(whole.features[name][:, :end], each) for name, each in cut.features.items()
+            )
+
+
+def test_a_series_own_yearly_wave_is_followed_after_one_round(shop):
+    random = np.random.default_rng(0)
+    means = 1000 + 400 * np.sin(2 * np.pi * np.arange(104) / 52 + random.uniform(0, 6, (20, 1)))
+    given = LongTable.of(*shop.rows(random.normal(means, 100)))
+    panel = Reading.fit(given, "week", ("sku",), 8, "auto", None).panel(given)
+    errors = [
+        np.abs(
+            [*Smoother.fit(panel, seasons, 80).steps(panel, 8, total=False)][-1].baseline[:, 80:-8]
+            - means[:, 88:]
+        )
+        for seasons in ((52,), ())
+    ]
+    assert errors[0].mean() < 0.4 * errors[1].mean()
 
 
 def test_a_replay_gives_the_bounds_that_predict_would_have(shop, fitted, demand):

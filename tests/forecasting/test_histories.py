@@ -79,6 +79,18 @@ def test_pandas_gives_pandas(shop, fitted, demand):
     assert np.array_equal(found["bound"], fitted.predict(X, y)["bound"])
 
 
+def test_a_typing_error_is_skipped_and_named_and_a_lasting_leap_is_believed(shop, fitted, demand):
+    values = demand[:, :60].copy()
+    values[0, 30], values[1, 50], values[2, 30:] = 999_999, 1e12, 50 * values[2, 30:]
+    X, y = shop.rows(values)
+    model = shop.model().fit(X.with_columns(y), y)
+    ratios = shop.bounds(model, values) / shop.bounds(fitted, demand[:, :60])
+    assert np.delete(ratios, 2, 0) == pytest.approx(1, abs=0.2) and ratios[2].min() > 40
+    assert "skip 3 labels over 20 times" in str(model.certificate_)
+    assert "'s000' in week 2022-08-01" in str(model.certificate_)
+    assert "Left out: 'units'" in str(model.certificate_)
+
+
 def test_constant_series_get_their_value(shop):
     values = np.repeat([[0.0], [5.0], [700.0]], 40, 1)
     assert shop.bounds(shop.model().fit(*shop.rows(values)), values) == pytest.approx(values[:, :3], abs=0.5)

@@ -35,7 +35,7 @@ def test_a_total_is_covered_with_less_than_the_sum_of_its_steps(shop, fitted, de
 def test_bounds_widen_with_the_step_for_random_walks(shop):
     walks = np.random.default_rng(0).normal(size=(80, 90)).cumsum(1)
     bounds, outcomes = shop.replay(shop.model(horizon=4).fit(*shop.rows(walks[:, :50])), walks, 50)
-    assert (outcomes <= bounds).mean((0, 1)) == pytest.approx([0.91] * 4, abs=0.035)
+    assert (outcomes <= bounds).mean((0, 1)) == pytest.approx([0.9] * 4, abs=0.045)  # three standard errors
     margins = (bounds - outcomes).mean((0, 1))
     assert margins == pytest.approx(stats.norm.ppf(0.9) * np.sqrt([1, 2, 3, 4]), rel=0.35)
 

@@ -109,7 +109,7 @@ def forecast(
     for path, kind in ((output, "table"), (report, "a page")):
         if path is not None:
             check_output(path, [*paths, *later], kind)
-    parameters, table = settings.parameters(), read_table(paths, reading.for_file())
+    parameters, table = settings.parameters(), _with_dates(read_table(paths, reading.for_file()), time)
     roles = Roles.choose(table, ColumnOptions(target, drop=drop, by=series, time=time, censored=censored))
     rows = known_rows(table, roles, roles.layout(), drop_missing_target=True)
     log.info("\n  ".join([f"Read {counted(table.cells.height, 'row')} from {table.name}.", *table.notes]))
@@ -118,7 +118,8 @@ def forecast(
     X, y, cut = _with_empty_targets(table, rows, roles.features)
     planned = None
     if future is not None:
-        planned = _typed(read_table(later, reading.for_file(future)), roles.features, rows.layout)
+        plan = _with_dates(read_table(later, reading.for_file(future)), time)
+        planned = _typed(plan, roles.features, rows.layout)
     model = coverfit.Forecaster(
         **parameters,
         time=roles.time,
@@ -138,6 +139,21 @@ def forecast(
 
         write_forecast(model, X, y, planned, censored=cut, path=report, source=files_name(*paths))
         tell(f"Wrote the report to {report}.")
+
+
+def _with_dates(table: Sheet, time: str) -> Sheet:
+    """With the first day in place of each week such as 2024-W05, or each quarter such as 2024Q1."""
+    import polars as pl
+
+    column = table.cells[table.find(time)]
+    if column.dtype != pl.String:
+        return table
+    parts = column.str.extract_groups(r"(?i)^\s*(\d{4})[- ]?([WQ])(\d\d?)\s*$").struct.unnest()
+    year, letter, number = parts[:, 0], parts[:, 1].str.to_uppercase(), parts[:, 2].cast(pl.Int64)
+    weeks = (year + " " + number.cast(pl.String) + " 1").str.to_date("%G %V %u", strict=False)
+    quarters = (year + " " + (3 * number - 2).cast(pl.String) + " 1").str.to_date("%Y %m %d", strict=False)
+    days = weeks.zip_with((letter == "W").fill_null(False), quarters).cast(pl.String).fill_null(column)
+    return replace(table, cells=table.cells.with_columns(days.alias(column.name)))
 
 
 def _with_empty_targets(table: Sheet, rows: Any, features: tuple[str, ...]) -> tuple[Any, Any, Any]:

@@ -19,7 +19,7 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory
 from coverfit.forecasting.frequency import season_in
 from coverfit.forecasting.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
-from coverfit.forecasting.panel import GAPS, LongTable, Panel, Reading
+from coverfit.forecasting.panel import GAPS, WILD, LongTable, Panel, Reading
 from coverfit.forecasting.smoothing import Smoother
 from coverfit.frames.observed import Observed
 from coverfit.learners.choose import LEARNERS
@@ -40,6 +40,7 @@ from coverfit.wording import counted, join, listed, percent, setting
 MOST_STEPS = 1_000
 COUNTED_SHARE = 0.25  # of the values; the latest
 MOST_FITTED_ROWS = 20_000
+MOST_SERIES = 4_000
 AMPLE_MISSES = 300  # for each step
 MOST_COUNTED_ROWS = 60_000
 MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
@@ -225,7 +226,12 @@ class _Fit:
 
     def _picks(self, origins: np.ndarray, start: int, stop: int, most: int) -> Picks:
         """For each step, `most` of the forecasts from `start` on whose labels are known before `stop`."""
-        found = []
+        # Smoothing costs by the series, so all steps draw on the same few thousand.
+        spare = self.random.permutation(np.flatnonzero(origins[:, start : stop - 1].any(1)))[
+            max(most, MOST_SERIES) :
+        ]
+        origins, found = origins.copy(), []
+        origins[spare] = False
         for step in range(1, self.plan.horizon + 1):
             usable = (self._has_label(step) & origins[:, : self.periods - step])[:, start : stop - step]
             cells = np.flatnonzero(usable)
@@ -320,6 +326,12 @@ class _Fit:
         if reading.gaps != "auto":
             meaning = "0" if reading.gaps == "zero" else "unknown"
             found.append(f"A period without a row is taken as {meaning}.")
+        if len(wild := np.argwhere(self.panel.wild())):
+            series, place = wild[0]
+            found.append(
+                f"The baselines skip {counted(len(wild), 'label')} over {WILD} times all earlier ones, "
+                f"such as that for {reading.place(self.given.table, self.panel.rows[series], first + place)}."
+            )
         for names, role in (
             (reading.fixed, "Fixed for a series"),
             (reading.known_ahead, "Taken as known ahead"),

@@ -102,7 +102,8 @@ class Examples:
     def _part(self, panel: Panel, table: Table, picks: Picks, series: np.ndarray) -> tuple[Forecasts, Table]:
         origins, steps = picks.origins, picks.steps
         baselines, units, features = np.empty(len(steps)), np.empty(len(steps)), dict[str, np.ndarray]()
-        for number, step in enumerate(self.smoother.steps(panel, int(steps.max()), total=self.total), 1):
+        past = panel.until(int(origins.max()) + 1)
+        for number, step in enumerate(self.smoother.steps(past, int(steps.max()), total=self.total), 1):
             rows = np.flatnonzero(steps == number)
             cells = series[rows], origins[rows]
             baselines[rows], units[rows] = step.baseline[cells], step.scale[cells]

@@ -23,6 +23,8 @@ GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
 MOST_INDICATORS = 12  # for the most frequent values of a text column that is known ahead
 LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
+WILD = 20  # times the largest earlier value
+FEWEST_SEEN = 8  # values other than 0, before which a series may still be taking off
 ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
 
 
@@ -46,6 +48,18 @@ class Panel(NamedTuple):
             censored=self.censored[:, :periods],
             ahead=self.ahead[:, : periods + horizon],
         )
+
+    def wild(self) -> np.ndarray:
+        """Where a value dwarfs all before it in its series. If the next one is as large, that is believed."""
+        sizes = np.abs(np.nan_to_num(self.values))
+        largest, seen = np.maximum.accumulate(sizes, 1)[:, :-1], (sizes > 0).cumsum(1)[:, :-1]
+        factors = np.where(seen < FEWEST_SEEN, WILD**2, WILD)
+        return np.pad((seen > 0) & (sizes[:, 1:] > factors * largest), [(0, 0), (1, 0)])
+
+    def tamed(self) -> Panel:
+        """With the wild values unknown: one typing error would swell a series' bounds for years."""
+        wild = self.wild()
+        return self._replace(values=np.where(wild, np.nan, self.values), censored=self.censored & ~wild)
 
     def dormant(self) -> np.ndarray:
         """Where a series has had only zeros and gaps for longer than its own past can explain."""
@@ -162,7 +176,7 @@ class Reading:
         others = [
             name
             for name, column in table.columns.items()
-            if name not in (time, *series) and column.kind != "empty"
+            if name not in (time, *series, given.target) and column.kind != "empty"
         ]
         fixed = [name for name in others if _alike_within(table.column(name), grid.codes)]
         ahead = [
@@ -201,6 +215,11 @@ class Reading:
     def name_of(self, table: Table, row: int) -> str:
         """The series of a row, for a message."""
         return " ".join(str(table.column(name)[np.array([row])].texts()[0]) for name in self.series)
+
+    def place(self, table: Table, row: int, period: int) -> str:
+        """That row's series in a period, for a message."""
+        name, when = self.name_of(table, row), f"{self.time} {self.frequency.text(period)}"
+        return f"{name!r} in {when}" if name else when
 
 
 class _Grid:
@@ -352,9 +371,7 @@ class _Grid:
             )
 
     def _place(self, series: int, place: int) -> str:
-        when = f"{self.reading.time} {self.reading.frequency.text(self.first + place)}"
-        name = self.reading.name_of(self.given.table, self.firsts[series])
-        return f"{name!r} in {when}" if name else when
+        return self.reading.place(self.given.table, self.firsts[series], self.first + place)
 
 
 def _alike_within(column: Column, codes: np.ndarray) -> bool:

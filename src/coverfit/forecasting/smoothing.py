@@ -7,7 +7,7 @@ Everything at a period is computed from that period and earlier ones.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,7 +19,16 @@ from sklearn.linear_model import PoissonRegressor
 from coverfit.forecasting.panel import Panel
 
 # The part of a new value that enters the level, and of a change of level that enters the slope.
-SPEEDS = ((0.8, 0.0), (0.4, 0.0), (0.15, 0.0), (0.03, 0.0), (0.6, 0.08), (0.2, 0.04))
+SPEEDS = (
+    (0.8, 0.0),
+    (0.4, 0.0),
+    (0.15, 0.0),
+    (0.04, 0.0),
+    (0.005, 0.0),
+    (0.9, 0.3),
+    (0.6, 0.08),
+    (0.2, 0.04),
+)
 # The part of a new season that enters its pattern, and how many seasons the shared pattern is worth.
 PATTERNS = ((0.03, 6.0), (0.15, 0.7), (0.45, 0.1))
 SLOW = 0.025  # the speed of the errors' usual size, and of the smoothers' scores
@@ -27,6 +36,8 @@ FAST = 0.15
 SHARPEST = 20.0  # a smoother counts by its score to at most this negative power
 PRIOR_ERRORS = 2.0  # what the error of a usual series is worth to a new one
 SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
+LONG_SEASON = 40  # periods; a single one of so many says little about its place in the season
+STEP_ERRORS = 3.0  # what the step before is worth to a step, for each period that it looks ahead
 TRIAL = 24  # periods in which a series' own pattern comes to count in full
 CELLS_AT_ONCE = 60_000
 
@@ -56,6 +67,7 @@ class Smoother:
     @classmethod
     def fit(cls, panel: Panel, seasons: tuple[int, ...], fitted: int) -> Smoother:
         """The patterns are followed to the end. All else comes from the first `fitted` periods."""
+        panel = panel.tamed()
         early = panel.until(fitted)
         sizes = np.abs(early.values[np.nan_to_num(early.values) != 0])
         small = float(np.quantile(sizes, 0.1)) if len(sizes) else 1.0
@@ -71,6 +83,7 @@ class Smoother:
 
     def steps(self, panel: Panel, horizon: int, *, total: bool) -> Iterator[Step]:
         """With `total`, each step forecasts the sum up to it."""
+        panel = panel.tamed()
         run = _Run(self, panel)
         if panel.censored.any():
             run = _Run(self, panel._replace(values=run.completed()))
@@ -112,10 +125,13 @@ class _Season(NamedTuple):
     pattern: np.ndarray
     own: bool = False  # it comes from the series' own values
     added: bool = False
+    late: int = 0  # how many periods pass before a period's part is known
 
     def at(self, step: int) -> np.ndarray:
         """For the period `step` after each origin. Step 0 is as it was known a season before."""
-        return _shifted(self.pattern, -step % self.length if step else self.length, 0.0)
+        return _shifted(
+            self.pattern, (-step - self.late) % self.length if step else self.length - self.late, 0.0
+        )
 
     def factor(self, step: int) -> np.ndarray | float:
         return 1.0 if self.added else np.maximum(1 + self.at(step), 0.02)
@@ -141,8 +157,7 @@ class _Run:
             _mean(sizes, 1 / np.clip(max(smoother.seasons, default=0), 8, 28)), self.event / 20
         )
         self.seasons = list(self._seasons(plain))
-        states = [self._state(plain, season, *speeds) for season in self.seasons for speeds in SPEEDS]
-        self.levels, self.slopes = np.array(states).swapaxes(0, 1).reshape(2, -1, len(SPEEDS), *plain.shape)
+        self.levels, self.slopes = self._states(plain)
 
     def steps(self, horizon: int, *, total: bool) -> Iterator[Step]:
         places, signed = np.arange(self.periods), self.smoother.signed
@@ -154,6 +169,8 @@ class _Run:
         )
         trust = np.clip(tried / TRIAL, 0.1, 1)[:, None] ** 2
         scores: np.ndarray | float = 0.0
+        priors: Sequence[np.ndarray | float]
+        worth: np.ndarray | float
         sums: list[np.ndarray | float] = [0.0] * 4
         for step in range(1, horizon + 1):
             forecasts = self._forecasts(step)
@@ -166,9 +183,12 @@ class _Run:
                 weights *= trust
                 weights /= weights.sum((0, 1))
                 by_season, by_speed = weights.sum(1), weights.sum(0)
-            baseline = (weights * forecasts).sum((0, 1))
+            baseline = np.einsum("abso,abso->so", weights, forecasts)
             others = np.concatenate(
-                [(forecasts * by_season[:, None]).sum(0), (forecasts[-6:] * by_speed).sum(1)]
+                [
+                    np.einsum("abso,aso->bso", forecasts, by_season),
+                    np.einsum("abso,bso->aso", forecasts, by_speed),
+                ]
             )
             found = [labels, baseline, others, ahead[:, step : step + self.periods]]
             sums = [before + now for before, now in zip(sums, found, strict=True)]
@@ -177,8 +197,14 @@ class _Run:
             reference = 1.0 if signed else 0.7 * np.abs(baseline) / count + 0.3 * self.size
             errors = _shifted((labels - baseline) / reference, step, np.nan)
             noise = self.smoother.noise * count**0.75
-            prior = noise * self.size if signed else noise
-            slow, fast = (_spread(errors, speed, prior) for speed in (SLOW, FAST))
+            if step == 1:
+                priors = [noise * self.size if signed else noise] * 2
+                worth = PRIOR_ERRORS / (1 + np.isfinite(errors).cumsum(1) / 4) ** 4
+            else:  # later steps' errors are few and overlap, so each step leans on the one before
+                growth = (step / (step - 1)) ** (0.75 if total else 0.5)
+                priors, worth = [each * growth for each in priors], STEP_ERRORS * step
+            priors = [_spread(errors, *pair, worth) for pair in zip((SLOW, FAST), priors, strict=True)]
+            slow, fast = map(np.asarray, priors)
             unit = np.maximum(reference * slow**0.7 * fast**0.3, 0.2 * self.event * self.zeros * count**0.5)
             unit = np.maximum(unit, 1e-6 * self.size) * np.sqrt(1 + np.minimum(silence / step, 8))
             if step == 1:
@@ -206,7 +232,7 @@ class _Run:
                 features[f"ahead {index}"] = planned[..., index] / count
                 features[f"change {index}"] = planned[..., index] / count - usual[..., index]
             # Halfway from the error to the level, where a squared loss prices padding by the level.
-            steadiness = 1.0 if signed else np.clip(noise * self.size / unit, 1 / 9, 9)
+            steadiness = 1.0 if signed else np.clip(noise * self.size / unit, 1 / 3, 9)
             yield Step(baseline, unit, unit * steadiness**0.5, features)
 
     def completed(self) -> np.ndarray:
@@ -246,20 +272,26 @@ class _Run:
                 own.append((total + worth * prior) / (weight + worth))
             shorter = own[1] - shared
             yield from (_Season(length, pattern, own=True) for pattern in own)
+            if length >= LONG_SEASON:
+                yield _smoothed(parts, weights, shared, length)
             total, weight = (_by_phase(each, length, 0.2) for each in (amounts * weights, weights))
             yield _Season(length, total / (weight + 0.1), own=True, added=True)
 
-    def _state(
-        self, values: np.ndarray, season: _Season, speed: float, slope_speed: float
-    ) -> list[np.ndarray]:
-        """The level and its slope. A ratio of sums lets a period that is usually quiet say little."""
-        factors = np.where(self.known, season.factor(0), np.nan)
-        level = _mean(values - season.term(0), speed) / _mean(factors, speed, 1.0)
-        if not slope_speed:
-            return [level, np.zeros_like(level)]
-        rises = np.where(self.known & (self.age > 1), np.diff(level, prepend=0), np.nan)
-        slope = _mean(rises, slope_speed) * self.age / (self.age + 4)
-        return [level + slope * (1 - speed) / speed, slope]
+    def _states(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Levels and slopes `(seasons, speeds, series, periods)`.
+
+        A level is a ratio of sums, so that a period which is usually quiet says little.
+        """
+        factors = np.array([np.where(self.known, season.factor(0), np.nan) for season in self.seasons])
+        values = np.array([values - season.term(0) for season in self.seasons])
+        levels = np.stack([_mean(values, speed) / _mean(factors, speed, 1.0) for speed, _ in SPEEDS], 1)
+        slopes = np.zeros_like(levels)
+        for index, (speed, slope_speed) in enumerate(SPEEDS):
+            if slope_speed:
+                rises = np.where(self.known & (self.age > 1), np.diff(levels[:, index], prepend=0), np.nan)
+                slopes[:, index] = _mean(rises, slope_speed) * self.age / (self.age + 4)
+                levels[:, index] += slopes[:, index] * (1 - speed) / speed
+        return levels, slopes
 
     def _forecasts(self, step: int) -> np.ndarray:
         """`(seasons, speeds, series, origins)`."""
@@ -297,6 +329,16 @@ def _seasonal_parts(values: np.ndarray, season: int) -> tuple[np.ndarray, np.nda
     return amounts, amounts / np.where(weights > 0, np.maximum(size, 1e-300), 1), weights
 
 
+def _smoothed(parts: np.ndarray, weights: np.ndarray, shared: np.ndarray, season: int) -> _Season:
+    """The series' own pattern, where neighbouring periods lend each other evidence."""
+    reach = season // 13
+    kernel = reach + 1.0 - np.abs(np.arange(-reach, reach + 1))
+    total, weight = (
+        lfilter(kernel, [1], _by_phase(each, season, 0.15)) for each in ((parts - shared) * weights, weights)
+    )
+    return _Season(season, total / (weight + reach) + _shifted(shared, reach, 0.0), own=True, late=reach)
+
+
 def _by_phase(values: np.ndarray, season: int, speed: float) -> np.ndarray:
     """Fading sums over the periods that lie whole seasons apart."""
     padded = np.pad(values, [(0, 0), (0, -values.shape[1] % season)]).reshape(len(values), -1, season)
@@ -323,10 +365,11 @@ def _mean(values: np.ndarray, speed: float, before: float = 0.0) -> np.ndarray:
     return np.take_along_axis(np.where(faded, before, means), last, -1)
 
 
-def _spread(errors: np.ndarray, speed: float, prior: np.ndarray | float) -> np.ndarray:
+def _spread(
+    errors: np.ndarray, speed: float, prior: np.ndarray | float, worth: np.ndarray | float
+) -> np.ndarray:
     """Between the root mean square, which one wild error rules, and the mean size, which misses spikes."""
     total, count = _sums(np.abs(errors) ** 1.5, speed)
-    worth = PRIOR_ERRORS / (1 + np.isfinite(errors).cumsum(1) / 4) ** 4
     return np.maximum(1.1 * ((total + worth * (prior / 1.1) ** 1.5) / (count + worth)) ** (2 / 3), 1e-9)
 
 
