@@ -24,7 +24,7 @@ from coverfit.promise.correction import Correction
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import Tracker
+from coverfit.promise.tracking import CORRECTED_GAIN, GAIN, Tracker
 
 MOST_TREND_ROWS = 20_000
 STRETCHES = 12
@@ -140,8 +140,9 @@ def started(
         np.count_nonzero(rows.labels == np.floor(upper)),
         np.count_nonzero(rows.labels > np.ceil(upper)),
     )
+    tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
     return History(
-        Snapshot(Tracker.start(calibration, rows), correction, np.zeros((len(LAGS), promise.shape[1]))),
+        Snapshot(tracker, correction, np.zeros((len(LAGS), promise.shape[1]))),
         Ledger.start(times),
         clustering_by_length(~covers(promise, bounds, rows.labels)),
         day_effects(needs(promise, rows.bounds[:, :, -1], rows.labels), days),

@@ -30,9 +30,10 @@ from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
 GAIN = 0.4  # the part of a Newton step that a small batch may take
+CORRECTED_GAIN = 0.2  # the same behind a correction, which has already answered the batch
 # These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
 CALM_INERTIA = (150.0, 600.0)  # between these, the offset stays as steady as calibration left it
-LEAST_INERTIA = 5.0
+LEAST_INERTIA = 8.0
 RUN_MEMORY = 8.0
 SURPRISE_MEMORY = 60.0
 SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
@@ -58,9 +59,10 @@ class Levels:
     surprise: np.ndarray  # the recent mean of run ** 2 / run_variance
     support: np.ndarray  # the calibration rows that would give an offset as steady as this one
     calibrated: np.ndarray  # the support before any update
+    gain: float = GAIN
 
     @classmethod
-    def start(cls, offsets: np.ndarray, needs: Values) -> Levels:
+    def start(cls, offsets: np.ndarray, needs: Values, gain: float) -> Levels:
         """From the calibrated offsets and the needs behind them. The last cell holds all rows."""
         apart = np.abs(needs.values - offsets[needs.groups])
         usual = Population([Values(np.where(np.isfinite(apart), apart, 0), needs.groups)], len(offsets))
@@ -68,10 +70,10 @@ class Levels:
         # One more row, at the distance of all rows, gives an empty cell a step too.
         distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
         zeros, support = np.zeros(len(offsets)), usual.totals.weight + 1
-        return cls(offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, support, support)
+        return cls(offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, support, support, gain)
 
     def most_gain(self, rows: np.ndarray) -> np.ndarray:
-        return np.minimum(GAIN + (1 - GAIN) * rows / self.calibrated, 1)
+        return np.minimum(self.gain + (1 - self.gain) * rows / self.calibrated, 1)
 
 
 def with_distances(cells: Levels, needs: Values) -> Levels:
@@ -122,7 +124,7 @@ def _clear(needs: np.ndarray, noise: Noise) -> np.ndarray:
 def _with_surprise(cells: Levels, excess: np.ndarray, variance: np.ndarray) -> Levels:
     kept = np.exp(-variance / RUN_MEMORY)
     run, run_variance = kept * cells.run + excess, kept**2 * cells.run_variance + variance
-    fresh = np.minimum(variance / SURPRISE_MEMORY, GAIN)
+    fresh = np.minimum(variance / SURPRISE_MEMORY, cells.gain)
     surprise = cells.surprise + fresh * (run**2 / np.maximum(run_variance, 1) - cells.surprise)
     return replace(cells, run=run, run_variance=run_variance, surprise=surprise)
 
@@ -149,7 +151,7 @@ class Tracker:
     weight_sums: np.ndarray  # of the outcomes' weights and of their squares
 
     @classmethod
-    def start(cls, calibration: Calibration, rows: Rows) -> Tracker:
+    def start(cls, calibration: Calibration, rows: Rows, gain: float = GAIN) -> Tracker:
         """The state before any update, from the calibration rows with their raw bounds."""
         promise = calibration.targets.promise
         own = tuple(decision.own for decision in calibration.decisions[0][1:])
@@ -158,7 +160,7 @@ class Tracker:
         for index, decisions in enumerate(calibration.decisions):
             offsets = np.concatenate([*(table[:, index] for table in tables), decisions[0].offsets])
             need = needs(promise, rows.bounds[:, :, index], rows.labels)
-            cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of)))
+            cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of), gain))
             extremes.append(_extremes(need, offsets))
         return cls(own, tuple(cells), np.array(extremes), np.zeros(2))
 
