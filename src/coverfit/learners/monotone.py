@@ -12,13 +12,14 @@ from coverfit.learners.boosters import as_dataset, compact_text, fitted_to_size,
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest
-from coverfit.model.formulas.predictions import Imitation, Linear
+from coverfit.model.formulas.predictions import Imitation, Linear, Pinned
 from coverfit.model.graph import Formula, Graph
 
 STAGE = "Keeping the order"
-COPIES = 6
+COPIES = 6, 30  # the fewest and most of each row
+AMPLE_COPIES = 20_000
 MOST_ROWS = 100_000
-JITTER = 0.04  # how far a copy's numbers move, as a share of the rows in their column's order
+JITTERS = np.geomspace(0.003, 0.03, 5)  # how far a copy's numbers move, as a share of their column's order
 SWAPS = 0.1  # the share of a copy's categories that come from another row
 SETTINGS = {
     "objective": "l2",
@@ -33,12 +34,14 @@ SETTINGS = {
 def imitate(free: Formula, sample: Sample, task: Task, base: np.ndarray | None) -> Imitation:
     """Monotone trees for each end and share, on the rows and on copies that fill the space between them.
 
-    `base` comes from a regressor that keeps the order itself, so the bound may rise with it.
+    They start from the free bound with the ordered columns pinned, which keeps all its detail in the others.
+    `base` comes from a regressor that keeps the order itself. It cannot be pinned, so the trees rise with it.
     """
     task.progress(STAGE, 0.0)
     random = np.random.default_rng(task.seed)
     rows = random.permutation(len(sample))[:MOST_ROWS]
-    copied = np.resize(rows, min(COPIES * len(rows), MOST_ROWS - len(rows)))
+    each = int(np.clip(AMPLE_COPIES / len(rows), *COPIES))
+    copied = np.resize(rows, min(each * len(rows), MOST_ROWS - len(rows)))
     real, copies = sample.features[rows], _perturbed(sample.features[copied], random)
     features = replace(
         real,
@@ -47,26 +50,40 @@ def imitate(free: Formula, sample: Sample, task: Task, base: np.ndarray | None) 
     )
     rows = np.r_[rows, copied]
     free_columns = features.numbers.shape[1] + len(features.cardinalities) - len(task.monotone)
-    directions = [*task.monotone, *[0] * free_columns]
+    directions = np.r_[task.monotone, np.zeros(free_columns, int)]
     base = None if base is None else base[rows]
-    bounds = Graph.of(free, features, None if base is None else ())(features, base)
-    if base is not None:
-        features, directions = features.with_numbers(base), [1, *directions]
-    lessons = replace(sample[rows], features=features)
-    size = float(np.clip(np.sqrt(len(lessons)), 30, 300))
-    settings = fitted_to_size(SETTINGS, len(lessons)) | {
-        "monotone_constraints": directions,
+    bounds = Graph.of(free, features, None if base is None else ())(features, base).reshape(len(rows), -1)
+    if base is None:
+        start = _pinned(free, sample.features.numbers, directions)
+        given = Graph.of(start, features)(features).reshape(bounds.shape)
+        bounds = bounds - given
+    else:
+        start, given = None, np.broadcast_to(base[:, None], bounds.shape)
+    size = float(np.clip(np.sqrt(len(rows)), 30, 300))
+    settings = fitted_to_size(SETTINGS, len(rows)) | {
+        "monotone_constraints": [int(base is not None), *directions.tolist()],
         "num_iterations": int(60 + size),
         "num_leaves": int(8 + size / 4),
         "seed": task.seed % 2**31,
     }
 
-    def fit(targets: np.ndarray) -> Forest:
-        table = as_dataset(replace(lessons, labels=targets), settings)
-        return Forest([compact_text(lightgbm.train(settings, table))])
+    def fit(place: int) -> Forest:
+        lessons = replace(
+            sample[rows], features=features.with_numbers(given[:, place]), labels=bounds[:, place].copy()
+        )
+        return Forest([compact_text(lightgbm.train(settings, as_dataset(lessons, settings)))])
 
-    targets = list(bounds.reshape(len(bounds), -1).T.copy())
-    return Imitation(side_by_side(fit, targets, lambda done: task.progress(STAGE, done)), task.promise.shape)
+    forests = side_by_side(fit, range(bounds.shape[1]), lambda done: task.progress(STAGE, done))
+    return Imitation(forests, task.promise.shape, start)
+
+
+def _pinned(free: Formula, numbers: np.ndarray, directions: np.ndarray) -> Pinned:
+    """The free bound, with each ordered column at its median."""
+    values = np.full(numbers.shape[1], np.nan)
+    for column in np.flatnonzero(directions):
+        known = numbers[:, column][np.isfinite(numbers[:, column])]
+        values[column] = np.quantile(known, 0.5, method="nearest") if len(known) else 0
+    return Pinned(free, values)
 
 
 def with_signs(line: Linear, sample: Sample, task: Task) -> Linear:
@@ -88,9 +105,10 @@ def with_signs(line: Linear, sample: Sample, task: Task) -> Linear:
 def _perturbed(features: Features, random: np.random.Generator) -> Features:
     """Each number moves a little along its column's order, so it stays a value that occurs."""
     rows, numbers = len(features), features.numbers.copy()
+    jitters = random.choice(JITTERS, rows)
     for column in numbers.T:
         order = np.argsort(column)[: np.count_nonzero(~np.isnan(column))]
-        places = np.arange(len(order)) + np.rint(JITTER * len(order) * random.normal(size=len(order)))
+        places = np.arange(len(order)) + np.rint(len(order) * random.normal(0, jitters[order]))
         column[order] = column[order[places.clip(0, len(order) - 1).astype(int)]]
     swapped = random.random(features.categories.shape) < SWAPS
     categories = np.where(swapped, features.categories[random.permutation(rows)], features.categories)

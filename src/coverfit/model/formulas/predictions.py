@@ -21,6 +21,7 @@ from coverfit.model.graph import Formula, Graph
 from coverfit.model.tracing import entries
 
 RIDGE_REACH = 4.0  # standard deviations, beyond which a number counts no further
+PINNED_STEPS = 2.0**14  # in one spread of the labels
 JOIN_OUTLINE = (-1.6, 0.0, 1.0, 2.0)
 
 
@@ -144,15 +145,37 @@ class Trees:
 
 
 @dataclass(frozen=True)
+class Pinned:
+    """A formula with some number columns held at fixed values, so that it cannot break an order in them."""
+
+    formula: Formula
+    values: np.ndarray  # (number columns,) NaN for those that stay free
+
+    def __call__(self, features: Features, base: None = None) -> np.ndarray:
+        numbers = np.where(np.isnan(self.values), features.numbers, self.values)
+        # A row's place in its batch can move the last bits, which must not pass for a step in the order.
+        return np.rint(self.formula(replace(features, numbers=numbers), None) * PINNED_STEPS) / PINNED_STEPS
+
+
+@dataclass(frozen=True)
 class Imitation:
-    """A forest for each end and share."""
+    """A forest for each end and share. It reads `base`, or else reads and adds to the bound of `start`."""
 
     forests: Sequence[Forest]
     shape: tuple[int, int]
+    start: Pinned | None = None
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
-        features = features if base is None else features.with_numbers(base)
-        return np.column_stack([forest(features) for forest in self.forests]).reshape(-1, *self.shape)
+        if self.start is None:
+            features = features if base is None else features.with_numbers(base)
+            bounds = [forest(features)[:, 0] for forest in self.forests]
+        else:
+            starts = self.start(features).reshape(-1, len(self.forests))
+            bounds = [
+                starts[:, place] + forest(features.with_numbers(starts[:, place]))[:, 0]
+                for place, forest in enumerate(self.forests)
+            ]
+        return np.column_stack(bounds).reshape(-1, *self.shape)
 
 
 @dataclass(frozen=True)
