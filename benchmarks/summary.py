@@ -66,7 +66,8 @@ class Summary:
     def methods(self) -> Iterator[list[str]]:
         yield ["Method", "Squared", "Padding", "Coverage", "Fit time, s"]
         for method, title in TITLES.items():
-            name = method.format(loss="squared")
+            if (name := method.format(loss="squared")) not in self.results:
+                continue
             losses = [number(geometric(self.to_best(method, loss))) for loss in LOSSES]
             yield [
                 title,
@@ -226,8 +227,9 @@ class Summary:
 
     def draw(self, path: Path) -> None:
         figure = Figure(figsize=(9, 4), layout="constrained")
+        titles = {key: title for key, title in TITLES.items() if key.format(loss="squared") in self.results}
         for axes, loss in zip(figure.subplots(1, 2, sharey=True), LOSSES, strict=True):
-            for place, method in enumerate(TITLES):
+            for place, method in enumerate(titles):
                 runs, colour = self.to_best(method, loss), "#0b6bb5" if "{" in method else "#666666"
                 axes.plot(
                     by_set(runs), [place] * len(by_set(runs)), "o", color=colour, alpha=0.3, markersize=4
@@ -236,8 +238,8 @@ class Summary:
             axes.axvline(1, color="black", linewidth=0.8)
             axes.set(xscale="log", title=f"{loss.title()} loss", xlabel="Ratio to the best baseline")
             axes.set_xticks([0.6, 0.8, 1, 1.5, 2, 3], ["0.6", "0.8", "1", "1.5", "2", "3"])
-            axes.set_yticks(range(len(TITLES)), [title.replace("`", "") for title in TITLES.values()])
-            axes.set_ylim(len(TITLES) - 0.5, -0.5)
+            axes.set_yticks(range(len(titles)), [title.replace("`", "") for title in titles.values()])
+            axes.set_ylim(len(titles) - 0.5, -0.5)
             axes.minorticks_off()
             axes.spines[["top", "right"]].set_visible(False)
         path.parent.mkdir(parents=True, exist_ok=True)
