@@ -162,7 +162,10 @@ def returns_table(options: argparse.Namespace) -> Iterator[str]:
         volatility=(returns**2).ewm_mean(alpha=0.06).sqrt().shift(),
         log_return=returns,
     )[20:]
-    trial = Trial(frame, "day", cover=0.99, side="lower", loss="pinball", learner=options.learner)
+    trial, line = (
+        Trial(frame, "day", cover=0.99, side="lower", loss="pinball", learner=learner)
+        for learner in (options.learner, "linear")
+    )
     labels = trial.later.labels
     scaled = (returns / pl.col("volatility")).rolling_quantile(0.01, "linear", HISTORY_DAYS).shift()
     floors = {
@@ -171,6 +174,7 @@ def returns_table(options: argparse.Namespace) -> Iterator[str]:
         ].to_numpy(),
         "No updates": trial.fixed()[:, 0, 0],
         "**`update`**": trial.updated()[:, 0, 0],
+        "`update`, with the linear learner": line.updated()[:, 0, 0],
     }
     yield "| 99% floor on `dow_returns` | Breaches | Pinball loss |"
     yield "| --- " * 3 + "|"

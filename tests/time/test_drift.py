@@ -121,3 +121,11 @@ def test_a_month_column_does_not_turn_a_rise_that_levels_off_into_a_plunge():
     y = 20 + 200 * np.sin(np.minimum(day, 200) / 128) + 20 * noise
     model = BoundRegressor(time="day", learner="trees").fit(X[:2400], y[:2400])
     assert np.mean(model.predict(X[2400:]) >= y[2400:]) > 0.8
+
+
+def test_long_spells_seldom_raise_a_false_alarm():
+    alarms = 0
+    for X, y in (shared_days(81, seed, persistence=0.9) for seed in range(30)):
+        model = BoundRegressor(time="day", learner=Level(), calibration_size=2000).fit(X[:2050], y[:2050])
+        alarms += model.check(X[2050:], y[2050:]).status == "broken"
+    assert alarms <= 2

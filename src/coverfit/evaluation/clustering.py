@@ -9,7 +9,7 @@ BLOCKS = 10
 FEWEST_BLOCKS = 5
 MOST_BUCKETS = 1024
 MOST_SUMS = 2**22
-UNKNOWN_DAYS = 0.1  # the part of the errors' variance that a day is taken to share, where no rows can tell
+UNKNOWN_DAYS = 0.25  # the part of the errors' variance that a day is taken to share, where no rows can tell
 
 
 class Stretches:

@@ -168,7 +168,7 @@ class Counting:
         fitted, counted = (source.sample for source in self.splits[0])
         column, times = model.encoder.times(counted.table, str(settings.time)), model.clock(counted.table)
         day = DAY / 1e6 if column.kind == "date" else 0.0
-        days, correction = times // day if day else times, None
+        days, correction, plain = times // day if day else times, None, rows
         if (
             self.promise.confidence is not None
             and (stretches := independent_stretches(self.promise, rows, days)) is not None
@@ -195,7 +195,7 @@ class Counting:
                 self.promise, correction, rows, times, day if span > 10 * day else 0.0
             )
             calibration = self.calibration([rows], **options)
-        history = started(calibration, correction, rows, column.floats(), days)
+        history = started(calibration, correction, rows, plain, column.floats(), days)
         last = max(
             history.ledger.closed, float(model.encoder.times(fitted.table, column.name).floats().max())
         )

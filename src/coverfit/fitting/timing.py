@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.clustering import clustering_by_length, day_effects
+from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
 from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS, quick_predictions
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import latest_rows
@@ -130,9 +130,14 @@ def replayed(
 
 
 def started(
-    calibration: Calibration, correction: Correction | None, rows: Rows, times: np.ndarray, days: np.ndarray
+    calibration: Calibration,
+    correction: Correction | None,
+    rows: Rows,
+    plain: Rows,
+    times: np.ndarray,
+    days: np.ndarray,
 ) -> History:
-    """From the calibration rows in time order, with their corrected raw bounds."""
+    """From the calibration rows in time order, with their corrected raw bounds and their `plain` ones."""
     promise = calibration.targets.promise
     bounds = finish(promise, rows.bounds, calibration.offsets.of_rows(rows.groups))
     upper = bounds[:, -1, -1]
@@ -140,12 +145,18 @@ def started(
         np.count_nonzero(rows.labels == np.floor(upper)),
         np.count_nonzero(rows.labels > np.ceil(upper)),
     )
+    # The correction hides long spells, but they return in rows that it has not been told of.
+    effects = day_effects(needs(promise, plain.bounds[:, :, -1], plain.labels), days)
+    clustering = clustering_by_length(~covers(promise, bounds, rows.labels))
+    if effects[1]:
+        spells = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
+        clustering = np.vstack([clustering, np.maximum(clustering[-1], spells)])
     tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
     return History(
         Snapshot(tracker, correction, np.zeros((len(LAGS), promise.shape[1]))),
         Ledger.start(times),
-        clustering_by_length(~covers(promise, bounds, rows.labels)),
-        day_effects(needs(promise, rows.bounds[:, :, -1], rows.labels), days),
+        clustering,
+        effects,
         math.ceil(math.log(TIE_RISK) / math.log((ties + 1) / (ties + beyond + 2))),
     )
 
