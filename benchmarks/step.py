@@ -1,6 +1,6 @@
-"""What the count costs in a training step, and in finding an offset.
+"""What the count costs in a training step, in a prediction, and in finding an offset.
 
-Usage: python -m benchmarks.step [--device cuda]
+Usage: python -m benchmarks.step [--device cuda] [--parts training prediction counting]
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -16,10 +18,10 @@ from torch import nn
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Task
 from coverfit.model.encoding import Features
-from coverfit.nn import CoverLoss
+from coverfit.nn import CoverLoss, calibrate
 from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
 from coverfit.nn.losses import named_loss
-from coverfit.promise.calibration import calibrate
+from coverfit.promise import calibration
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -59,13 +61,46 @@ def mlp() -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(256, 1))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
-    print(
-        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.path = nn.Sequential(
+            normed(inputs, outputs, 3, stride), nn.ReLU(), normed(outputs, outputs, 3, 1)
+        )
+        self.shortcut = nn.Identity() if stride == 1 else normed(inputs, outputs, 1, stride)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (self.path(images) + self.shortcut(images)).relu()
+
+
+def normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
     )
+
+
+def resnet_18() -> nn.Module:
+    blocks = starmap(Residual, pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)))
+    stem = normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1))
+
+
+class UNet(nn.Module):
+    """Two levels, of 16 and 32 channels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.Sequential(normed(3, 16, 3, 1), nn.ReLU(), normed(16, 16, 3, 1), nn.ReLU())
+        self.bottom = nn.Sequential(normed(16, 32, 3, 2), nn.ReLU(), nn.ConvTranspose2d(32, 16, 2, 2))
+        self.up = nn.Sequential(normed(32, 16, 3, 1), nn.ReLU(), nn.Conv2d(16, 1, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        fine = self.down(images)
+        return self.up(torch.cat([fine, self.bottom(fine)], 1))
+
+
+def training(device: torch.device) -> None:
     x, y = torch.randn(BATCH_SIZE, FEATURES, device=device), torch.randn(BATCH_SIZE, device=device)
     losses = {"3 x 256 MLP, bare loss": nn.MSELoss(), "3 x 256 MLP, CoverLoss": CoverLoss(nn.MSELoss())}
     side_by_side({name: stepper(mlp(), loss, (x,), y) for name, loss in losses.items()}, 20, 100, device)
@@ -84,19 +119,50 @@ def main() -> None:
     }
     side_by_side(jobs, 10, 30, device)
 
+
+@torch.no_grad()
+def prediction(device: torch.device) -> None:
+    """One image at a time, where a fixed cost shows most. The U-Net has a count for each pixel."""
+    for name, model, size, calls in (("ResNet-18", resnet_18(), 224, 2), ("U-Net", UNet(), 64, 20)):
+        model, images = model.to(device).eval(), torch.randn(10, 3, size, size, device=device)
+        bound = calibrate(model, [(images, torch.randn_like(model(images)))])
+        jobs = {
+            f"{name}, bare": partial(model, images[:1]),
+            f"{name}, as a Bound": partial(bound, images[:1]),
+        }
+        side_by_side(jobs, calls, 60, device)
+
+
+def counting(device: torch.device) -> None:
     needs = np.random.default_rng(0).normal(size=10_000_000)
     rows = Rows(np.zeros((len(needs), 1, 1)), needs)
     offsets = {
         "numpy.partition, 10 million rows": lambda: np.partition(needs, 8_999_999),
         "The offset, from the needs": lambda: quantile(needs, 0.9),
-        "The whole calibration, from bounds and labels": lambda: calibrate(Promise(), [rows]),
+        "The whole calibration, from bounds and labels": lambda: calibration.calibrate(Promise(), [rows]),
     }
     side_by_side(offsets, 1, 9, torch.device("cpu"))
 
     groups = np.random.default_rng(1).integers(10_000, size=(1_000_000, 1))
     grouped = Rows(rows.bounds[: len(groups)], needs[: len(groups)], groups)
-    job = {"10,000 groups on a million rows": lambda: calibrate(Promise(by=("group",)), [grouped], [10_000])}
+    job = {
+        "10,000 groups on a million rows": lambda: calibration.calibrate(
+            Promise(by=("group",)), [grouped], [10_000]
+        )
+    }
     side_by_side(job, 1, 3, torch.device("cpu"))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (training, prediction, counting)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    on_gpu = options.device.type == "cuda"
+    print(torch.cuda.get_device_name(options.device) if on_gpu else f"{torch.get_num_threads()} threads")
+    for part in options.parts:
+        parts[part](options.device)
 
 
 if __name__ == "__main__":

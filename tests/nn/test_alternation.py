@@ -4,6 +4,8 @@ from torch import nn
 
 from coverfit import CoverfitError, InfeasibleError
 from coverfit.nn import alternate
+from coverfit.nn.projections import Measure, Problem
+from coverfit.promise.promise import Promise
 
 
 @pytest.mark.parametrize("projection", ["nearest", "mean"])
@@ -61,6 +63,18 @@ def test_it_raises_when_no_point_is_feasible(projection):
         alternate(
             nn.Linear(1, 1), "squared", tied, 5, projection=projection, steps=2, rounds=2, max_iterations=10
         )
+
+
+def test_equal_rows_that_rounding_splits_do_not_keep_the_count():
+    problem = Problem(
+        nn.Linear(1, 1),
+        "squared",
+        [(torch.ones(4, 1), torch.ones(4))],
+        Promise.of(None, 2, "upper", "training"),
+        0,
+    )
+    assert problem.keeps_count(Measure(torch.tensor([-1, -0.01, 0.01, 1]), 0))
+    assert not problem.keeps_count(Measure(torch.tensor([-1, -6e-8, 6e-8, 1]), 0))
 
 
 def test_the_optimiser_of_another_model_is_refused(rows):

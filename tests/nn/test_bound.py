@@ -114,6 +114,12 @@ def test_a_compiled_forward_does_not_tie_the_bound_to_further_training(rows):
     assert torch.equal(bound(rows[0]), before)
 
 
+def test_the_bound_of_a_compiled_module_loads_into_a_plain_one(rows, tmp_path):
+    bound = calibrate(torch.compile(nn.Linear(3, 1), backend="eager"), [rows])
+    bound.save(tmp_path / "bound")
+    assert torch.equal(Bound.load(tmp_path / "bound", nn.Linear(3, 1))(rows[0]), bound(rows[0]))
+
+
 def test_another_image_size_needs_a_pooled_count():
     model, batch = nn.Conv2d(1, 1, 1), (torch.randn(50, 1, 4, 4), torch.randn(50, 1, 4, 4))
     larger = torch.randn(1, 1, 8, 8)

@@ -44,10 +44,16 @@ def frozen_copy(model: torch.nn.Module, dtype: torch.dtype | None = None) -> tor
     """In evaluation mode, without gradients, and in `dtype` if one is given."""
     if not isinstance(model, torch.nn.Module):
         raise CoverfitError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        model = model.module
-    frozen = copied(model).eval().requires_grad_(False)
+    frozen = copied(_unwrapped(model)).eval().requires_grad_(False)
     return frozen if dtype is None else frozen.to(dtype)
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Without the wrappers of training, which rename the weights and would be demanded on loading."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
 
 
 def output_of(frozen: torch.nn.Module, inputs: Any, predict: Predict | None = None) -> tuple[Any, Any]:

@@ -21,10 +21,11 @@ from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 
 BANDWIDTH = 0.25  # of the kernel for exact offsets, in mean absolute deviations of the needs
-_LAST_STAGE = 0.7  # for a forecast: the count alone would overfit the few rows at the boundary
+_LAST_STAGE = 0.6  # for a forecast: the count alone would overfit the few rows at the boundary
 _AVERAGED_SHARE = 1 / 8  # of the steps so far: about how many a forecast's weights are averaged over
 _WARM_SHARE = 0.3  # of the steps, spent on the unconstrained fit
 _FINAL_BANDWIDTH = 0.003  # for training counts, where only the rows at the boundary matter in the end
+_TIED = 1e-6  # of the needs' spread
 _TIE_PENALTY = 0.1  # of the loss: an iterate whose count is exact is worth that much
 
 
@@ -92,7 +93,9 @@ class Objective:
         ]
         value = float(torch.minimum(losses[0], losses[-1]).sum())
         if training and batch.weights is None and not self.promise.by:
-            covered = (needs <= ends[0] + 1e-7 * needs.std(0, correction=0)).sum(0)
+            # Equal rows differ by a few roundings, with their place in the batch.
+            rounding = 8 * torch.finfo(raw.dtype).eps * batch.labels.abs().median()
+            covered = (needs <= ends[0] + rounding + _TIED * needs.std(0, correction=0)).sum(0)
             if (covered > needs.new_tensor(self.shares) * len(needs) + 0.999).any():
                 value += _TIE_PENALTY * abs(value)
         return Judgement(value, (losses[-1] < losses[0]).tolist())

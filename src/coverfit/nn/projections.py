@@ -78,7 +78,11 @@ class Problem:
         return measure
 
     def keeps_count(self, measure: Measure) -> bool:
-        return abs(measure.covered - self.required) <= self.tolerance
+        """Also if rounding goes the other way: it can split equal rows, with their place in the batch."""
+        needs = measure.needs
+        rounding = _TIED * float(needs.abs().mean())
+        counts = ((needs <= -rounding) | (needs == 0)).sum(), (needs <= rounding).sum()
+        return all(abs(int(count) - self.required) <= self.tolerance for count in counts)
 
     def weights(self) -> Tensor:
         return torch.cat([parameter.detach().flatten() for parameter in self.parameters])

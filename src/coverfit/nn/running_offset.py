@@ -14,15 +14,16 @@ from coverfit.nn import processes
 from coverfit.nn.scoring import Cells
 from coverfit.promise.promise import SIGNS
 
-# Each pair is for a model that still learns fast, and for one whose loss has levelled off.
-_BLENDS = (0.3, 1.0)  # the count's part of the gradient; the rest fits the centre
+# Each pair is for stage 0, where the model still learns fast, and stage 1, where only the count matters.
+_BLENDS = (0.4, 1.0)  # the count's part of the gradient; the rest fits the centre
 _BANDWIDTHS = (0.5, 0.25)  # of the logistic kernel, in mean absolute deviations of the needs
-_PULLS = (0.07, 0.2)  # toward a zero offset, in mean absolute slopes; a strong one hinders learning
+_PULLS = (0.04, 0.1)  # toward a zero offset, in mean absolute slopes; a strong one hinders learning
 _GRIP = 3  # the pull is near its full strength from a third of a spread on
 _SHARPNESS = 8  # a spread 8% below the earlier one counts as half levelled off
 _EARLY_STEPS = 30  # so that the flat start of a run is not taken for its end
 _CENTRE_ROWS = 64  # the needs' centre and spread follow the model closely
 _SPREAD_ROWS = 256
+_LEAN_ROWS = 16  # what is left of a batch's lean shakes the model's level
 _RARE_ROWS = 20  # the tail's statistics remember about this many misses
 _WILD = 20  # spreads: a batch that strays further counts for less
 _HOST_DEVICES = ("cpu",)
@@ -36,7 +37,7 @@ class RunningOffset(torch.nn.Module):
     The derivative of `s` by a row's need is that row's kernel weight `w_i`, so a loss of the moved bounds
     has the slope `g_i - w_i * sum(g)`. That teaches mostly through the few rows near the boundary. So while
     the needs' spread still falls, most of the gradient fits the centre, which learns from every row.
-    The count takes over as the spread nears its earlier mean.
+    The count's part grows as the spread nears its earlier mean.
 
     A small batch says little about a far quantile, so `s`, the kernel's total and `sum(g)` are running
     means. They change in the backward pass, in training mode, with one all-reduce and no host
@@ -82,7 +83,9 @@ class RunningOffset(torch.nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         # Statistics of another kind are estimated anew, within a few batches.
-        self.state = self._running(state.clone()) if len(state) == len(_STATISTICS) else None
+        self.state = (
+            self._running(state.clone()) if state.shape[:2] == (len(_STATISTICS), self.groups) else None
+        )
 
     def _running(self, statistics: Tensor) -> _Running:
         return _Running(statistics, self.shares, self.side, self.over, self.floor)
@@ -132,7 +135,7 @@ class _Running:
         allowed = 1 - statistics.new_tensor(shares)
         tail = allowed * (1 - allowed)
         memory = (_RARE_ROWS / tail).repeat(len(_STATISTICS), 1, 1)
-        memory[0], memory[1] = _CENTRE_ROWS, _SPREAD_ROWS
+        memory[0], memory[1], memory[6] = _CENTRE_ROWS, _SPREAD_ROWS, _LEAN_ROWS
         signs = statistics.new_tensor(SIGNS[side])[:, None]
         # These prices of a miss balance where a row is covered half the time. Small shares stay below that.
         prices = [(2 * self.ends - 1) / share if floor and share**2 >= 0.5 else 0 for share in shares]
@@ -185,7 +188,9 @@ class _Running:
         _, spread, _, density, *_, seen = self.views
         weight = sums[-1] + _TINY
         means = sums / weight
-        rates = sums[-1] / ((library.minimum(seen, self.memory) + weight) * (1 + means[1] / (_WILD * spread)))
+        # Memories are in rows, which the term of `earlier` counts. Weights may have any scale.
+        memory = self.memory * (weight / (sums[7] + _TINY))
+        rates = sums[-1] / ((library.minimum(seen, memory) + weight) * (1 + means[1] / (_WILD * spread)))
         rates[7] = sums[-1] / (seen / 2 + _EARLY_STEPS * weight)
         means[7] = spread
         changes = (means - values) * rates
@@ -209,6 +214,7 @@ class Lesson:
         if cells.groups is not None and state.over == "pooled":
             self.groups = cells.groups.repeat_interleave(cells.labels.shape[1:].numel())
 
+    @np.errstate(all="ignore")
     def shift(self) -> Tensor:
         """What to add to the bounds."""
         state, (bounds, _, groups, *_) = self.state, self.cells
@@ -268,9 +274,9 @@ class Lesson:
         library = state.library
         parts, needs, weights, unit_weights = state.needs(self.cells)
         centre, spread, score, density, slope, steepness, _, earlier, _ = self._statistics()[:, :, None]
-        stage = (
-            (spread / library.maximum(earlier, spread)) ** _SHARPNESS if self.stage is None else self.stage
-        )
+        stage = self.stage
+        if stage is None:
+            stage = (spread / library.maximum(earlier, spread)) ** _SHARPNESS
         blend, bandwidth, strength = (
             early + (late - early) * stage for early, late in (_BLENDS, _BANDWIDTHS, _PULLS)
         )
@@ -280,6 +286,12 @@ class Lesson:
         sizes, several = abs(slopes), parts.shape[1] > 1
         evenly = 1 / parts.shape[1] if weights is None else weights / (_over_parts(weights) + _TINY)
 
+        rows_of_units = rows / len(needs)  # below 1 for pooled cells
+        if weights is not None:
+            rows_of_units = library.sign(unit_weights) * rows_of_units
+        # The last step moved the model's level, and only this batch tells how far. One shard of it cannot.
+        if processes.size() == 1:
+            centre = centre + self._drift(needs - centre, unit_weights, rows_of_units)
         deviations = (parts - centre) / spread
         if state.floored:
             prices = -state.miss_prices * steepness
@@ -302,14 +314,15 @@ class Lesson:
         pull = strength * steepness * library.tanh(_GRIP * (score + centre / spread))
 
         terms = library.empty((len(_STATISTICS), *needs.shape), dtype=slopes.dtype, device=slopes.device)
-        terms[0], terms[1], terms[2], terms[3], terms[7:] = needs, abs(off_centre), distances > 0, kernel, 1
+        terms[0], terms[1], terms[2], terms[3], terms[8] = needs, abs(off_centre), distances > 0, kernel, 1
         if weights is not None:
             terms *= unit_weights
-        terms[4], terms[5], terms[6] = (
-            map(_over_parts, (slopes, sizes * evenly, taught * evenly))
-            if several
-            else (slopes, sizes, taught)
-        )
+        terms[7] = rows_of_units
+        if several:  # the lean is taken from every part, so it is a mean over parts and not over units
+            per_part = evenly if weights is None else unit_weights.sum(0) / (weights.sum((0, 1)) + _TINY)
+            terms[4], terms[5], terms[6] = map(_over_parts, (slopes, sizes * evenly, taught * per_part))
+        else:
+            terms[4], terms[5], terms[6] = slopes, sizes, taught
         terms[0, 0] += 0 * self.value  # a loss that overflowed spoils the batch in every process
         finite = state.update(terms[:, :, 0], self.groups) if self.updates else library.isfinite(terms.sum())
 
@@ -319,6 +332,14 @@ class Lesson:
         return torch.as_tensor(
             (state.restored(taught, rows) * unit).reshape(gradient.shape), dtype=gradient.dtype
         )
+
+    def _drift(self, errors: Any, weights: Any, rows_of_units: Any) -> Any:
+        """The batch's mean error, which counts for less in a small batch."""
+        if weights is None:
+            rows = rows_of_units * len(errors)
+            return errors.sum(0) * (rows_of_units / (rows + _CENTRE_ROWS))
+        rows = rows_of_units.sum(0)
+        return (errors * weights).sum(0) / (weights.sum(0) + _TINY) * rows / (rows + _CENTRE_ROWS)
 
     def _to_centre(self, deviations: Any, sizes: Any, weights: Any, steepness: Any) -> Any:
         """Draws each part toward its usual need, and no harder than the loss does at that label."""
