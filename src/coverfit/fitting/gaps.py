@@ -26,6 +26,7 @@ UNSEEN = "\0"  # a category that no table has
 MOST_RARE_SHARE = 0.2  # with more, rare values are ordinary rows, which the count already includes
 MOST_BLOCKS = 24  # of columns that are blanked by themselves
 USUAL_ROWS = 500
+MOST_DOUBT = 0.15  # more would loosen the rows in which such a column is merely missing
 
 Held = Sequence[tuple[Predictor, Observed]]  # rows, each with a predictor that has not learned from them
 
@@ -74,7 +75,10 @@ def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
         [columns[place] for place in block]
         for block in np.array_split(np.arange(len(columns)), min(len(columns), MOST_BLOCKS))
     ]
-    alone = np.array([extra(block) for block in blocks])
+    # A few fitted categories understate how much new ones differ, about as Student's law says.
+    known = [max(len(encoder.column(name).values or ()) for name in block) for block in blocks]
+    doubt = [1 + min(3 / count, MOST_DOUBT) if count else 1.0 for count in known]
+    alone = np.array([factor * extra(block) for factor, block in zip(doubt, blocks, strict=True)])
     order = np.argsort(alone[:, -1], kind="stable")
     blocks, alone = [blocks[place] for place in order], alone[order]
     # Several gaps cost no more than the worst of them together with all that do less harm.
