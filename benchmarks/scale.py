@@ -14,10 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+
+from benchmarks.protocol import Part, loss_at_equal_coverage
+from coverfit import BoundRegressor
 
 ROWS_PER_FILE = 1_000_000
 COVER = 0.9
@@ -61,20 +65,43 @@ def run(processes: int, *arguments: object) -> tuple[float, float, float, str]:
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6, output
 
 
+def against_memory(path: Path) -> float:
+    """The default's squared loss at equal coverage on a tenth of the rows: streamed, over that in memory."""
+    rows = pl.read_parquet(path).sample(fraction=1, shuffle=True, seed=0)
+    given, test = Part(rows[:, :-1], rows[:, -1].cast(pl.Float64).to_numpy()).cut(0.1)
+
+    def read(start: int, stop: int) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
+        for first in range(start, stop, 50_000):
+            part = given[first : min(first + 50_000, stop)]
+            yield part.frame, part.labels
+
+    models = (
+        BoundRegressor().fit_batches(read, len(given.labels)),
+        BoundRegressor().fit(given.frame, given.labels),
+    )
+    streamed, whole = (
+        loss_at_equal_coverage(each.predict(test.frame), test.labels, "squared") for each in models
+    )
+    return streamed / whole
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[5_000_000])
     parser.add_argument("--processes", type=int, nargs="+", default=[1])
     parser.add_argument("--holds-on", default="training", choices=["training", "new"])
     parser.add_argument("--recount", action="store_true", help="count again from `coverfit predict`")
+    parser.add_argument("--against-memory", type=Path, metavar="FILE", help="a Parquet file, label last")
     options = parser.parse_args()
+    if options.against_memory:
+        return print(f"Squared loss, streamed to in memory: {against_memory(options.against_memory):.3f}")
     Path("out").mkdir(exist_ok=True)
     for rows in options.rows:
         with tempfile.TemporaryDirectory(dir="out") as name:
             parts, model, bounds = (Path(name, each) for each in ("parts", "model", "bounds.parquet"))
             parts.mkdir()
             generate(parts, rows)
-            fit = ["fit", parts, "--target=label", "--learner=network", f"--cover={COVER}", "-o", model]
+            fit = ["fit", parts, "--target=label", f"--cover={COVER}", "-o", model]
             for processes in options.processes:
                 seconds, processor, memory, output = run(processes, *fit, "--holds-on", options.holds_on)
                 print(
