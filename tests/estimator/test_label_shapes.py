@@ -50,3 +50,12 @@ def test_a_wild_label_is_named_by_its_row(parcels):
     X, y = parcels(200)
     model = BoundRegressor(learner="linear", time="sent").fit(X, np.where(np.arange(200) == 17, 999_999, y))
     assert "Wild labels: 999999 in row 17 " in str(model.certificate_)
+
+
+@pytest.mark.parametrize("learner", ["auto", "trees"])
+def test_intervals_on_labels_of_many_sizes_grow_with_the_level(learner):
+    model = BoundRegressor(side="both", learner=learner).fit(*series(700, 0), calibration=series(2000, 1))
+    X, y = series(4000, 2)
+    low, high = model.predict(X).T
+    assert np.mean((low <= y) & (y <= high)) == pytest.approx(0.9, abs=0.03)
+    assert np.median((high - low) / X["level"]) < 1.2  # 0.66 gives every row 90%

@@ -65,7 +65,8 @@ def scaled_loss(
     """`loss` for scaled bounds and labels, with slopes of order 1. `labels` are in their own units."""
     if loss.name in NAMES and scale.linear:
         return named_loss(loss.name, promise.side, shares)
-    check_gradient(loss, torch.tensor(labels), promise.shape)
+    if loss.name not in NAMES:
+        check_gradient(loss, torch.tensor(labels), promise.shape)
     lowest, highest = float(labels.min()), float(labels.max())
     # Bounds end up inside the limits, and a loss may be undefined on or beyond them.
     inset = 0 if scale.logarithmic else 1e-6 * (scale.knee or scale.spread)
@@ -82,7 +83,9 @@ def scaled_loss(
 
     ordinary = labels[~are_wild(labels)]
     some = torch.from_numpy(scale.scaled(ordinary[:: len(ordinary) // 256 + 1]))
-    trial = ((some + some.median()) / 2)[:, None, None].repeat(1, *promise.shape).requires_grad_()
+    trial = ((some + some.median()) / 2)[:, None, None].repeat(1, *promise.shape)
+    trial[:, 1:] += 0.1  # a width has no slope where the ends meet
+    trial.requires_grad_()
     (slopes,) = torch.autograd.grad(in_own_units(trial, some).sum(), trial)
     size = float(slopes.abs().mean()) or 1.0
     return Loss(loss.name, lambda *pair: (in_own_units(*pair) / size).to(pair[0].dtype), loss.rowwise)
