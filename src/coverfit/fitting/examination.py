@@ -196,9 +196,9 @@ class _Rows:
             return None
         most = min(MOST_COPIES, len(points) // FEWEST_CELLS) + 1
         probes, lengths = self.some[:PROBES], np.square(points).sum(1)
-        nearest = np.array(
-            [np.argpartition(lengths - points @ (2 * points[probe]), most)[: most + 1] for probe in probes]
-        )
+        nearest = np.empty((len(probes), most + 1), np.int64)
+        for closest, probe in zip(nearest, probes, strict=True):
+            closest[:] = np.argpartition(lengths - points @ (2 * points[probe]), most)[: most + 1]
         distances = np.linalg.norm(points[nearest] - points[probes, None], axis=2)
         nearest, distances = np.take_along_axis(nearest, distances.argsort(1), 1), np.sort(distances, 1)
         counts = _close_counts(distances)
