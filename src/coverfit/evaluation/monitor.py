@@ -19,6 +19,7 @@ LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of th
 # Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
 SAMPLED_CLUSTERING = 0.2
 CORRECTED_VARIANCE = 2.0  # of a corrected model's coverage, beside a fixed one's; simulations give 1.1 to 2.2
+SPELL_CAUTION = 3.0
 SUBJECTS = ""  # the name of the order by subject
 _SCORES = np.linspace(-7, 7, 57)
 
@@ -71,12 +72,14 @@ class Monitor:
         support: np.ndarray | None = None,
         by_days: np.ndarray | None = None,
         corrected: bool = False,
+        spells: Sequence[float] = (),
     ) -> tuple[Finding, ...]:
         """Test every promise that has rows.
 
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
         moved, `support (cells, shares)` stands for the number of calibration rows. `by_days` is the
-        `day_clustering` of all checked rows. `corrected` bounds also carry the luck of the latest outcomes.
+        `day_clustering` of all checked rows, and `spells` that of the calibration rows. `corrected` bounds
+        also carry the luck of the latest outcomes.
         """
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
@@ -85,6 +88,10 @@ class Monitor:
         found = self._clustering(past_clustering)
         if by_days is not None:
             found[:2] = np.maximum(found[:2], 1 + (by_days - 1) * self.sums[:, :1] / self.rows)
+        if spells:  # a few spells understate how much they differ
+            found[2] = np.maximum(
+                found[2], 1 + SPELL_CAUTION * np.array(spells) * self.sums[:, :1] / self.rows
+            )
         clustering, cautious, draw_clustering = found[:, tested]
         size = rows * evenness / cautious
 

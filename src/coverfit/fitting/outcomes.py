@@ -94,6 +94,7 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
             history.clustering,
             history.current.tracker.support if model.outcomes else None,
             by_days,
+            spells=history.spells,
             corrected=history.current.correction is not None,
         )
         verdict = Verdict(findings, model.promise.confidence is None, seen, immature_rows=immature)

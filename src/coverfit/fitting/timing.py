@@ -147,17 +147,15 @@ def started(
     )
     # The correction hides long spells, but they return in rows that it has not been told of.
     effects = day_effects(needs(promise, plain.bounds[:, :, -1], plain.labels), days)
-    clustering = clustering_by_length(~covers(promise, bounds, rows.labels))
-    if effects[1]:
-        spells = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
-        clustering = np.vstack([clustering, np.maximum(clustering[-1], spells)])
+    spells = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
     tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
     return History(
         Snapshot(tracker, correction, np.zeros((len(LAGS), promise.shape[1]))),
         Ledger.start(times),
-        clustering,
+        clustering_by_length(~covers(promise, bounds, rows.labels)),
         effects,
         math.ceil(math.log(TIE_RISK) / math.log((ties + 1) / (ties + beyond + 2))),
+        spells=tuple(spells.tolist()) if effects[1] else (),
     )
 
 

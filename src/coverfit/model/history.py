@@ -67,6 +67,7 @@ class History:
     days: tuple[float, float] | None = None  # how alike a day's errors were, and those of successive days
     longest_ties: int = 8  # the most that true labels would give in a row
     past: tuple[Snapshot, ...] = ()  # oldest first
+    spells: tuple[float, ...] = ()  # by share: the calibration rows' `day_clustering`, if days form spells
 
     def after(self, promise: Promise, rows: Rows, times: np.ndarray) -> History:
         """After one batch of outcomes with their uncorrected raw bounds. The ledger stays as it is."""
