@@ -94,7 +94,8 @@ def main() -> None:
     parser.add_argument("--against-memory", type=Path, metavar="FILE", help="a Parquet file, label last")
     options = parser.parse_args()
     if options.against_memory:
-        return print(f"Squared loss, streamed to in memory: {against_memory(options.against_memory):.3f}")
+        print(f"Squared loss, streamed to in memory: {against_memory(options.against_memory):.3f}")
+        return
     Path("out").mkdir(exist_ok=True)
     for rows in options.rows:
         with tempfile.TemporaryDirectory(dir="out") as name:

@@ -19,7 +19,7 @@ LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of th
 # Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
 SAMPLED_CLUSTERING = 0.2
 CORRECTED_VARIANCE = 2.0  # of a corrected model's coverage, beside a fixed one's; simulations give 1.1 to 2.2
-SPELL_CAUTION = 3.0
+SPELL_CAUTION = 4.0
 SUBJECTS = ""  # the name of the order by subject
 _SCORES = np.linspace(-7, 7, 57)
 
