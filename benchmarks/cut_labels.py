@@ -6,7 +6,6 @@ python -m benchmarks.cut_labels --data FOLDER [--parts sets stock] [--earlier SR
 from __future__ import annotations
 
 import argparse
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import polars as pl
 from scipy import optimize, stats
 
 from benchmarks.earlier import with_release
-from benchmarks.protocol import Split, loss_at_equal_coverage
+from benchmarks.protocol import Split, loss_at_equal_coverage, print_tables
 from coverfit import BoundRegressor, backtest
 
 SETS = ("abalone", "airfoil", "california_housing", "concrete", "power_plant", "taxi_duration")
@@ -175,11 +174,7 @@ def main() -> None:
         "--earlier", metavar="SRC", help="the src folder of an earlier release to run as well"
     )
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for part in options.parts:
-        for line in parts[part](options):
-            print(line, flush=True)
-        print()
+    print_tables(parts[part](options) for part in options.parts)
 
 
 if __name__ == "__main__":

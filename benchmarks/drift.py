@@ -17,6 +17,7 @@ from sklearn.dummy import DummyRegressor
 
 from benchmarks.drift_simulations import calm_table, check_table, ledger_table
 from benchmarks.earlier import with_release
+from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor
 from coverfit.evaluation.periods import Clock, Length
 from coverfit.frames.tables import as_table
@@ -206,11 +207,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.data is None and {"real", "returns"} & set(options.parts):
         parser.error("the real data sets need --data")
-    warnings.simplefilter("ignore")
-    for part in options.parts:
-        for line in PARTS[part](options):
-            print(line, flush=True)
-        print()
+    print_tables(PARTS[part](options) for part in options.parts)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -101,3 +103,12 @@ def read_results(path: Path) -> Results:
     for record in map(json.loads, path.read_text().splitlines() if path.exists() else []):
         results.setdefault(record["method"], {})[record["set"], record["seed"]] = record
     return results
+
+
+def print_tables(tables: Iterable[Iterable[str]]) -> None:
+    """Each line as soon as it is measured. Warnings would break the tables up."""
+    warnings.simplefilter("ignore")
+    for table in tables:
+        for line in table:
+            print(line, flush=True)
+        print()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from benchmarks.earlier import with_release
 from benchmarks.promise import FRESH, plain, real_subjects
-from benchmarks.protocol import loss_at_equal_coverage
+from benchmarks.protocol import loss_at_equal_coverage, print_tables
 from coverfit import BoundRegressor
 from coverfit.fitting.examination import examine
 from coverfit.frames.observed import Observed
@@ -89,11 +88,7 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for part in options.parts:
-        for line in parts[part](options):
-            print(line, flush=True)
-        print()
+    print_tables(parts[part](options) for part in options.parts)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,6 @@
-import shlex
-
 import numpy as np
 import polars as pl
 import pytest
-from typer.testing import CliRunner
-
-from coverfit.cli import app
 
 
 @pytest.fixture(scope="session")
@@ -21,16 +16,6 @@ def parcels():
             "days": (2 * size + random.exponential(1, 200)).round(1),
         }
     )
-
-
-@pytest.fixture(scope="session")
-def run():
-    def run(line, status=0):
-        result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
-
-    return run
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,10 @@
-import shlex
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
-from typer.testing import CliRunner
-
-from coverfit.cli import app
 
 FORECAST = "forecast sales.csv --target units --time week --series sku --horizon 3 --learner linear"
-
-
-def run(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +15,9 @@ def sales(shop, demand, tmp_path, monkeypatch):
     return rows
 
 
-def test_the_command_gives_the_bounds_of_the_class_and_reads_no_column_without_a_plan(shop, fitted, sales):
+def test_the_command_gives_the_bounds_of_the_class_and_reads_no_column_without_a_plan(
+    run, shop, fitted, sales
+):
     sales.with_columns(revenue=2 * pl.col("units")).write_csv("sales.csv")
     result = run(f"{FORECAST} -o order.csv")
     found, expected = (
@@ -36,7 +28,7 @@ def test_the_command_gives_the_bounds_of_the_class_and_reads_no_column_without_a
     assert found["bound"].to_numpy() == pytest.approx(expected["bound"].to_numpy(), rel=1e-4)
 
 
-def test_an_order_list_keeps_the_files_names_and_separator(sales):
+def test_an_order_list_keeps_the_files_names_and_separator(run, sales):
     codes = sales.with_columns(pl.col("sku").str.replace("s", "0"), pl.col("week").dt.to_string("%d.%m.%Y"))
     codes.write_csv("sales.csv", separator=";", decimal_comma=True)
     lines = run(f"{FORECAST} --total --last --round-to 12").stdout.splitlines()
@@ -44,7 +36,7 @@ def test_an_order_list_keeps_the_files_names_and_separator(sales):
     assert lines[1] in ("0000;2023-03-13;3;36", "0000;2023-03-13;3;48")
 
 
-def test_the_page_draws_the_largest_and_the_worst_series(sales):
+def test_the_page_draws_the_largest_and_the_worst_series(run, sales):
     sales.with_columns(pl.col("sku").replace("s039", "<b>$x^</b>")).write_csv("sales.csv")
     run(f"{FORECAST} --report page.html")
     page = Path("page.html").read_text()
@@ -52,19 +44,19 @@ def test_the_page_draws_the_largest_and_the_worst_series(sales):
     assert all(words in page for words in ("Least covered: s0", "Coverage by step", "Fill rate"))
 
 
-def test_repeated_rows_are_named(sales):
+def test_repeated_rows_are_named(run, sales):
     pl.concat([sales, sales[3]]).write_csv("sales.csv")
     assert "both for 's000' in week 2022-01-24" in run(FORECAST, 2).stderr
 
 
-def test_an_empty_target_is_unknown_and_no_zero(sales):
+def test_an_empty_target_is_unknown_and_no_zero(run, sales):
     units = np.where(np.arange(len(sales)) % 60 > 55, np.where(sales["sku"] == "s000", np.nan, 10), 10)
     sales.with_columns(units=pl.Series(units, nan_to_null=True) + sales["units"] / 1e5).write_csv("sales.csv")
     run(f"{FORECAST} --gaps zero -o order.csv")
     assert pl.read_csv("order.csv")["bound"][0] == pytest.approx(10, abs=0.5)
 
 
-def test_commands_for_other_models_refuse_a_forecaster(fitted):
+def test_commands_for_other_models_refuse_a_forecaster(run, fitted):
     fitted.save("sales.coverfit")
     assert "holds a Forecaster" in run("predict sales.coverfit sales.csv", 2).stderr
 
@@ -76,6 +68,6 @@ def test_commands_for_other_models_refuse_a_forecaster(fitted):
         ([f"{2000 + quarter // 4}Q{quarter % 4 + 1}" for quarter in range(60)], "2015-01-01"),
     ],
 )
-def test_weeks_and_quarters_may_be_written_by_number(sales, times, following):
+def test_weeks_and_quarters_may_be_written_by_number(run, sales, times, following):
     sales[:60].with_columns(week=pl.Series(times)).write_csv("sales.csv")
     assert run(FORECAST).stdout.splitlines()[1].startswith(f"s000,{following},1,")

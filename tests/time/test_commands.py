@@ -1,20 +1,11 @@
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
-from typer.testing import CliRunner
 
 import coverfit
-from coverfit.cli import app
-
-
-def run(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +16,7 @@ def folder(tmp_path, monkeypatch, fitted, orders):
         rows.write_csv(f"{name}.csv")
 
 
-def test_check_has_a_status_for_each_verdict(orders):
+def test_check_has_a_status_for_each_verdict(run, orders):
     assert "holds" in run("check model calm.csv").stdout
     assert json.loads(run("check model slow.csv --json", 1).stdout)["status"] == "broken"
     assert "Too few rows" in run("check model few.csv", 3).stdout
@@ -34,7 +25,7 @@ def test_check_has_a_status_for_each_verdict(orders):
     run("check model renamed.csv --target taken")
 
 
-def test_check_streams_parts_and_skips_those_without_outcomes(orders):
+def test_check_streams_parts_and_skips_those_without_outcomes(run, orders):
     Path("parts").mkdir()
     for index, part in enumerate(orders[1500:].iter_slices(500)):
         part.write_parquet(f"parts/{index}.parquet")
@@ -45,7 +36,7 @@ def test_check_streams_parts_and_skips_those_without_outcomes(orders):
     assert "Left out 7 rows" in streamed.stderr
 
 
-def test_update_in_place_counts_a_file_once(model, orders):
+def test_update_in_place_counts_a_file_once(run, model, orders):
     assert "Counted 1,500 new outcomes" in run("update model slow.csv -o model").stderr
     assert "Counted 0 new outcomes, and skipped 1,500" in run("update model slow.csv -o again").stderr
     assert Path("again").read_bytes() == Path("model").read_bytes()
@@ -54,7 +45,7 @@ def test_update_in_place_counts_a_file_once(model, orders):
     assert "overwrite" in run("update model slow.csv -o slow.csv", 2).stderr
 
 
-def test_a_weighted_model_is_checked_with_its_weights(orders):
+def test_a_weighted_model_is_checked_with_its_weights(run, orders):
     orders[:1000].with_columns(value=pl.col("size")).write_csv("weighted.csv")
     run("fit weighted.csv -t minutes --weight value --learner linear -o weighted")
     overall = json.loads(run("check weighted weighted.csv --json").stdout)["overall"][0]
@@ -69,7 +60,7 @@ def test_a_weighted_model_is_checked_with_its_weights(orders):
     assert "--weight" in run("check weighted weighted.csv").stderr
 
 
-def test_backtest_prints_json_and_needs_time():
+def test_backtest_prints_json_and_needs_time(run):
     line = "backtest slow.csv -t minutes --learner linear --every month --update week --delay 1d --start 50%"
     result = json.loads(run(f"{line} --time placed --json").stdout)
     assert (result["update"], result["delay"], result["fitted_rows"]) == ("1 week", "1 day", 726)
@@ -77,7 +68,7 @@ def test_backtest_prints_json_and_needs_time():
     assert "--time" in run(line, 2).stderr
 
 
-def test_rows_that_files_share_count_once(orders):
+def test_rows_that_files_share_count_once(run, orders):
     pl.concat([orders[1000:1100], orders[1000]]).write_parquet("a.parquet")
     orders[1050:1150].write_parquet("b.parquet")
     told = run("update model a.parquet b.parquet -o next").stderr
@@ -85,7 +76,7 @@ def test_rows_that_files_share_count_once(orders):
     assert "upper bound for 90% moved by" in told
 
 
-def test_a_file_without_outcomes_is_too_few_rows_and_no_update(orders):
+def test_a_file_without_outcomes_is_too_few_rows_and_no_update(run, orders):
     orders[:0].write_csv("header.csv")
     orders[1000:1005].with_columns(minutes=None).write_csv("pending.csv")
     for data in ("header.csv", "pending.csv --drop-missing-target"):
@@ -94,7 +85,7 @@ def test_a_file_without_outcomes_is_too_few_rows_and_no_update(orders):
         assert Path("next").read_bytes() == Path("model").read_bytes()
 
 
-def test_unseen_groups_are_told_and_prove_no_promise(orders):
+def test_unseen_groups_are_told_and_prove_no_promise(run, orders):
     orders[1000:1500].with_columns(pl.col("shop").str.to_uppercase()).write_csv("upper.csv")
     verdict = json.loads(run("check model upper.csv --json", 3).stdout)
     assert verdict["unseen_group_rows"] == 500
@@ -107,7 +98,7 @@ def test_one_mistyped_year_does_not_spoil_later_checks(model, orders):
     assert model.check(orders[1001:1500], orders[1001:1500]["minutes"]).seen_rows == 0
 
 
-def test_the_spelling_of_other_dates_does_not_change_the_verdict(orders):
+def test_the_spelling_of_other_dates_does_not_change_the_verdict(run, orders):
     run("fit calm.csv -t minutes --drop placed --learner linear -o untimed")
     rows = orders[1000:2000].with_columns(pl.col("placed").dt.date()).sample(fraction=1, shuffle=True, seed=0)
     verdicts = []
@@ -118,7 +109,7 @@ def test_the_spelling_of_other_dates_does_not_change_the_verdict(orders):
     assert verdicts[0]["overall"][0]["clustering"] > 2
 
 
-def test_a_model_fitted_on_offsets_takes_zoned_dates(orders):
+def test_a_model_fitted_on_offsets_takes_zoned_dates(run, orders):
     local = pl.col("placed").dt.replace_time_zone("UTC").dt.convert_time_zone("Australia/Adelaide")
     rows = orders[2000:].with_columns(
         placed=local, due=local.dt.offset_by("5h")
