@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.errors import ModelFileError
 from coverfit.frames.tables import as_table
 from coverfit.model.file import Origin, Saved, read_state
 
@@ -19,14 +18,12 @@ def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) ->
     `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
     which only `score` and the loss in `evaluate` need.
     """
-    try:
-        origin, saved = Origin.of(path), Saved.read(path)
-    except ModelFileError:
-        if not isinstance(state := read_state(path)[1], dict) or "forecaster" not in state:
-            raise
+    origin, (version, state) = Origin.of(path), read_state(path)
+    if isinstance(state, dict) and "forecaster" in state:
         from coverfit import forecaster
 
         return forecaster.restored(path, state, learner, loss)
+    saved = Saved.of(path, version, state)
     if "sklearn" not in sys.modules and saved.own is None and learner is None and loss is None:
         return _Predicting(saved, origin)
     from coverfit.estimator import restored

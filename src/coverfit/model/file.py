@@ -68,8 +68,8 @@ class Saved:
             return write_state(path, as_plain(self))
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Saved:
-        version, state = read_state(path)
+    def of(cls, path: str | os.PathLike[str], version: int, state: Any) -> Saved:
+        """From what `read_state` found at `path`."""
         try:
             saved = from_plain(migrated(state) if version == 1 else state, cls)
         except ModelFileError:
