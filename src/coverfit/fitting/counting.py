@@ -109,8 +109,8 @@ class Counting:
                 if spares_resting_rows(settings, self.promise):
                     with suppress(TooFewRowsError):
                         moving = self.calibration(mapped(partial(off_the_limit, self.promise, spread), rows))
-                        tables = map(np.maximum, calibration.offsets.tables, moving.offsets.tables)
-                        calibration = calibration._replace(offsets=Offsets(tuple(tables)))
+                        offsets = calibration.offsets.at_least(moving.offsets)
+                        calibration = calibration._replace(offsets=offsets)
             model = replace(model, offsets=calibration.offsets, history=history)
             # Completed labels and corrected bounds exist only here. Any other rows are predicted again.
             if censored or history is not None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from coverfit.fitting.settings import Settings
@@ -48,8 +46,7 @@ def spares_resting_rows(settings: Settings, promise: Promise) -> bool:
 def off_the_limit(promise: Promise, spread: float, rows: Rows) -> Rows:
     """The rows whose highest raw bound is clearly above the limit. `spread` is the model's `label_spread`."""
     kept = rows.bounds[:, -1, -1] > to_raw(promise, promise.limits[0] + RESTING * (promise.knee or spread))
-    parts: Any = (None if part is None else part[kept] for part in rows)
-    return Rows(*parts)
+    return rows.take(kept)
 
 
 def label_findings(settings: Settings, promise: Promise, given: Observed) -> list[str]:
@@ -59,9 +56,8 @@ def label_findings(settings: Settings, promise: Promise, given: Observed) -> lis
             f"Many labels lie on the limit of {in_full(promise.limits[0])}. The share is also kept among "
             "the rows whose bound is above it, so more rows may be covered in all."
         )
-    values = np.log(given.labels) if promise.logarithmic else given.labels
+    values = to_raw(promise, given.labels)
     if promise.knee is not None:
-        values = np.arcsinh(values / promise.knee)
         findings.append(
             f"The noise grows with the label, so offsets move bounds above {amount(promise.knee)} in "
             "proportion to their size."

@@ -15,7 +15,6 @@ from coverfit.fitting.sources import InMemory, Source, Split
 from coverfit.model.model import Model
 from coverfit.model.sparse import WHOLE_ROW
 from coverfit.model.unlike_rows import KnownSubjects, Newcomers
-from coverfit.promise.bounds import Offsets
 from coverfit.promise.ranks import rows_needed
 from coverfit.wording import listed, setting
 
@@ -51,8 +50,8 @@ def with_newcomers(
     if not crossed and len(np.unique(codes)) >= max(AMPLE_NEWCOMERS, 4 * rows_needed(model.promise)):
         by_subject = replace(counting, splits=[Split(fitted, replace(whole[new], subjects=codes))])
         with by_subject.rows("Counting", [model.predictor.raw], raw=True) as rows:
-            tables = map(np.maximum, by_subject.calibration(rows).offsets.tables, model.offsets.tables)
-        newcomers, count = replace(newcomers, offsets=Offsets(tuple(tables))), len(np.unique(codes))
+            offsets = by_subject.calibration(rows).offsets.at_least(model.offsets)
+        newcomers, count = replace(newcomers, offsets=offsets), len(np.unique(codes))
     else:
         random = np.random.default_rng(settings.seed)
         rows_kept = np.sort(few_rows_of_each(subjects.codes, MOST_NEWCOMER_ROWS, random))

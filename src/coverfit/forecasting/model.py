@@ -18,7 +18,7 @@ from coverfit.model.model import Predictor
 from coverfit.model.table import Column, Table
 from coverfit.promise.bounds import finish_share, needs
 from coverfit.promise.censoring import with_whole_labels
-from coverfit.promise.promise import NO_LIMITS, Promise
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.promise.tracking import Tracker
 
@@ -178,7 +178,7 @@ class ForecastModel:
     def as_needs(self, forecasts: Forecasts) -> Rows:
         """Rows that an offset covers under `in_units` only if it covers these labels, in their own units."""
         raw, labels, units = self._raw(forecasts), forecasts.labels, forecasts.units[:, None]
-        plain = replace(self.promise, round_to=None, allowed=(), limits=NO_LIMITS, notation=None)
+        plain = self.promise.unrounded()
         found, unrounded = (
             np.column_stack([needs(promise, each, labels) for each in np.moveaxis(bounds, 2, 0)]) / units
             for promise, bounds in ((self.promise, raw), (plain, self._raw(forecasts, rounded=False)))

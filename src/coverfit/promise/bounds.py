@@ -36,6 +36,10 @@ class Offsets:
             return self.tables[0][-1:]
         return reduce(np.maximum, (table[groups[:, column]] for column, table in enumerate(self.tables)))
 
+    def at_least(self, other: Offsets) -> Offsets:
+        """Offsets that keep both counts."""
+        return Offsets(tuple(map(np.maximum, self.tables, other.tables)))
+
 
 def finish(promise: Promise, raw: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Final bounds `(rows, ends, shares)` from raw ones and the rows' offsets `(rows or 1, shares)`."""

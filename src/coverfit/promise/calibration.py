@@ -69,7 +69,7 @@ def calibrate(
     by_row = _calibrate(
         replace(targets, lenient=True), mapped(subjects.averaged, batches), sizes, None, epsilon, reduce
     )
-    offsets = Offsets(tuple(map(np.maximum, by_subject.offsets.tables, by_row.offsets.tables)))
+    offsets = by_subject.offsets.at_least(by_row.offsets)
     return by_subject._replace(offsets=offsets, subjects=subjects)
 
 
