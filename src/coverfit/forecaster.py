@@ -14,11 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 from coverfit.errors import CoverfitError, CoverfitWarning, ModelFileError
 from coverfit.evaluation.verdict import Verdict
 from coverfit.fitting.parameters import load_parameters, save_parameters
-from coverfit.forecasting.fit import Plan, fit_panel, read_history
+from coverfit.forecasting.fit import fit_panel, read_history
 from coverfit.forecasting.frames import frame_of
 from coverfit.forecasting.model import ForecastModel, Picks
 from coverfit.forecasting.outcomes import updated, verdict_on
 from coverfit.forecasting.panel import LongTable, Panel
+from coverfit.forecasting.plan import Plan
 from coverfit.model.file import write_state
 from coverfit.model.table import Table
 from coverfit.promise.certificate import Certificate

@@ -3,100 +3,41 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError, check_choice
-from coverfit.estimator import BoundRegressor
-from coverfit.evaluation.clustering import day_clustering, day_effects
+from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.fitting.cut_labels import check_uncapped, too_much_cut
 from coverfit.fitting.pipeline import fit_rows
 from coverfit.fitting.progress import progress_bar
-from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory
+from coverfit.forecasting.counting import calibrated, recounted, with_margins
 from coverfit.forecasting.frequency import season_in
 from coverfit.forecasting.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
-from coverfit.forecasting.panel import GAPS, WILD, LongTable, Panel, Reading
+from coverfit.forecasting.panel import WILD, LongTable, Panel, Reading
+from coverfit.forecasting.plan import Plan
 from coverfit.forecasting.smoothing import Smoother
 from coverfit.frames.observed import Observed
-from coverfit.learners.choose import LEARNERS
 from coverfit.learners.task import Progress
 from coverfit.model.model import Model
 from coverfit.model.table import Column, Table
 from coverfit.nn import processes
-from coverfit.promise.bounds import covers
 from coverfit.promise.calibration import calibrate
-from coverfit.promise.certificate import Certificate, Tally
-from coverfit.promise.order import quantile
-from coverfit.promise.promise import Promise, is_listed
-from coverfit.promise.ranks import rows_needed, rows_to_cover
+from coverfit.promise.certificate import Certificate
+from coverfit.promise.promise import Promise
+from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import Tracker
 from coverfit.wording import counted, join, listed, percent, setting
 
-MOST_STEPS = 1_000
 COUNTED_SHARE = 0.25  # of the values; the latest
 MOST_FITTED_ROWS = 20_000
 MOST_SERIES = 4_000
 AMPLE_MISSES = 300  # for each step
 MOST_COUNTED_ROWS = 60_000
-MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
 NEW_ROWS = 2_000  # from series whose earlier values are hidden, so that they look new
 STRETCH, STRETCHES = "stretch", 15
 BLUR = 0.05  # features are of order 1
-SHARED = ("cover", "side", "loss", "round_to", "limits", "learner", "device", "random_state", "verbose")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A forecaster's parameters, checked."""
-
-    settings: Settings  # as the estimator would take them, in the label's units
-    horizon: int
-    total: bool
-    seasons: tuple[int, ...] | None
-    gaps: str
-    time: str
-    series: tuple[str, ...]
-    known_ahead: tuple[str, ...] | None
-
-    @classmethod
-    def of(cls, parameters: dict[str, Any]) -> Plan:
-        horizon, season, known = parameters["horizon"], parameters["season"], parameters["known_ahead"]
-        if not _is_count(horizon) or horizon > MOST_STEPS:
-            raise CoverfitError(
-                f"{setting('horizon')} must be a number of periods from 1 to {MOST_STEPS:,}; got {horizon!r}."
-            )
-        if not isinstance(parameters["total"], bool | np.bool_):
-            raise CoverfitError(f"{setting('total')} must be True or False; got {parameters['total']!r}.")
-        seasons = None if isinstance(season, str) and season == "auto" else _as_list(season)
-        if seasons is not None and (len(seasons) > 2 or not all(map(_is_count, seasons))):
-            raise CoverfitError(
-                f"{setting('season')} must be 'auto', or one or two numbers of periods, such as 12, with 1 "
-                f"for none; got {season!r}."
-            )
-        check_choice("gaps", parameters["gaps"], GAPS)
-        check_choice("learner", parameters["learner"], LEARNERS)
-        time, series = parameters["time"], _as_list(parameters["series"])
-        if not isinstance(time, str) or not all(isinstance(name, str) for name in series) or time in series:
-            raise CoverfitError(
-                f"{setting('time')} must name the column of periods, and {setting('series')} any others that "
-                f"tell the series apart; got {time!r} and {parameters['series']!r}."
-            )
-        shared = {name: parameters[name] for name in SHARED}
-        return cls(
-            Settings.of(BoundRegressor(**shared).get_params(deep=False)),
-            int(horizon),
-            bool(parameters["total"]),
-            None if seasons is None else tuple(sorted({int(each) for each in seasons} - {1})),
-            parameters["gaps"],
-            time,
-            tuple(series),
-            None if isinstance(known, str) and known == "auto" else tuple(_as_list(known)),
-        )
 
 
 def read_history(plan: Plan, given: LongTable, *, cuts_declared: bool) -> tuple[Reading, Panel]:
@@ -113,11 +54,6 @@ def fit_panel(
         return _Fit(plan, reading, panel, given, progress).result()
 
 
-def countable(panel: Panel) -> np.ndarray:
-    """The origins whose forecasts count. A series that has ended would be covered for free."""
-    return np.logical_or.accumulate(np.isfinite(panel.values), 1) & ~panel.dormant()
-
-
 class _Fit:
     def __init__(
         self, plan: Plan, reading: Reading, panel: Panel, given: LongTable, progress: Progress
@@ -126,7 +62,7 @@ class _Fit:
         self.settings = plan.settings.for_labels(given.notation)
         self.settings.promise.check_labels(float(np.nanmin(panel.values)))
         self.random, self.periods = np.random.default_rng(self.settings.seed), panel.values.shape[1]
-        self.known, self.countable = np.isfinite(panel.values), countable(panel)
+        self.known, self.countable = np.isfinite(panel.values), panel.countable()
         self.whole = bool((panel.values[self.known] % 1 == 0).all())
 
     def result(self) -> tuple[ForecastModel, Certificate]:
@@ -142,8 +78,7 @@ class _Fit:
             promise, [Rows(zeros, examples.outcomes(panel, held)[0], held.steps[:, None] - 1)], [horizon]
         )
 
-        started = np.logical_or.accumulate(self.known, 1)
-        fitted = self._picks(started, 0, cut, MOST_FITTED_ROWS // horizon)
+        fitted = self._picks(panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
         learning, counting = (list(examples.parts(panel, self.given.table, each)) for each in (fitted, held))
         if len(panel.values) > 1:
             learning += self._as_new(examples, fitted, min(len(fitted.steps) // 20, NEW_ROWS // 2))
@@ -163,12 +98,12 @@ class _Fit:
         forecasts, guessed = model.completed(_scored(model, counting))
         if promise.side != "lower" and 1 - guessed.mean() < promise.shares[-1]:
             raise too_much_cut(promise, 1 - float(guessed.mean()))
-        model = _calibrated(model, forecasts)
+        model = calibrated(model, forecasts)
         wanted = max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise))
-        model = _with_margins(model, model.completed(_scored(model, self._as_new(examples, held, wanted)))[0])
+        model = with_margins(model, model.completed(_scored(model, self._as_new(examples, held, wanted)))[0])
         certificate = Certificate(
             promise,
-            _tallies(model, forecasts),
+            recounted(model, forecasts),
             self.reading.time,
             tuple(self._findings(model, cut)),
             censored=int(forecasts.censored.sum()),
@@ -344,70 +279,3 @@ class _Fit:
 
 def _scored(model: ForecastModel, parts: list[tuple[Forecasts, Table]]) -> Forecasts:
     return Forecasts.joined([part._replace(scores=model.predictor.raw(rows)) for part, rows in parts])
-
-
-def _calibrated(model: ForecastModel, forecasts: Forecasts) -> ForecastModel:
-    """Misses come in clusters: a period's series share shocks, and one shock spoils several origins.
-
-    So the count leaves room for a whole unseen cluster, where independent rows leave room for one row.
-    """
-    rows, horizon, share = model.as_needs(forecasts), model.reading.horizon, model.promise.shares[-1]
-    assert rows.groups is not None
-    clustering, days = np.empty(horizon), (0.0, 0.0)
-    for step in range(horizon):
-        periods = forecasts.periods[chosen := rows.groups[:, 0] == step]
-        days = day_effects(-rows.bounds[chosen, 0, -1], periods)
-        alike = day_clustering(*days, np.array([share]), np.unique(periods, return_counts=True)[1])[0]
-        clustering[step] = max(alike, 1 + step / 2)
-    sizes = [np.bincount(codes, minlength=horizon * kinds) for kinds, codes in enumerate(rows.groups.T, 1)]
-    unseen = [clustering, np.repeat(clustering / sizes[0], 2) * sizes[1]]
-    unseen = [
-        np.maximum(np.minimum(each, size * (1 - share) * MOST_UNSEEN), 1)
-        for each, size in zip(unseen, sizes, strict=True)
-    ]
-    calibration = calibrate(
-        model.in_units,
-        [rows._replace(weights=np.ones(len(rows.labels)))],
-        [horizon, 2 * horizon],
-        heaviest=[unseen[0].max(keepdims=True), *unseen],
-    )
-    return replace(model, tracker=Tracker.start(calibration, rows), clustering=clustering, days=days)
-
-
-def _with_margins(model: ForecastModel, new: Forecasts) -> ForecastModel:
-    """With what the series that look new need beyond the offsets. An older one needs no more than a newer."""
-    assert model.tracker is not None
-    rows, margins = model.as_needs(new), np.zeros_like(model.margins)
-    left = -rows.bounds[:, 0] - model.tracker.offsets.of_rows(rows.groups)
-    for band in set(new.ages.tolist()):
-        for index, share in enumerate(model.promise.shares):
-            needs = left[new.ages == band, index]
-            margins[band, index] = max(quantile(needs, min(share * (1 + 1 / len(needs)), 1))[0], 0)
-    return replace(model, margins=np.maximum.accumulate(margins[::-1])[::-1])
-
-
-def _tallies(model: ForecastModel, forecasts: Forecasts) -> tuple[Tally, ...]:
-    """The recount, from final bounds and labels in their own units."""
-    covered, steps = covers(model.promise, model.bounds(forecasts), forecasts.labels), forecasts.picks.steps
-    tallies, sizes = [], np.bincount(steps)[1:].tolist()
-    for share, hits in zip(model.promise.shares, covered.T, strict=True):
-        by_step = [
-            Tally(share, STEP, str(step), rows, rows_to_cover(rows, share), int(hits[steps == step].sum()))
-            for step, rows in enumerate(sizes, 1)
-        ]
-        if short := [tally for tally in by_step if tally.covered < tally.required]:
-            raise InfeasibleError(
-                f"No bound within the limits covers {percent(share)} at step {short[0].group}, once the "
-                "labels that are cut short are allowed for. Widen the limits, or promise less."
-            )
-        required = sum(tally.required for tally in by_step)
-        tallies += [Tally(share, None, None, len(steps), required, int(hits.sum())), *by_step]
-    return tuple(tallies)
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if is_listed(value) else [value]

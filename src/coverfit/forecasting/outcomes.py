@@ -11,7 +11,6 @@ from coverfit.errors import CoverfitError
 from coverfit.evaluation.clustering import day_clustering
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
-from coverfit.forecasting.fit import countable
 from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
 from coverfit.forecasting.panel import Panel
 from coverfit.model.history import TIE_RISK
@@ -32,7 +31,7 @@ def later_forecasts(model: ForecastModel, panel: Panel, table: Table, origins_fr
             "periods before it, which the model does not store. Give the whole history, with the new "
             f"{reading.frequency.noun}s at its end."
         )
-    wanted = countable(panel)[:, :-1] & (np.arange(panel.values.shape[1] - 1) >= origins_from - first)
+    wanted = panel.countable()[:, :-1] & (np.arange(panel.values.shape[1] - 1) >= origins_from - first)
     series, origins = np.nonzero(wanted)
     if not len(series):
         return None

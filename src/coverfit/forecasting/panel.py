@@ -49,6 +49,13 @@ class Panel(NamedTuple):
             ahead=self.ahead[:, : periods + horizon],
         )
 
+    def started(self) -> np.ndarray:
+        return np.logical_or.accumulate(np.isfinite(self.values), 1)
+
+    def countable(self) -> np.ndarray:
+        """The origins whose forecasts count. A series that has ended would be covered for free."""
+        return self.started() & ~self.dormant()
+
     def wild(self) -> np.ndarray:
         """Where a value dwarfs all before it in its series. If the next one is as large, that is believed."""
         sizes = np.abs(np.nan_to_num(self.values))

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import alignment, processes
-from coverfit.nn.bound import Bound, Layout, Rules, dtype_name
-from coverfit.nn.frozen import check_detached, check_repeatable, frozen_copy, output_of, precision
-from coverfit.nn.loaders import Predict, counted_labels, each_row_once, first_float, unpacked
+from coverfit.nn.bound import Bound, Layout, Rules
+from coverfit.nn.loaders import Predict
 from coverfit.nn.losses import loss_name, named_loss, own_loss
+from coverfit.nn.reading import Predicted, Reader
 from coverfit.promise import calibration as counting
 from coverfit.promise.bounds import covers, needs
 from coverfit.promise.certificate import Certificate, certify
@@ -26,13 +24,6 @@ from coverfit.promise.promise import Promise, exact, listed_shares
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
 from coverfit.wording import percent
-
-
-class _Batch(NamedTuple):
-    raw: np.ndarray  # (rows, ends, outputs)
-    labels: np.ndarray  # (rows, labels)
-    groups: np.ndarray | None  # (rows, 1)
-    weights: np.ndarray | None  # like the labels; 0 where masked
 
 
 def calibrate(
@@ -84,10 +75,10 @@ def calibrate(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise CoverfitError(f"dtype must be a float type, such as torch.float32; got {dtype!r}.")
     with nullcontext() if distributed else processes.apart():
-        return _calibrate(_Reader(model, promise, shares, groups, over, predict, dtype), loader, loss)
+        return _calibrate(Reader(model, promise, shares, groups, over, predict, dtype), loader, loss)
 
 
-def _calibrate(reader: _Reader, loader: Iterable[Any], loss: Any) -> Bound:
+def _calibrate(reader: Reader, loader: Iterable[Any], loss: Any) -> Bound:
     batches = reader.read(loader)
     layout, promise, reduce = reader.layout(), reader.promise, processes.reducer()
     if reduce is not alone and _same_in_every_process(batches, reduce):
@@ -103,148 +94,6 @@ def _calibrate(reader: _Reader, loader: Iterable[Any], loss: Any) -> Bound:
     return Bound(reader.frozen, offset, certificates, layout, reader.predict)
 
 
-class _Reader:
-    """Freezes a model, and predicts a loader's rows with it."""
-
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        promise: Promise,
-        shares: list[float],
-        groups: int | None,
-        over: str,
-        predict: Predict | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self.promise, self.shares, self.groups, self.over, self.predict = (
-            promise,
-            shares,
-            groups,
-            over,
-            predict,
-        )
-        self.frozen = frozen_copy(model)
-        if processes.size() > 1:  # batch norm's statistics differ between processes
-            state = self.frozen.state_dict()
-            mine = {name: each.cpu() if isinstance(each, Tensor) else each for name, each in state.items()}
-            self.frozen.load_state_dict(processes.from_first(mine))
-        self.dtype, self.noise = dtype, 0.0
-        self.shapes: set[tuple[tuple[int, ...], tuple[int, ...]]] = set()  # of one row's output and labels
-
-    @torch.no_grad()
-    def read(self, loader: Iterable[Any]) -> list[_Batch]:
-        """At least one batch, which has no rows in a process with an empty shard."""
-        batches: list[_Batch] = []
-        unmasked = []
-        for given in each_row_once(loader):
-            parts = unpacked(given, grouped=self.groups is not None, whole=self.predict is not None)
-            if not batches:
-                self._choose_precision(parts.inputs)
-            prediction, found = output_of(self.frozen, parts.inputs, self.predict)
-            label, weights = counted_labels(found if self.predict else parts.labels, parts.mask, parts.weight)
-            raw, labels = alignment.aligned(prediction, label, self.promise.shape[0], len(self.shares))
-            if not batches:
-                self._examine(parts.inputs, raw)
-            self.shapes.add((tuple(prediction.shape[1:]), tuple(label.shape[1:])))
-            numbers = None if parts.group is None else torch.as_tensor(parts.group).cpu()
-            codes = alignment.group_numbers(numbers, self.groups, len(labels), checked=True)
-            if parts.weight is not None:
-                self.promise.check_weights(equal=True)
-                self.promise = replace(self.promise, weighted=True)
-            if parts.mask is None:
-                unmasked.append(labels.flatten())
-            batches.append(
-                _Batch(
-                    raw.cpu().double().numpy().copy(),
-                    labels.numpy().copy(),
-                    None if codes is None else codes.numpy()[:, None].copy(),
-                    None if weights is None else weights.reshape(labels.shape).numpy().copy(),
-                )
-            )
-        self._agree(bool(unmasked) and alignment.looks_padded(torch.cat(unmasked)))
-        return batches or [self._no_rows()]
-
-    def _choose_precision(self, inputs: Any) -> None:
-        """An exact count needs float64: float32 outputs move with the batch size by enough to change it."""
-        example = first_float(self.frozen)
-        wanted = torch.float64 if self.promise.holds_on == "training" else torch.float32
-        if self.dtype is not None:
-            self.frozen.to(self.dtype)
-        elif example is not None and example.element_size() < wanted.itemsize:
-            try:
-                wider = frozen_copy(self.frozen, wanted)
-                output_of(wider, inputs, self.predict)
-            except (RuntimeError, TypeError):
-                return  # its forward casts, or its device lacks the type; the margin is then wider
-            self.frozen = wider
-
-    def _examine(self, inputs: Any, raw: Tensor) -> None:
-        """Predict some rows again in another batch, and note how far rounding moves them."""
-        splits = self.predict is None and isinstance(inputs, Tensor) and len(inputs) == len(raw) > 3
-        some, first = (inputs[: len(raw) // 2], raw[: len(raw) // 2]) if splits else (inputs, raw)
-        again = output_of(self.frozen, some, self.predict)[0]
-        first, again = (each.flatten().cpu().double().nan_to_num(0, 0, 0) for each in (first, again))
-        check_repeatable(first, again, max(precision(self.frozen), torch.finfo(raw.dtype).eps))
-        check_detached(self.frozen, some, self.predict)
-        # The counting layer allows for 8 roundings of the outputs' span.
-        moved = float((first - again).abs().max() / first.abs().max().clamp_min(1e-30))
-        self.noise = max(moved / 2, torch.finfo(raw.dtype).eps) if raw.is_floating_point() else 0.0
-
-    def _agree(self, padded: bool) -> None:
-        """Share what the rows showed, so that all processes refuse together, and an empty shard learns it."""
-        found = processes.gathered((self.shapes, dtype_name(self.frozen), self.noise, self.promise, padded))
-        found = [each for each in found if each[0]]
-        if not found:
-            raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
-        shapes, names, noises, promises, piles = zip(*found, strict=True)
-        if any(piles):
-            raise CoverfitError(
-                f"Many labels are exactly {alignment.PADDING}. {alignment.MASK_ADVICE} It is the key "
-                "'mask' of a dict batch. If they are real, give one that is true throughout."
-            )
-        self.shapes, self.noise, self.promise = set().union(*shapes), max(noises), promises[0]
-        if names[0] != dtype_name(self.frozen):
-            self.frozen.to(getattr(torch, names[0]))
-
-    def _no_rows(self) -> _Batch:
-        labels = math.prod(min(self.shapes)[1])
-        return _Batch(
-            np.empty((0, self.promise.shape[0], max(labels, len(self.shares)))),
-            np.empty((0, labels)),
-            np.empty((0, 1), np.int64) if self.groups else None,
-            None,
-        )
-
-    def epsilon(self) -> float:
-        return max(precision(self.frozen), self.noise)
-
-    def layout(self) -> Layout:
-        output, label = max(self.shapes, key=lambda pair: (math.prod(pair[1]), len(pair[0]), pair))
-        several = len(self.shares) > 1 and math.prod(label) == 1
-        shape = (*([2] if self.promise.side == "both" else []), *([len(self.shares)] if several else label))
-        if self.over != "each":
-            # Axes of size 1 may differ between the output and the labels. The others pair up in order.
-            axes = (-axis for axis, size in enumerate(output, 1) if size != 1 or output == shape)
-            shape = tuple(next(axes) if size != 1 or output == shape else 1 for size in shape)
-        elif any(
-            [size for size in other if size != 1] != [size for size in label if size != 1]
-            for _, other in self.shapes
-        ):
-            raise CoverfitError(
-                "Each output has its own count, but the labels' shape varies between batches. For sizes that "
-                "vary, use over='pooled' or over='joint'."
-            )
-        return Layout(
-            over=self.over,
-            shape=shape,
-            axes=0 if self.over == "each" else len(output) + 1,
-            order=tuple(np.argsort(self.shares).tolist()) if several else (),
-            groups=self.groups,
-            dtype=dtype_name(self.frozen),
-            takes_batches=self.predict is not None,
-        )
-
-
 @dataclass(frozen=True)
 class _Counter:
     """Three ways to count. Each gives offsets `(groups + 1, counts)`, and recounts as `Bound` predicts."""
@@ -255,7 +104,7 @@ class _Counter:
     reduce: Reduce
 
     def each(
-        self, promise: Promise, shares: list[float], batches: list[_Batch], layout: Layout
+        self, promise: Promise, shares: list[float], batches: list[Predicted], layout: Layout
     ) -> tuple[np.ndarray, list[Certificate]]:
         raw, labels, groups, weights = _joined(batches)
         outputs = raw.shape[2]
@@ -289,7 +138,7 @@ class _Counter:
             certificates.append(self._certificate(found, _finished(found, rows)))
         return table, certificates
 
-    def pooled(self, promise: Promise, batches: list[_Batch]) -> tuple[np.ndarray, Certificate]:
+    def pooled(self, promise: Promise, batches: list[Predicted]) -> tuple[np.ndarray, Certificate]:
         """A row's cells may miss together, so rows are the units that a promise about new ones rests on.
 
         The covered weight must reach `cover * (total + heaviest row)`, which is the conformal rank for rows.
@@ -317,10 +166,10 @@ class _Counter:
         finding += " A row's cells may miss together, so the count allows for one more row, missed whole."
         return found.offsets.tables[0], self._certificate(found, _finished(found, cells), finding)
 
-    def joint(self, promise: Promise, batches: list[_Batch]) -> tuple[np.ndarray, Certificate]:
+    def joint(self, promise: Promise, batches: list[Predicted]) -> tuple[np.ndarray, Certificate]:
         """A row is covered when its neediest cell is."""
 
-        def worst(batch: _Batch, cells: Rows, badness: np.ndarray) -> Rows:
+        def worst(batch: Predicted, cells: Rows, badness: np.ndarray) -> Rows:
             rows, width = batch.labels.shape
             badness = badness.reshape(rows, width).astype(float).clip(min=np.finfo(float).min)
             real = np.ones((rows, width), bool) if batch.weights is None else batch.weights > 0
@@ -356,17 +205,17 @@ class _Counter:
         return replace(certify(found, [finished], names, reduce=self.reduce), findings=findings)
 
 
-def _joined(batches: list[_Batch]) -> _Batch:
+def _joined(batches: list[Predicted]) -> Predicted:
     if any(batch.weights is not None for batch in batches):
         batches = [
             batch._replace(weights=np.ones_like(batch.labels)) if batch.weights is None else batch
             for batch in batches
         ]
     fields: Any = (None if each[0] is None else np.concatenate(each) for each in zip(*batches, strict=True))
-    return _Batch(*fields)
+    return Predicted(*fields)
 
 
-def _cells(batch: _Batch) -> Rows:
+def _cells(batch: Predicted) -> Rows:
     """Every cell as a row of its own."""
     raw, labels, groups, weights = batch
     return Rows(
@@ -393,7 +242,7 @@ def _finished(found: counting.Calibration, rows: Rows) -> Rows:
     )
 
 
-def _same_in_every_process(batches: list[_Batch], reduce: Reduce) -> bool:
+def _same_in_every_process(batches: list[Predicted], reduce: Reduce) -> bool:
     """A loader that is not sharded gives every process the same rows, which must be counted once.
 
     The predictions tell apart shards whose labels agree by chance. They move a little with the batches.

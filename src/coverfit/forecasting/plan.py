@@ -1,0 +1,77 @@
+"""A forecaster's parameters, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from coverfit.errors import CoverfitError, check_choice
+from coverfit.estimator import BoundRegressor
+from coverfit.fitting.settings import Settings
+from coverfit.forecasting.panel import GAPS
+from coverfit.learners.choose import LEARNERS
+from coverfit.promise.promise import is_listed
+from coverfit.wording import setting
+
+MOST_STEPS = 1_000
+SHARED = ("cover", "side", "loss", "round_to", "limits", "learner", "device", "random_state", "verbose")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Build one with `Plan.of`."""
+
+    settings: Settings  # as the estimator would take them, in the label's units
+    horizon: int
+    total: bool
+    seasons: tuple[int, ...] | None
+    gaps: str
+    time: str
+    series: tuple[str, ...]
+    known_ahead: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, parameters: dict[str, Any]) -> Plan:
+        horizon, season, known = parameters["horizon"], parameters["season"], parameters["known_ahead"]
+        if not _is_count(horizon) or horizon > MOST_STEPS:
+            raise CoverfitError(
+                f"{setting('horizon')} must be a number of periods from 1 to {MOST_STEPS:,}; got {horizon!r}."
+            )
+        if not isinstance(parameters["total"], bool | np.bool_):
+            raise CoverfitError(f"{setting('total')} must be True or False; got {parameters['total']!r}.")
+        seasons = None if isinstance(season, str) and season == "auto" else _as_list(season)
+        if seasons is not None and (len(seasons) > 2 or not all(map(_is_count, seasons))):
+            raise CoverfitError(
+                f"{setting('season')} must be 'auto', or one or two numbers of periods, such as 12, with 1 "
+                f"for none; got {season!r}."
+            )
+        check_choice("gaps", parameters["gaps"], GAPS)
+        check_choice("learner", parameters["learner"], LEARNERS)
+        time, series = parameters["time"], _as_list(parameters["series"])
+        if not isinstance(time, str) or not all(isinstance(name, str) for name in series) or time in series:
+            raise CoverfitError(
+                f"{setting('time')} must name the column of periods, and {setting('series')} any others that "
+                f"tell the series apart; got {time!r} and {parameters['series']!r}."
+            )
+        shared = {name: parameters[name] for name in SHARED}
+        return cls(
+            Settings.of(BoundRegressor(**shared).get_params(deep=False)),
+            int(horizon),
+            bool(parameters["total"]),
+            None if seasons is None else tuple(sorted({int(each) for each in seasons} - {1})),
+            parameters["gaps"],
+            time,
+            tuple(series),
+            None if isinstance(known, str) and known == "auto" else tuple(_as_list(known)),
+        )
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if is_listed(value) else [value]
