@@ -1,5 +1,4 @@
 import datetime as dt
-import io
 import zipfile
 from pathlib import Path
 
@@ -15,11 +14,15 @@ from coverfit.errors import CoverfitError, CoverfitWarning
 CELLS = "zip;note;price;size\n00123;=1+1;1,50;7\n 7 ;{=A1};;8\n"
 
 
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def written(table, name, decimal=","):
-    file = io.BytesIO()
     added = pl.DataFrame({"bound": [0.5, 20.0]})
-    writer_for(Path(name))(file, [Extended(table, added, decimal, frozenset({"size"}))])
-    return file.getvalue()
+    writer_for(Path(name))([Extended(table, added, decimal, frozenset({"size"}))])
+    return Path(name).read_bytes()
 
 
 def test_text_keeps_its_cells_and_its_dialect(table_from):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,7 +21,6 @@ from coverfit.cli.options import (
     option,
 )
 from coverfit.errors import CoverfitError, log
-from coverfit.files import replacing
 from coverfit.wording import counted
 
 if TYPE_CHECKING:
@@ -103,7 +100,7 @@ def forecast(
     from coverfit.datafiles.parts import expand
     from coverfit.datafiles.reading import read_table
     from coverfit.datafiles.roles import Roles, known_rows
-    from coverfit.datafiles.writing import writer_for
+    from coverfit.datafiles.writing import Extended, writer_for
 
     paths, later, write = expand(data), expand(future or ()), writer_for(output)
     for path, kind in ((output, "table"), (report, "a page")):
@@ -119,7 +116,7 @@ def forecast(
     planned = None
     if future is not None:
         plan = _with_dates(read_table(later, reading.for_file(future)), time)
-        planned = _typed(plan, roles.features, rows.layout)
+        planned = _typed(plan, roles.features, _with_series(rows.layout, X.select(roles.by)))
     model = coverfit.Forecaster(
         **parameters,
         time=roles.time,
@@ -129,8 +126,8 @@ def forecast(
     forecasts = model.fit(X, y, censored=cut).predict(X, y, planned, censored=cut)
     if last:
         forecasts = forecasts.filter(forecasts["step"] == settings.horizon)
-    with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
-        write(file, [_as_written(table, forecasts, model.bound_names_, rows.layout)])
+    written = _as_written(table, X.select(roles.by), forecasts.drop(model.bound_names_))
+    write([Extended.of(written, forecasts.select(model.bound_names_), rows.layout, roles.by)])
     tell(str(model.certificate_))
     if output is not None:
         tell(f"Wrote {counted(forecasts.height, 'row')} to {output}.")
@@ -184,21 +181,31 @@ def _typed(table: Sheet, names: tuple[str, ...], layout: Layout) -> Any:
     return typed(table, [name for name in names if name_key(name) in present], layout)[0]
 
 
-def _as_written(table: Sheet, forecasts: Any, bounds: list[str], layout: Layout) -> Any:
-    """In the history's separator and decimal mark. Names stay text, and dates have a time only if needed."""
+def _with_series(layout: Layout, series: Any) -> Layout:
+    """A plan's names are matched with those of the history, whatever types the two files give them."""
+    from coverfit.frames.series import as_column
+
+    columns = dict(layout["columns"])
+    for column in series:
+        if columns[column.name]["kind"] == "text" or column.dtype.is_integer():
+            names = as_column(column.name, column.unique()).as_text().words
+            columns[column.name] = {"kind": "text", "is_name": True, "values": list(names)}
+    return layout | {"columns": columns}
+
+
+def _as_written(table: Sheet, series: Any, cells: Any) -> Sheet:
+    """Each series gets the cells of its last row in the history, and dates have a time only if needed."""
     import polars as pl
 
-    from coverfit.datafiles.writing import Extended
-
-    cells = forecasts.drop(bounds)
+    rows = pl.zeros(cells.height, pl.UInt32, eager=True)
+    if names := series.columns:
+        last = series.with_row_index("step").unique(names, keep="last")  # no series may be called "step"
+        rows = cells.select(names).join(last, on=names, maintain_order="left")["step"]
     for column in cells.select(pl.col(pl.Datetime)):
         if column.dt.truncate("1d").equals(column):
             cells = cells.with_columns(column.dt.date())
         elif table.format != "parquet":
             offset = "%:z" if column.dtype.time_zone else ""
             cells = cells.with_columns(column.dt.to_string(f"%Y-%m-%d %H:%M:%S{offset}"))
-    uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
-    sheet = replace(
-        table, cells=cells, format="parquet"
-    )  # which tells the writers that cells have their types
-    return Extended(sheet, forecasts.select(bounds), "," if uses_commas else ".", frozenset())
+    cells = cells.with_columns(table.cells[name].gather(rows) for name in names)
+    return replace(table, cells=cells, rows=table.rows.gather(rows))

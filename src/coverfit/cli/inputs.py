@@ -120,7 +120,7 @@ class Files:
         columns = {
             name: each for name, each in layout["columns"].items() if name in known or "notation" in each
         }
-        settled = layout | {"columns": columns}
+        settled = layout | {"columns": roles.layout()["columns"] | columns}
 
         def read(start: int, stop: int) -> Iterator[Any]:
             for cells in parts.between(start, stop):

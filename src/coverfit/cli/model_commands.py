@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import json
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,7 +17,6 @@ import coverfit
 from coverfit.cli.command import show, tell
 from coverfit.cli.options import DataFiles, FileOptions, ModelFile, OutcomeOptions, PageOptions, option
 from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
-from coverfit.files import replacing
 from coverfit.wording import counted, listed, percent
 
 if TYPE_CHECKING:
@@ -63,10 +60,7 @@ def predict(
     if output is not None:
         check_output(output, [model_file, *paths], "table")
     bounding = _Bounding(_load(model_file), prefix, explain)
-    batches = bounding.extend(read_batches(paths, reading.for_file()))
-    first = next(batches)  # before there is a draft, which a process that memory kills would leave behind
-    with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
-        write(file, itertools.chain([first], batches))
+    write(bounding.extend(read_batches(paths, reading.for_file())))
     for warning in bounding.warned.values():
         warnings.warn(
             warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning, stacklevel=1
@@ -268,11 +262,7 @@ class _Bounding:
                     tell(note)
                 added = self._columns(X)
                 self.rows += len(X)
-                columns = layout["columns"]
-                # Only a file that is not split by commas has room for a decimal comma in the new columns.
-                uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
-                texts = frozenset(table.find(name) for name in columns if columns[name]["kind"] == "text")
-                yield Extended(table, added, "," if uses_commas else ".", texts)
+                yield Extended.of(table, added, layout, self.model.model_.unread)
         except NoRowsError as error:
             if error.table is None:
                 raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import unicodedata
+import shlex
 from typing import Any
 
 import polars as pl
@@ -14,17 +14,22 @@ def categories(given: pl.Series, layout: dict[str, Any], new: Cells | None = Non
     """`new` is given when the column is first seen, so that its oddities are told once."""
     text = normalized(given, "NFC")
     values = text.drop_nulls().unique().sort()
-    if "words" not in layout:
+    absent = values.filter(values.str.to_lowercase().is_in(MISSING))
+    if layout.get("is_name"):
+        if new is not None and len(absent):
+            new.note(f"has {absent[0]!r}, read as a name; --missing {shlex.quote(absent[0])} changes that.")
+        absent = absent.clear()
+    elif "words" not in layout:
         # Among codes of two capitals, NA is Namibia or North America.
         are_codes = len(values) > 1 and values.str.contains("^[A-Z]{2}$").all()
         layout["words"] = ["NA"] if are_codes else []
-    absent = values.filter(values.str.to_lowercase().is_in(MISSING) & ~values.is_in(layout["words"]))
-    alike = values.filter(
-        values.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".").is_duplicated()
-    )
-    if new is not None and len(alike := alike.filter(~alike.is_in(absent.to_list()))) > 1:
-        first, second = sorted(alike, key=lambda value: unicodedata.normalize("NFKC", value).lower())[:2]
-        new.note(f"has both {first!r} and {second!r}, which count as different categories.")
+    absent = absent.filter(~absent.is_in(layout.get("words", [])))
+    if new is not None:
+        kept = values.filter(~values.is_in(absent.to_list()))
+        keys = _key(kept.str.normalize("NFKC").str.to_lowercase().str.strip_suffix("."))
+        if keys.is_duplicated().any():
+            first, second = kept.filter(keys == keys.filter(keys.is_duplicated()).min())[:2]
+            new.note(f"has both {first!r} and {second!r}, which count as different categories.")
     return text.replace(absent.to_list(), None) if len(absent) else text
 
 

@@ -3,12 +3,13 @@
 A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, the name
 of the `weight` and `censored` columns, and under `columns` each column's `kind`, with its `unit` (null for
 none), `order` of day and month, time `zone` or `offset`, the `notation` of durations or sizes, its role
-(`is_target`, `orders_rows`, `names_groups`), and the `words` that look missing but are categories.
+(`is_target`, `orders_rows`, `is_name`), and the `words` that look missing but are categories.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -23,7 +24,7 @@ from coverfit.datafiles.xlsx import UNSAVED_FORMULA
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_column, polars_kind
 from coverfit.model.encoding import Encoder
-from coverfit.model.table import TRUTHS
+from coverfit.model.table import TRUTHS, Column
 from coverfit.promise.quantities import KINDS
 
 Layout = dict[str, Any]
@@ -42,11 +43,22 @@ def fitted_layout(
     saved = saved or {}
     columns = dict(saved.get("columns", {}))
     for column in encoder.fitted:
-        values = [*filter(None, column.values or ()), *(groups or {}).get(column.name, ())]
+        names = (groups or {}).get(column.name, ())
+        values = [*filter(None, column.values or ()), *names]
         words = [value for value in values if value.lower() in MISSING]
         known = {"kind": column.kind, "zone": column.zone, "unit": None, "words": words, "values": values}
         columns[column.name] = known | columns.get(column.name, {})
+        if names and "notation" not in columns[column.name] and _would_respell(column.kind, names):
+            columns[column.name]["kind"] = "text"
     return saved | {"columns": columns}
+
+
+def _would_respell(kind: str, names: Sequence[str]) -> bool:
+    """Groups such as 2G, or an ID of 17 digits, are found by their text, though their feature is a number."""
+    if kind in ("number", *KINDS):
+        with suppress(CoverfitError):
+            return Column.of_text("", names).as_kind(kind).texts() != list(names)
+    return False
 
 
 def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFrame, Layout]:
@@ -122,7 +134,8 @@ def _column(
         return _already_typed(given, layout, missing)
     text = blanked(trimmed(given), ["", *(spelling.strip().lower() for spelling in missing)])
     if kind in ("text", "empty"):
-        read = categories(text, layout)
+        is_new_name = layout.get("is_name") and "values" not in layout
+        read = categories(text, layout, Cells(table, text, layout, False) if is_new_name else None)
         return as_fitted(given, read, layout["values"]) if layout.get("values") else read
     plain = blanked(normalized(text, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
     has_role = layout.get("orders_rows") or layout.get("is_target")
@@ -151,7 +164,7 @@ def _needs_parsing(given: pl.Series, layout: Layout) -> bool:
         orders_rows
         or bool(layout.get("is_target"))
         or kind not in (None, "text", "empty")
-        or (kind is None and _are_quantities(given))
+        or (kind is None and not layout.get("is_name") and _are_quantities(given))
     )
 
 
@@ -179,6 +192,8 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
 
 def _infer_kind(cells: Cells, text: pl.Series) -> str:
     present = cells.text.drop_nulls()
+    if cells.layout.get("is_name") and text.count():
+        return "boolean" if _truths(text, TRUTHS).count() == text.count() else "text"
     if present.is_empty() and not cells.layout.get("is_target"):
         return "text" if blanked(text, MISSING).count() else "empty"
     if cells.layout.get("orders_rows") and are_packed_dates(present):

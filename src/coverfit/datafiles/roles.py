@@ -16,6 +16,7 @@ from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
 from coverfit.frames.series import as_column
 from coverfit.model.encoding import as_times
+from coverfit.model.groups import MISSING_GROUP
 from coverfit.model.table import KIND_WORDS, Column
 from coverfit.promise.notation import Notation
 from coverfit.records import as_plain, from_plain
@@ -136,8 +137,8 @@ class Roles:
 
     def layout(self) -> Layout:
         """What the roles settle about reading, before any cell is seen."""
-        columns: Layout = {name: {"names_groups": True} for name in self.by}
-        columns |= {name: {"kind": "text"} for name in self.carried}
+        columns: Layout = {name: {"is_name": True} for name in self.by}
+        columns |= {name: {"kind": "text", "is_name": True} for name in self.carried}
         columns[self.target] = {"is_target": True}
         for name, layout in (
             (self.weight, {"kind": "number"}),
@@ -242,7 +243,8 @@ def model_layout(model: BoundRegressor) -> Layout:
     """How to read a file for a fitted model."""
     groups: dict[str, list[str]] = {}
     for tally in model.certificate_.groups:
-        groups.setdefault(str(tally.column), []).append(str(tally.group))
+        if tally.group != MISSING_GROUP:
+            groups.setdefault(str(tally.column), []).append(str(tally.group))
     return fitted_layout(model.encoder_, model.layout_, groups)
 
 

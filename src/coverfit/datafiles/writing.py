@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -16,10 +18,12 @@ import pyarrow.parquet as pq
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
+from coverfit.datafiles.layout import Layout
 from coverfit.datafiles.parts import PARQUET_SUFFIXES
 from coverfit.datafiles.quantity_cells import as_durations
-from coverfit.datafiles.sheet import Sheet
+from coverfit.datafiles.sheet import Sheet, name_key
 from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.files import replacing
 from coverfit.frames.series import as_column
 
 EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
@@ -33,12 +37,33 @@ class Extended:
     decimal: str  # the mark of the table's own numbers
     categories: frozenset[str]  # the table's columns that are text, however they look
 
+    @classmethod
+    def of(cls, table: Sheet, added: pl.DataFrame, layout: Layout, names: Collection[str] = ()) -> Extended:
+        """For a table that was read by `layout`. The columns `names` name something, be they read or not."""
+        read = (name for name, column in layout["columns"].items() if column["kind"] == "text")
+        texts = set(map(name_key, [*read, *names]))
+        # A workbook's numbers stay numbers, or a lookup in that workbook would not find them.
+        numbers = {name for name, marks in table.numeric.items() if marks.gather(table.rows - 1).all()}
+        categories = frozenset(name for name in table.cells.columns if name_key(name) in texts) - numbers
+        # Only a file that is not split by commas has room for a decimal comma in the new columns.
+        uses_commas = table.separator not in (",", None) and layout["decimal"] == ","
+        return cls(table, added, "," if uses_commas else ".", categories)
 
-Writer = Callable[[BinaryIO, Iterable[Extended]], None]
+
+def writer_for(path: Path | None) -> Callable[[Iterable[Extended]], None]:
+    """What writes that file whole or not at all. None stands for standard output."""
+    write = _format_writer(path)
+
+    def write_whole(batches: Iterable[Extended]) -> None:
+        rest = iter(batches)
+        first = next(rest)  # before there is a draft, which a process that memory kills would leave behind
+        with nullcontext(sys.stdout.buffer) if path is None else replacing(path) as file:
+            write(file, chain([first], rest))
+
+    return write_whole
 
 
-def writer_for(path: Path | None) -> Writer:
-    """The writer that a file's ending asks for. None stands for standard output."""
+def _format_writer(path: Path | None) -> Callable[[BinaryIO, Iterable[Extended]], None]:
     suffix = ".csv" if path is None else path.suffix.lower()
     if suffix in PARQUET_SUFFIXES:
         return _write_parquet
@@ -64,7 +89,7 @@ def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_ma
             )
         cells = table.cells.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
         if table.format != "parquet":
-            cells = cells.select(pl.all().replace("", None))  # or Polars writes "" into each empty cell
+            cells = cells.with_columns(pl.col(pl.String).replace("", None))  # or Polars writes "" in each
         if table.format != "text":
             texts = [column for column in cells if column.dtype == pl.String]
             texts += [pl.Series(cells.columns)] if position == 0 else []
@@ -171,10 +196,9 @@ def _within_excel_limits(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFram
 def _with_types(batch: Extended) -> pl.DataFrame:
     cells = batch.table.cells
     if batch.table.format != "parquet":
-        columns = (column.replace("", None) for column in cells)
-        cells = pl.DataFrame(
-            [text if text.name in batch.categories else _restored(text, batch) for text in columns]
-        )
+        cells = cells.with_columns(pl.col(pl.String).replace("", None))
+        texts = cells.drop(batch.categories, strict=False).select(pl.col(pl.String))
+        cells = cells.with_columns(_restored(text, batch) for text in texts)
     is_sheet = batch.table.format == "excel"
     return cells.hstack([_as_durations(column) if is_sheet else column for column in batch.added])
 
