@@ -1,6 +1,7 @@
 """Compressed text, foreign formats, and what a workbook or a folder hides."""
 
 import bz2
+import datetime as dt
 import gzip
 import io
 import lzma
@@ -29,6 +30,18 @@ def zipped(members):
         for name, content in members.items():
             archive.writestr(name, content)
     return file.getvalue()
+
+
+def ods(*rows):
+    rows = ['<table:table-cell office:value-type="string" office:string-value="a"/>', *rows]
+    table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    return zipped(
+        {
+            "mimetype": "application/vnd.oasis.opendocument.spreadsheet",
+            "META-INF/manifest.xml": "<manifest:manifest/>",
+            "content.xml": f'<table:table table:name="s">{table}</table:table>',
+        }
+    )
 
 
 def saved(write):
@@ -119,6 +132,36 @@ def test_a_formula_without_a_saved_value_is_named_if_its_column_is_read(workbook
         typed(table, ["n"], {})
     table = workbook(lambda sheet: sheet.write_formula("B3", "=B2+4", value=5), rewrite)
     assert typed(table, ["n"], {})[0]["n"].to_list() == [1, 5, 3]
+
+
+@pytest.mark.parametrize("date_1904", [False, True])
+@pytest.mark.parametrize(
+    "days", [[59.5, 60.5, 61], [0.25, 400, 5000.125], [0.25, 0.5, 0], [-0.5, 1 + 2**-10, 2]]
+)
+def test_a_workbook_gives_its_durations_times_and_dates(tmp_path, days, date_1904):
+    born = [dt.datetime(1905, 2, 3), dt.datetime(1950, 1, 1), dt.datetime(2024, 1, 31)]
+    columns = {"[h]:mm:ss": days, "h:mm": [0, 0.25, 0.75], "hh:mm": [0.5, 1.5, 1], "yyyy-mm-dd": born}
+    with xlsxwriter.Workbook(path := tmp_path / "book.xlsx", {"date_1904": date_1904}) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("B2", ["spent", "at", "summed", "born"])
+        for place, (code, values) in enumerate(columns.items(), 1):
+            sheet.write_column(2, place, values, book.add_format({"num_format": code}))
+    table = read_table([path], ReadOptions())
+    assert typed(table, table.cells.columns, {})[0].to_dict(as_series=False) == {
+        "spent": list(map(dt.timedelta, days)),
+        "at": [dt.time(0), dt.time(6), dt.time(18)],
+        "summed": [dt.timedelta(hours=hours) for hours in (12, 36, 24)],
+        "born": born,
+    }
+
+
+def test_an_ods_file_gives_its_durations(tmp_path):
+    cell = '<table:table-cell office:value-type="time" office:time-value="{}"/>'
+    (path := tmp_path / "book.ods").write_bytes(ods(cell.format("PT1452H00M00S"), cell.format("PT06H30M00S")))
+    assert typed(read_table([path], ReadOptions()), ["a"], {})[0]["a"].dt.total_minutes().to_list() == [
+        87120,
+        390,
+    ]
 
 
 def test_what_a_writer_hides_in_a_folder_is_passed_over(tmp_path):

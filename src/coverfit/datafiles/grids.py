@@ -11,7 +11,8 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import timedelta
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
@@ -31,6 +32,7 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given more choice, the detector gar
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 SAMPLE_LINES = 100
 BYTES_PER_CELL = 8  # even a cell of one digit becomes a float64
+EARLY_DATE = r"^1[89]\d\d-\d\d-\d\d "
 EXCEL_ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Num": "#NUM!", "Ref": "#REF!"}
 
 csv.field_size_limit(2**30)
@@ -43,6 +45,7 @@ class Grid:
     plain_utf8: bool = False
     notes: tuple[str, ...] = ()
     numeric: tuple[pl.Series, ...] = ()  # per column of a sheet: which cells are numbers, not text
+    elapsed: tuple[bool, ...] = ()  # per column of a sheet: whether it has a format such as [h]:mm
 
 
 def text_grid(path: Path, options: ReadOptions) -> Grid:
@@ -127,7 +130,7 @@ def excel_grid(path: Path, options: ReadOptions) -> Grid:
     try:
         book = fastexcel.read_excel(prepared(path))
         name = _sheet_name(path, book, options)
-        cells = _sheet_cells(book, name)
+        cells, elapsed = _sheet_cells(book, name)
         # Read as floats, the text "5.000" would pass for a number. As a truth value, no text does.
         truths = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="boolean").to_polars()
     except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, ParseError) as error:
@@ -141,6 +144,7 @@ def excel_grid(path: Path, options: ReadOptions) -> Grid:
         map(list, cells.iter_rows()),
         notes=notes if others and not options.sheet else (),
         numeric=tuple(column.is_not_null() for column in truths),
+        elapsed=elapsed,
     )
 
 
@@ -162,40 +166,58 @@ def _sheet_name(path: Path, book: fastexcel.ExcelReader, options: ReadOptions) -
     return (tables or names)[0]
 
 
-def _sheet_cells(book: fastexcel.ExcelReader, name: str) -> pl.DataFrame:
-    batch, errors = book.load_sheet(
-        name, header_row=None, skip_rows=0, dtypes="string"
-    ).to_arrow_with_errors()
-    numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_polars()
-    columns = list(map(_cell_text, pl.DataFrame(batch), numbers))
+def _sheet_cells(book: fastexcel.ExcelReader, name: str) -> tuple[pl.DataFrame, tuple[bool, ...]]:
+    load = partial(book.load_sheet, name, header_row=None, skip_rows=0)
+    batch, errors = load(dtypes="string").to_arrow_with_errors()
+    columns = list(map(_in_full, pl.DataFrame(batch), load(dtypes="float").to_polars()))
+    elapsed = [False] * len(columns)
+    # As text, the library gives a time or a duration as a date soon after the calendar's start.
+    early = [place for place, text in enumerate(columns) if text.str.contains(EARLY_DATE).any()]
+    if early:
+        spans = load(dtypes="duration").to_polars()
+        # Only its guess at a type tells a duration's format from a date's, so show it one row.
+        kinds = cache(lambda row: [each.dtype for each in load(skip_rows=row, n_rows=1).selected_columns])
+        for place in early:
+            if len(rows := spans[:, place].is_not_null().arg_true()):
+                elapsed[place] = kinds(rows[-1])[place] == "duration"
+                columns[place] = _with_clocks(columns[place], spans[:, place], elapsed[place])
     failures: dict[int, dict[int, str]] = {}
     for error in errors.errors if errors else ():
         row, column = error.offset_position
-        code = re.search(r"Error\((\w+)\)", error.detail)
-        failures.setdefault(column, {})[row] = EXCEL_ERRORS.get(code[1] if code else "", "#VALUE!")
+        failures.setdefault(column, {})[row] = _unread_cell(error.detail)
     for column, cells in failures.items():
         columns[column].scatter(list(cells), list(cells.values()))
-    return pl.DataFrame(columns)
+    return pl.DataFrame(list(map(_without_midnights, columns))), tuple(elapsed)
 
 
-def _cell_text(text: pl.Series, numbers: pl.Series) -> pl.Series:
-    # As text, the library rounds numbers to nine decimals, and puts a time of day on the calendar's day 0.
+def _in_full(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    """As text, the library rounds numbers to nine decimals."""
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
-    text = _with_durations(numbers.cast(pl.String).zip_with(rounded, text).fill_null(""))
-    text = text.str.strip_prefix("1899-12-31 ")
+    return numbers.cast(pl.String).zip_with(rounded, text).fill_null("")
+
+
+def _with_clocks(text: pl.Series, spans: pl.Series, is_elapsed: bool) -> pl.Series:
+    """Times and durations as 06:00:00 or 1452:00:00, from their `spans` since the calendar's start."""
+    lengths = spans.abs()
+    # A sum of times may keep the format h:mm, and nobody keeps dates of the calendar's first year alone.
+    is_clock = (lengths < timedelta(days=1)) | (is_elapsed or (lengths < timedelta(days=366)).all())
+    clocks = pl.concat_str(
+        pl.when(spans < timedelta(0)).then(pl.lit("-")).otherwise(pl.lit("")),
+        lengths.dt.total_hours().cast(pl.String).str.zfill(2),
+        lengths.dt.total_milliseconds().cast(pl.Datetime("ms")).dt.to_string(":%M:%S%.f"),
+    )
+    return pl.select(pl.when(is_clock).then(clocks)).to_series().fill_null(text).alias(text.name)
+
+
+def _unread_cell(detail: str) -> str:
+    """The library gives no text for an error, nor for a time in an .ods file, but its complaint has them."""
+    if span := re.search(r'DurationIso\("(-?)PT(\d+)H(\d+)M([\d.]+)S', detail):
+        return "{}{}:{}:{}".format(*span.groups())
+    code = re.search(r"Error\((\w+)\)", detail)
+    return EXCEL_ERRORS.get(code[1] if code else "", "#VALUE!")
+
+
+def _without_midnights(text: pl.Series) -> pl.Series:
     if text.str.contains(r"^\d{4}-\d\d-\d\d ").sum() == text.str.ends_with(" 00:00:00").sum():
         return text.str.strip_suffix(" 00:00:00")
     return text
-
-
-def _with_durations(text: pl.Series) -> pl.Series:
-    """The library gives 36:00 as noon of the calendar's first day."""
-    if not text.str.starts_with("1900-").any():
-        return text
-    moments = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
-    if (moments.dt.year() > 1900).any():
-        return text
-    # Excel's calendar has a 29 February 1900.
-    leap_day = (moments >= datetime(1900, 3, 1)).cast(pl.Int64)
-    hours = (moments - datetime(1899, 12, 31)).dt.total_hours() + 24 * leap_day
-    return (hours.cast(pl.String) + moments.dt.to_string(":%M:%S%.f")).fill_null(text)

@@ -6,7 +6,7 @@ import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
 import polars as pl
 
@@ -55,6 +55,7 @@ def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
         unnamed=tuple(column for column in unnamed if column not in blank),
         notes=list(source.notes),
         numeric=dict(zip(names, source.numeric, strict=False)),
+        elapsed=tuple(compress(names, source.elapsed)),
     )
     if cells.is_empty():
         message = f"{name} has column names in row {header_row}, but no rows of data below them."

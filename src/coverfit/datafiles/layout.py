@@ -194,6 +194,8 @@ def _infer_kind(cells: Cells, text: pl.Series) -> str:
     present = cells.text.drop_nulls()
     if cells.layout.get("is_name") and text.count():
         return "boolean" if _truths(text, TRUTHS).count() == text.count() else "text"
+    if cells.text.name in cells.table.elapsed:
+        return "duration"
     if present.is_empty() and not cells.layout.get("is_target"):
         return "text" if blanked(text, MISSING).count() else "empty"
     if cells.layout.get("orders_rows") and are_packed_dates(present):

@@ -70,6 +70,7 @@ class Sheet:
     unnamed: tuple[str, ...] = ()  # columns without a header, such as a saved row index
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     numeric: dict[str, pl.Series] = field(default_factory=dict)  # per column of a sheet: its true numbers
+    elapsed: tuple[str, ...] = ()  # the columns of a sheet that are formatted as durations
 
     def find(self, name: str) -> str:
         return find_column(name, self.cells.columns, self.name)
