@@ -42,7 +42,9 @@ def test_small_batches_come_near_the_optimum_of_a_far_quantile():
         return moved[(NORMAL.cdf(moved / spreads).mean(1) >= 0.99).int().argmax()].square().mean()
 
     best = min(loss_at_the_share(torch.tensor(0.0), gap) for gap in torch.linspace(0, 6, 61))
-    assert loss_at_the_share(*bounds) < 1.1 * best < 0.77 * loss_at_the_share(*torch.zeros(2))
+    # A batch of 32 holds a third of a miss, so the result is noisy: seeds 0 to 9 give 1.05 to 1.13 times the
+    # best, and this one 1.08. One bound for both kinds gives 1.59.
+    assert loss_at_the_share(*bounds) < 1.1 * best < 0.75 * loss_at_the_share(*torch.zeros(2))
 
 
 @pytest.mark.parametrize(("side", "scale"), [("upper", 1.0), ("lower", 1024.0)])
