@@ -155,6 +155,16 @@ def test_accelerates_padding_is_not_counted(rows, shuffle):
     assert torch.equal(counted.sort().values, rows[1].sort().values)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(130.0)[:, None, None].expand(-1, 2, 1).unbind())
+
+
+def test_workers_do_not_repeat_the_rows_of_a_stream():
+    loader = DataLoader(Stream(), 64, num_workers=2, collate_fn=lambda rows: torch.stack(rows).unbind(1))
+    assert calibrate(nn.Identity(), loader).certificate.rows == 130
+
+
 def sequences(rows, length, padding=torch.nan):
     """Labels whose noise grows along the sequence, padded after a random length."""
     x = torch.randn(rows, length)

@@ -4,16 +4,18 @@ import os
 import runpy
 import signal
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
 import torch.distributed as distributed
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from coverfit import BoundRegressor
-from coverfit.nn import CoverLoss, CoverMetric, calibrate
+from coverfit.nn import CoverLoss, CoverMetric, calibrate, each_row_once
 from coverfit.records import as_plain
 
 ROWS = 203
@@ -90,7 +92,42 @@ def library(rank, size):
     if rank == 0:  # the other process would never answer
         assert BoundRegressor(learner="linear").fit(x, x[:, 0] % 7).certificate_.rows > 0
     found |= {"batch norm": with_batch_norm(rank), "validated": validated(slice(rank, None, size))}
+    found["accelerated"] = accelerated(rank, size)
     return found | {"trained": trained(slice(100 * rank, 100 * rank + 100), DistributedDataParallel)}
+
+
+class Stream(IterableDataset):
+    def __init__(self, *columns):
+        self.columns = columns
+
+    def __iter__(self):
+        return zip(*self.columns, strict=True)
+
+
+def counted_and_validated(prepare):
+    """131 rows leave Accelerate a last round to pad in each of its modes, and 130 in most."""
+    model, x, y, _ = counted_rows()
+    found = []
+    for rows, kind, drop_last in product((130, 131), (Stream, TensorDataset), (False, True)):
+        loader = prepare(DataLoader(kind(x[:rows], y[:rows]), 64, drop_last=drop_last))
+        bound, metric = calibrate(model, loader), CoverMetric(nn.MSELoss(), 0.8)
+        for inputs, labels in each_row_once(loader):
+            metric.update(inputs, labels)
+        found += [bound.certificate.rows, bound.offset.item(), *metric.compute()]
+    return found
+
+
+def accelerated(rank, size):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+
+    os.environ |= {"WORLD_SIZE": str(size), "RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}
+    assert PartialState(cpu=True).num_processes == size
+    prepare = partial(prepare_data_loader, device=torch.device("cpu"), put_on_device=True)
+    return [
+        counted_and_validated(partial(prepare, dispatch_batches=dispatch, split_batches=split))
+        for dispatch, split in product((False, True), repeat=2)
+    ]
 
 
 def lightning(rank, size):

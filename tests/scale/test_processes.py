@@ -15,6 +15,9 @@ def test_two_processes_count_and_train_as_one_does(launch, ranks):
     alone = ranks["results"](lambda columns: [columns])
     for sharding in ("unequal", "empty", "padded", "unsharded"):
         assert found[sharding] == alone
+    plain = ranks["counted_and_validated"](lambda loader: loader)
+    assert plain[::4] == [130] * 4 + [131] * 4
+    assert found["accelerated"] == [pytest.approx(plain, rel=1e-5)] * 4
     assert found["batch norm"] == ranks["with_batch_norm"](0) and found["batch norm"][0] == 100
     assert found["validated"] == pytest.approx(ranks["validated"](slice(None)))
     weights, statistics = ranks["trained"](slice(200))

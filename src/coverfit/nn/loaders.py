@@ -13,12 +13,13 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     WeightedRandomSampler,
 )
 
 from coverfit.errors import CoverfitError
-from coverfit.nn import alignment
+from coverfit.nn import alignment, processes
 
 Predict = Callable[[Any, Any], Any]  # a module and a batch, to a prediction and a label
 
@@ -40,6 +41,17 @@ def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
     """The loader without what would falsify a count: a dropped last batch, or rows repeated as padding."""
     if not isinstance(loader, DataLoader):
         return loader
+    # Accelerate deals these out as they come, and pads the last round. So one process reads them all.
+    streams = isinstance(loader.dataset, IterableDataset)
+    dispatched, dealt = hasattr(loader, "slice_fn"), streams and hasattr(loader.dataset, "split_batches")
+    if (dispatched or dealt) and processes.rank() > 0:
+        return []
+    if dispatched:
+        return each_row_once(loader.base_dataloader)  # type: ignore[attr-defined]
+    if streams and (dealt or loader.drop_last or loader.num_workers > 1):
+        # Without workers, since each one would give every row of a data set that does not split itself.
+        stream = loader.dataset.dataset if dealt else loader.dataset  # type: ignore[attr-defined]
+        return DataLoader(stream, loader.batch_size, collate_fn=loader.collate_fn)
     # Batches come from the loader's batch sampler or, with batch_size=None, may come from its sampler.
     batcher: Any = loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
     dealer = batcher if hasattr(batcher, "process_index") else None  # Accelerate's, which pads too
@@ -62,7 +74,7 @@ def each_row_once(loader: Iterable[Any]) -> Iterable[Any]:
     return DataLoader(
         loader.dataset,
         batch_size=size,
-        sampler=None if isinstance(loader.dataset, torch.utils.data.IterableDataset) else sampler,
+        sampler=sampler,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,

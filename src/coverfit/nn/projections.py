@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError, TooFewRowsError
-from coverfit.nn import alignment
+from coverfit.nn import alignment, processes
 from coverfit.nn.loaders import counted_labels, each_row_once, like_model, unpacked
 from coverfit.nn.losses import check_finite
 from coverfit.nn.scoring import Cells, Scoring
@@ -41,7 +41,8 @@ class Problem:
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise CoverfitError("The model has no trainable parameters. To only move it, use calibrate.")
-        self.all_rows = each_row_once(loader)
+        with processes.apart():
+            self.all_rows = each_row_once(loader)
         sizes = [_rows_of(batch) for batch in self.all_rows]
         self.rows, self.batch_count = sum(sizes), len(sizes)
         if not self.rows:
