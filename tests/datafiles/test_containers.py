@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 import xlsxwriter
 
-from coverfit.datafiles import containers, memory
+from coverfit.datafiles import containers, header, memory, xlsx
 from coverfit.datafiles.layout import typed
 from coverfit.datafiles.parts import expand
 from coverfit.datafiles.reading import read_table
@@ -26,7 +26,7 @@ FRAME = pl.DataFrame({"a": [1]})
 
 
 def zipped(members):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
     return file.getvalue()
@@ -67,8 +67,7 @@ def test_compressed_text_is_read_unless_it_is_cut(table_from, content):
 
 
 def test_unpacking_stops_at_the_memory_limit(table_from, monkeypatch):
-    for module in (containers, memory):
-        monkeypatch.setattr(module, "most_bytes", lambda: 10_000)
+    monkeypatch.setattr(memory, "most_bytes", lambda: 10_000)
     with pytest.raises(CoverfitError, match="is read at once"):
         table_from(gzip.compress(CSV * 10_000))
 
@@ -162,6 +161,89 @@ def test_an_ods_file_gives_its_durations(tmp_path):
         87120,
         390,
     ]
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r"])
+def test_a_line_has_a_limit(table_from, end):
+    cell = b"a" * memory.LONGEST_LINE
+    assert table_from(b"x" + end + cell + end).cells["x"].str.len_bytes()[0] == 10_000_000
+    with pytest.raises(CoverfitError, match="a line of over 10,000,000 bytes"):
+        table_from(b"x" + end + cell + b"a" + end)
+
+
+def test_a_quoted_cell_of_many_lines_has_the_limit_too(table_from):
+    cell = (b"a" * 999 + b"\n") * 10_000
+    assert table_from(b'x\n"%s"' % cell).cells["x"].str.len_bytes()[0] == 10_000_000
+    with pytest.raises(CoverfitError, match="within 10,000,000 characters"):
+        table_from(b'x\n"%sa"' % cell)
+
+
+@pytest.mark.parametrize(("unit", "refusal"), [(b"a,", "a line of over"), (b"\n", "is read at once")])
+def test_unpacking_stops_once_a_limit_is_passed(table_from, monkeypatch, unit, refusal):
+    monkeypatch.setattr(memory, "most_bytes", lambda: 2**26)
+    # The damaged end is never reached.
+    with pytest.raises(CoverfitError, match=refusal):
+        table_from(gzip.compress(unit * (containers.CHUNK // len(unit) + 10**6), 1)[:-6])
+
+
+def test_columns_have_a_limit_in_any_row(table_from):
+    assert table_from("a,b\n1,2" + "," * 19_998).cells.width == 2
+    with pytest.raises(CoverfitError, match="20,001 columns"):
+        table_from("a,b\n1,2" + "," * 19_999)
+
+
+def test_empty_rows_have_a_limit(table_from, monkeypatch):
+    assert header.MOST_EMPTY_ROWS > xlsx.SHEET_ROWS
+    monkeypatch.setattr(header, "MOST_EMPTY_ROWS", 10)
+    assert table_from("a,b\n\n" + "1,x\n\n" * 50 + ",\n" * 10).cells.height == 50
+    with pytest.raises(CoverfitError, match="over 10 more empty rows"):
+        table_from("a,b\n\n" + "1,x\n\n" * 50 + ",\n" * 11)
+
+
+def added(rows):
+    return lambda xml: xml.replace(b"</sheetData>", rows + b"</sheetData>")
+
+
+def test_a_workbook_may_not_swell(workbook, monkeypatch):
+    assert workbook(id, added(b" " * 9_900_000)).cells.height == 3
+    with pytest.raises(CoverfitError, match="over 300 times its size"):
+        workbook(id, added(b" " * 10_000_000))
+    monkeypatch.setattr(xlsx, "SMALL_BYTES", 0)
+    assert workbook(id, added(b" " * 1_000_000)).cells.height == 3
+    monkeypatch.setattr(memory, "most_bytes", lambda: 1_000_000)
+    assert workbook(lambda sheet: sheet.write_column("A5", ["a" * 10_000] * 95)).cells.height == 98
+    with pytest.raises(CoverfitError, match="is read at once"):
+        workbook(lambda sheet: sheet.write_column("A5", ["a" * 10_000] * 100))
+
+
+@pytest.mark.parametrize(
+    ("rows", "place"),
+    [
+        (b'<row><c r="A1048577"><v>1</v></c></row>', "row 1,048,577"),
+        (b'<row r="1048577"><c><v>1</v></c></row>', "row 1,048,577"),
+        (b'<row><c r="BTTTTT5"><v>1</v></c></row>', "column BTTTTT"),
+        (b"<row>" + b"<c/>" * 16_384 + b"<c><v>1</v></c></row>", "column XFE"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_cell_beyond_a_sheet_is_refused(workbook, rows, place):
+    with pytest.raises(CoverfitError, match=place):
+        workbook(id, added(rows))
+
+
+def test_a_cell_in_the_last_row_of_a_sheet_is_read(workbook, monkeypatch):
+    monkeypatch.setattr(xlsx, "SHEET_ROWS", 9)
+    assert workbook(id, added(b'<row r="9"><c><v>1</v></c></row>')).rows[-1] == 9
+
+
+def test_an_ods_file_may_repeat_only_empty_cells_without_limit(tmp_path):
+    path, one = tmp_path / "book.ods", '<table:table-cell office:value-type="float" office:value="1" {}/>'
+    repeated = 'table:number-columns-repeated="16385"'
+    path.write_bytes(ods(one.format("") + f"<table:table-cell {repeated}/>"))
+    assert read_table([path], ReadOptions()).cells.rows() == [("1",)]
+    path.write_bytes(ods(one.format(repeated)))
+    with pytest.raises(CoverfitError, match="column XFE"):
+        read_table([path], ReadOptions())
 
 
 def test_what_a_writer_hides_in_a_folder_is_passed_over(tmp_path):

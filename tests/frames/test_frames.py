@@ -181,3 +181,12 @@ def test_only_optional_columns_may_be_absent():
     assert as_table({"a": [1], "id": [2]}, ["id", "a"], optional=["id"]).names == ["id", "a"]
     with pytest.raises(CoverfitError, match="no column 'a'"):
         as_table({"id": [1]}, ["id", "a"], optional=["id"])
+
+
+@pytest.mark.parametrize("fitted", [None, ["x0"]])
+def test_a_matrix_that_is_too_wide_is_refused_before_its_columns_are_named(fitted):
+    assert len(as_table(scipy.sparse.csr_matrix((2, 20_000))).names) == 20_000
+    for width in (20_001, 2**40):
+        for X in (scipy.sparse.coo_matrix((2, width)), np.broadcast_to(0.0, (2, width))):
+            with pytest.raises(CoverfitError, match="the limit is 20,000"):
+                as_table(X, fitted)

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from coverfit.datafiles.memory import check_size, most_bytes
+from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size
 from coverfit.errors import CoverfitError
 from coverfit.wording import listed
 
@@ -59,18 +59,35 @@ def text_bytes(path: Path) -> bytes:
     for start, what in FOREIGN.items():
         if re.match(start, content[:4096]):
             raise CoverfitError(f"{path} is {what}")
+    _check_lines(path, content)
     return content
 
 
+def _check_lines(path: Path, content: bytes) -> None:
+    start = 0
+    while len(content) - start > LONGEST_LINE:
+        end = max(content.rfind(mark, start, start + LONGEST_LINE + 1) for mark in (b"\n", b"\r"))
+        if end < 0:
+            raise CoverfitError(
+                f"{path} has a line of over {LONGEST_LINE:,} bytes, which is the limit. Drop some columns, "
+                "or shorten the longest cells."
+            )
+        start = end + 1
+
+
 def _unpacked(path: Path, unpack: Callable[[Path], Any]) -> bytes:
-    content = bytearray()
+    """It stops where the content is past a limit, so that a small file cannot take long to refuse."""
+    content, lines = bytearray(), 0
     try:
         with unpack(path) as file:
-            while len(content) <= most_bytes() and (chunk := file.read(CHUNK)):
+            while chunk := file.read(CHUNK):
                 content += chunk
+                lines += chunk.count(b"\n")
+                check_size(str(path), max(len(content), BYTES_PER_CELL * lines))
+                if len(chunk) > LONGEST_LINE and b"\n" not in chunk and b"\r" not in chunk:
+                    break
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise CoverfitError(f"Cannot unpack {path} ({error}). Copy it again, or unpack it first.") from error
-    check_size(str(path), len(content))
     return bytes(content)
 
 

@@ -22,7 +22,7 @@ import fastexcel
 import polars as pl
 
 from coverfit.datafiles.containers import text_bytes
-from coverfit.datafiles.memory import check_size
+from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size
 from coverfit.datafiles.sheet import ReadOptions
 from coverfit.datafiles.xlsx import prepared
 from coverfit.errors import CoverfitError
@@ -31,11 +31,11 @@ from coverfit.wording import listed
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given more choice, the detector garbles mostly-ASCII files
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 SAMPLE_LINES = 100
-BYTES_PER_CELL = 8  # even a cell of one digit becomes a float64
+SAMPLE_CHARACTERS = 2**21  # ends the sample early, where lines are very long
 EARLY_DATE = r"^1[89]\d\d-\d\d-\d\d "
 EXCEL_ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Num": "#NUM!", "Ref": "#REF!"}
 
-csv.field_size_limit(2**30)
+csv.field_size_limit(LONGEST_LINE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,11 @@ def text_grid(path: Path, options: ReadOptions) -> Grid:
                 f"{path} cannot be read as {encoding} text. Name its encoding, as in --encoding cp1250."
             ) from error
 
-    sample = list(islice(lines(), SAMPLE_LINES))
+    sample: list[str] = []
+    for line in islice(lines(), SAMPLE_LINES):
+        sample.append(line)
+        if sum(map(len, sample)) > SAMPLE_CHARACTERS:
+            break
     if "\0" in sample[0].strip("\0\r\n"):
         raise _not_text(path)
     declared = re.fullmatch(r'"?sep=(.)"?', sample[0].rstrip("\r\n"))
@@ -122,7 +126,7 @@ def _checked(path: Path, reader: Iterator[list[str]]) -> Iterator[list[str]]:
     except csv.Error as error:
         raise CoverfitError(
             f'{path}, row {done + 1}: a quote (") opens a cell and does not close it ({error}). '
-            "Close it, and double any quote inside the cell."
+            f"Close it within {LONGEST_LINE:,} characters, and double any quote inside the cell."
         ) from error
 
 

@@ -16,9 +16,11 @@ from coverfit.datafiles.sheet import NoRowsError, ReadOptions, Sheet, check_colu
 from coverfit.datafiles.slurm import fold_steps
 from coverfit.datafiles.totals import settle_totals
 from coverfit.errors import CoverfitError
+from coverfit.model.encoding import check_width
 from coverfit.wording import counted, listed
 
 SEARCHED_ROWS = 100
+MOST_EMPTY_ROWS = 1_100_000  # beyond one for each filled row; a spreadsheet may export all its 1,048,576
 CELLS_AT_ONCE = 2**18  # Python's strings take several times the room of a frame's
 
 Row = tuple[int, list[str]]  # its number and its cells
@@ -78,11 +80,19 @@ def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
 
 def _filled(name: str, rows: Iterator[list[str]], skipped: list[range], left_out: set[int]) -> Iterator[Row]:
     """The numbers of the rows that are `skipped` go into `left_out`."""
-    number = 0
+    number = surplus = 0
     for number, cells in enumerate(rows, 1):
+        is_filled = "".join(cells).strip()
+        surplus += -1 if is_filled else 1
+        if surplus > MOST_EMPTY_ROWS:
+            raise CoverfitError(
+                f"{name} has over {MOST_EMPTY_ROWS:,} more empty rows than filled ones, which is the limit. "
+                "Delete them."
+            )
         if skipped and any(number in each for each in skipped):
             left_out.add(number)
-        elif "".join(cells).strip():
+        elif is_filled:
+            check_width(len(cells))
             yield number, cells
     if (last := max((each.start for each in skipped), default=0)) > number:
         raise CoverfitError(f"{name} ends at row {number}, and has no row {last}. Check --skip-row.")

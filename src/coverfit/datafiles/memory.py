@@ -11,6 +11,8 @@ from coverfit.errors import CoverfitError
 ASSUMED_MEMORY = 16 * 2**30  # where the system does not say
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 COPIES = 8  # cells, typed columns, features and a learner's own arrays are alive together
+BYTES_PER_CELL = 8  # even a cell of one digit becomes a float64
+LONGEST_LINE = 10_000_000  # bytes; 500 for each of the most columns, or a detailed map shape in one cell
 
 
 def most_bytes() -> int:

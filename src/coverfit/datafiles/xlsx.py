@@ -1,7 +1,7 @@
 """What the workbook reader cannot see in an .xlsx file, mended in a copy of its sheets before it reads them.
 
 It knows no number formats, takes a formula without a saved value for an empty cell, and makes room for every
-cell up to the farthest one.
+cell up to the farthest one. A workbook that would swell past memory is refused first.
 """
 
 from __future__ import annotations
@@ -9,21 +9,29 @@ from __future__ import annotations
 import io
 import re
 import zipfile
+from functools import reduce
 from pathlib import Path
 from xml.etree import ElementTree
 
-from xlsxwriter.utility import xl_cell_to_rowcol
+from xlsxwriter.utility import xl_col_to_name
 
 from coverfit.datafiles.memory import check_size, most_bytes
 from coverfit.errors import CoverfitError
 
 UNSAVED_FORMULA = "#FORMULA!"
 BYTES_PER_PLACE = 32  # the reader's, for every place in the rectangle around the cells
+SHEET_ROWS, SHEET_COLUMNS = 1_048_576, 16_384
+# A sheet of equal numbers packs under 20 to 1, and one cell without an address, repeated, 500 to 1.
+MOST_PACKING, SMALL_BYTES = 300, 10_000_000
 _CELL = re.compile(rb"(?s)<((?:\w+:)?)c (?=[^>]*?\br=\"([A-Z]+)(\d+)\")([^>]*)(?<!/)>(.*?)</\1c>")
 _VALUE = re.compile(rb"<(?:\w+:)?[vt](?: [^>]*)?(?<!/)>([^<]*)")
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ />]")
 _STYLE, _TYPE = re.compile(rb'\bs="(\d+)"'), re.compile(rb'\bt="(\w+)"')
-_FAR = re.compile(rb'\br="(?:[A-Z]{3}\d+|[A-Z]+\d{6,})"')
+_FAR = re.compile(rb'\br="(?:[A-Z]{3,}\d+|[A-Z]+\d{6,})"')
+_UNPLACED = re.compile(rb"<(?:\w+:)?c(?=[ >])(?![^>]*\br=)")
+_SHARED = re.compile(rb't="s"[^>]*><(?:\w+:)?v>(\d+)')
+_ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)(?=[ />])([^>]*)")
+_REPEATS = re.compile(rb'-repeated="(\d{1,18})"')
 
 
 def prepared(path: Path) -> Path | bytes:
@@ -31,8 +39,10 @@ def prepared(path: Path) -> Path | bytes:
     if not zipfile.is_zipfile(path):
         return path
     with zipfile.ZipFile(path) as archive:
-        check_size(str(path), sum(member.file_size for member in archive.infolist()))
+        _check_packing(path, archive)
         names = archive.namelist()
+        if "content.xml" in names:
+            _check_ods(path, archive.read("content.xml"))
         if "xl/workbook.xml" not in names:
             return path
         book = _Book(path, archive)
@@ -47,6 +57,42 @@ def prepared(path: Path) -> Path | bytes:
             for name in dict.fromkeys(names):
                 target.writestr(name, sheets.get(name) or archive.read(name))
         return copy.getvalue()
+
+
+def _check_packing(path: Path, archive: zipfile.ZipFile) -> None:
+    size = sum(member.file_size for member in archive.infolist())
+    check_size(str(path), size)
+    if size > max(SMALL_BYTES, MOST_PACKING * path.stat().st_size):
+        raise CoverfitError(
+            f"{path} unpacks to over {MOST_PACKING} times its size, which is the limit. Save it as CSV."
+        )
+    if damaged := archive.testzip():  # the reader would go on past a size that is stated too small
+        raise zipfile.BadZipFile(f"{damaged} is damaged")
+
+
+def _check_extent(path: Path, rows: int, columns: int) -> None:
+    if rows > SHEET_ROWS or columns > SHEET_COLUMNS or rows * columns * BYTES_PER_PLACE > most_bytes():
+        raise CoverfitError(
+            f"A sheet of {path} has cells as far as column {xl_col_to_name(columns - 1)} and row {rows:,}, "
+            "which is more than a sheet or memory holds. Delete any stray cells, or save the table as CSV."
+        )
+
+
+def _check_ods(path: Path, content: bytes) -> None:
+    """One number can repeat a row, a cell or a space. Empty cells after the last filled one take no room."""
+    row = column = height = width = 0
+    for tag in _ODS_TAG.finditer(content):
+        repeats = int(_found(_REPEATS, tag[2]) or 1)
+        if tag[1] == b"table":
+            row = height = width = 0
+        elif tag[1] == b"table-row":
+            row, column = row + repeats, 0
+        else:
+            column += repeats
+            if b"value" in tag[2] and (row > height or column > width):
+                height, width = row, max(width, column)
+                _check_extent(path, height, width)
+    check_size(str(path), sum(map(int, re.findall(rb'text:c="(\d{1,18})"', content))))
 
 
 class _Book:
@@ -65,6 +111,7 @@ class _Book:
         }
 
     def mended(self, sheet: bytes) -> bytes | None:
+        self._check_swelling(sheet)
         if not (self.padded or _FORMULA.search(sheet) or _FAR.search(sheet)):
             return None
         strings = ["".join(each.itertext()) for each in self._part("sharedStrings")]
@@ -93,12 +140,22 @@ class _Book:
 
         sheet = _CELL.sub(mend, sheet)
         column = max(columns, key=lambda letters: (len(letters), letters)).decode()
-        if max(rows) * (xl_cell_to_rowcol(f"{column}1")[1] + 1) * BYTES_PER_PLACE > most_bytes():
-            raise CoverfitError(
-                f"A sheet of {self.path} has cells as far as column {column} and row {max(rows):,}, which is "
-                "more than memory holds. Delete any stray cells there, or save the table as CSV."
-            )
+        _check_extent(
+            self.path, max(rows), reduce(lambda sum, letter: 26 * sum + ord(letter) - 64, column, 0)
+        )
         return sheet
+
+    def _check_swelling(self, sheet: bytes) -> None:
+        """The reader copies a shared text into each cell, and counts its way to a cell with no address."""
+        if "xl/sharedStrings.xml" in self.archive.namelist():
+            sizes = list(map(len, re.split(rb"</(?:\w+:)?si>", self.archive.read("xl/sharedStrings.xml"))))
+            places = (int(cell[1]) for cell in _SHARED.finditer(sheet))
+            check_size(str(self.path), sum(sizes[place] for place in places if place < len(sizes)))
+        if _UNPLACED.search(sheet):
+            rows = re.split(rb"<(?:\w+:)?row\b", sheet)[1:]
+            numbers = map(int, re.findall(rb'\br="(\d{1,18})"', sheet))
+            width = max((len(re.findall(rb"<(?:\w+:)?c[ />]", row)) for row in rows), default=1)
+            _check_extent(self.path, max([len(rows), *numbers]), width)
 
     def _part(self, name: str) -> ElementTree.Element:
         if f"xl/{name}.xml" not in self.archive.namelist():

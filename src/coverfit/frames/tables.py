@@ -87,6 +87,7 @@ def _sparse_columns(X: Any) -> tuple[Any, dict[str, Any]]:
     """A copy compressed by row, and for each column only something of its length."""
     if X.ndim != 2 or X.dtype.kind == "c":
         raise CoverfitError(f"A sparse X must have two axes of real numbers; got {X.shape} of {X.dtype}.")
+    check_width(X.shape[1])  # before each column gets a name
     matrix = X.tocsr().astype(np.float64)
     matrix.sum_duplicates()
     return matrix, dict.fromkeys(_default_names(X.shape[1]), range(X.shape[0]))
@@ -109,6 +110,7 @@ def _columns_of(X: Any) -> tuple[Any, dict[str, Any]]:
             f"X must be a table with rows of equal length, but has shape {array.shape}. Reshape your data: "
             "X.reshape(-1, 1) for one feature, X.reshape(1, -1) for one row, or X[[name]] for a frame."
         )
+    check_width(array.shape[1])
     return array, dict(zip(_default_names(array.shape[1]), array.T, strict=True))
 
 
