@@ -10,6 +10,7 @@ import polars as pl
 from coverfit.datafiles.cells import Cells, blanked
 from coverfit.datafiles.date_cells import clock_times
 from coverfit.datafiles.number_cells import Marks
+from coverfit.datafiles.slurm import in_plain_forms, slurm_measure
 from coverfit.promise.notation import SECOND, Notation
 from coverfit.promise.quantities import EXAMPLES, Quantities, UnclearError
 from coverfit.records import as_plain, from_plain
@@ -22,6 +23,10 @@ FEW_VALUES = 10
 
 def quantity_measure(cells: Cells, sample: Cells) -> str | None:
     """Whether a column that is first seen holds a "duration" or a "size"."""
+    if measure := slurm_measure(cells.table, cells.text.name):
+        plain = blanked(in_plain_forms(cells.table, cells.text), NO_DURATION).drop_nulls().unique()
+        if any(shape and shape.measure == measure for shape in Quantities(plain.to_list()).shapes):
+            return measure
     found = Quantities(blanked(sample.text, NO_DURATION).drop_nulls().to_list())
     measure = found.measure()
     if measure is None or cells.layout.get("is_target"):
@@ -47,17 +52,22 @@ class QuantityCells:
 
     def read(self, marks: Marks) -> pl.Series:
         cells, layout = self.cells, self.cells.layout
+        if is_slurms := slurm_measure(cells.table, cells.text.name):
+            cells = replace(cells, text=in_plain_forms(cells.table, cells.text))
         if layout["kind"] == "duration":
             cells = replace(cells, text=blanked(cells.text, NO_DURATION))
         distinct = cells.text.drop_nulls().unique(maintain_order=True)
         found = Quantities(distinct.to_list())
-        notation = self._notation(found, marks)
+        notation = self._notation(found, marks, bool(is_slurms))
         numbers = pl.Series(found.values(notation), nan_to_null=True)
         values = cells.text.replace_strict(distinct, numbers, default=None, return_dtype=pl.Float64)
+        if (per_cpu := cells.text.str.contains(r"\d[KMGT]c$").index_of(True)) is not None:
+            problem = "is memory for each CPU. Add the job's CPUs, in a column named ReqCPUS beside JobID."
+            raise cells.error(per_cpu, problem)
         values = cells.checked(values, EXAMPLES[notation.measure])
         return as_durations(values) if notation.kind == "duration" else values
 
-    def _notation(self, found: Quantities, marks: Marks) -> Notation:
+    def _notation(self, found: Quantities, marks: Marks, is_slurms: bool) -> Notation:
         cells, layout, options = self.cells, self.cells.layout, self.cells.table.options
         fitted = from_plain(layout["notation"], Notation) if "notation" in layout else None
         pair = options.durations or (fitted.pair if fitted else None)
@@ -80,6 +90,7 @@ class QuantityCells:
             raise cells.error(cells.text.index_of(error.text) or 0, problem) from None
         if not cells.is_new:
             return replace(notation, kind=layout["kind"])
+        notation = notation.for_slurm() if is_slurms and notation.kind != "decimal size" else notation
         layout["kind"], layout["notation"] = notation.kind, as_plain(notation)
         if notation.measure == "size" and (unit := notation.units[-1]).lower() not in ("b", "bytes"):
             cells.note(f"is read as sizes, with 1 {unit} as {notation.size_of(unit):,} bytes.")

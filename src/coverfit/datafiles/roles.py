@@ -12,6 +12,7 @@ import polars as pl
 
 from coverfit.datafiles.layout import Layout, fitted_layout, typed
 from coverfit.datafiles.sheet import NoRowsError, Sheet, name_key
+from coverfit.datafiles.slurm import state_column, unfinished_jobs
 from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
 from coverfit.frames.series import as_column
@@ -71,7 +72,7 @@ class Roles:
                 "another option": needed,
             }
         )
-        unwanted = {target, weight, censored, *carried, *dropped, *table.unnamed}
+        unwanted = {target, weight, censored, *carried, *dropped, *table.unnamed, state_column(table, target)}
         features = [
             name for name in table.cells.columns if name in needed or not (chosen or name in unwanted)
         ]
@@ -208,11 +209,15 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
         None if roles.censored is None else _flags(table, frame[roles.censored], roles.censored_values),
     )
     kept = pl.repeat(True, frame.height, eager=True)
+    if jobs := unfinished_jobs(table, roles.target, frame[roles.target]):
+        cut, kept = jobs
+        batch = batch._replace(censored=cut if batch.censored is None else cut | batch.censored)
     if drop_missing_target:
         labels = as_column(roles.target, batch.y)
-        kept = pl.Series(
+        kept &= pl.Series(
             np.isfinite((labels.as_kind("number") if labels.kind == "text" else labels).floats())
         )
+    if not kept.all():
         batch = batch.at(kept.arg_true().to_numpy())
     try:
         for what, values in (("label", batch.y), ("weight", batch.weights), ("flag", batch.censored)):

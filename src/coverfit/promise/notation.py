@@ -28,6 +28,7 @@ TIME_UNITS = {
     for name in names.split()
 }
 PANDAS_DAYS, PYTHON_DAYS = " days ", " days, "
+SLURM_DAYS, SLURM_UNITS = "-", ("K", "M", "G", "T")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,26 @@ class Notation:
     def ticks(self) -> int:
         """The whole steps in a value of 1."""
         return SECOND if self.kind == "duration" else 1
+
+    @property
+    def is_slurms(self) -> bool:
+        """Whether the column has Slurm's days, or sizes with lone capitals."""
+        if self.kind == "size":
+            return bool(self.units) and set(self.units) <= {*SLURM_UNITS, "P"}
+        return self.joint == SLURM_DAYS
+
+    def for_slurm(self) -> Notation:
+        """The nearest form that sbatch reads. It takes no fractions, and 04:00 is four minutes to it."""
+        if self.kind == "duration":
+            step = max(self.bands[0][1], float(SECOND))
+            return Notation(
+                self.kind, "h:mm:ss", joint=SLURM_DAYS, digits=2, pair=self.pair, bands=((0.0, step),)
+            )
+        # The largest unit that is as fine as the cells are: 1.50G gives M.
+        sizes = [self.size_of(unit) for unit in SLURM_UNITS]
+        step = max((size for size in sizes if size <= self.bands[0][1]), default=sizes[0])
+        units = tuple(unit for unit in SLURM_UNITS if unit in self.units or self.size_of(unit) == step)
+        return Notation(self.kind, units=units, mark=self.mark, bands=((0.0, float(step)),))
 
     def size_of(self, unit: str) -> int:
         """In microseconds or bytes."""
@@ -102,6 +123,8 @@ class Notation:
         return f"{number:,.0f}{self.gap}{unit}" if abs(number) >= 100 else f"{number:.3g}{self.gap}{unit}"
 
     def _text(self, whole: int) -> str:
+        if self.is_slurms:
+            return self._slurm_text(whole)
         if whole < 0 and self.joint in (PANDAS_DAYS, PYTHON_DAYS):  # only their days are negative
             return self._clock(whole)
         if self.kind != "duration":
@@ -111,6 +134,17 @@ class Notation:
         else:
             text = self._parts(abs(whole), self.units) if self.style == "units" else self._clock(abs(whole))
         return f"-{text}" if whole < 0 else text
+
+    def _slurm_text(self, whole: int) -> str:
+        """A value between whole seconds or kilobytes, as `round_to` can give, goes up to the next."""
+        finest = SECOND if self.kind == "duration" else self.size_of("K")
+        whole = -(-whole // finest) * finest
+        if self.kind == "duration":
+            return "-" * (whole < 0) + self.for_slurm()._clock(abs(whole))
+        # The column's own units come first, and then the larger.
+        units = sorted(SLURM_UNITS, key=lambda unit: (unit in self.units, self.size_of(unit)), reverse=True)
+        unit = next(unit for unit in units if whole % self.size_of(unit) == 0)
+        return f"{whole // self.size_of(unit)}{unit}"
 
     def _clock(self, whole: int) -> str:
         days, whole = divmod(whole, DAY) if self.joint else (0, whole)

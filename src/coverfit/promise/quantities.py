@@ -17,7 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coverfit.errors import CoverfitError
-from coverfit.promise.notation import MINUTE, PANDAS_DAYS, PYTHON_DAYS, SECOND, TIME_UNITS, Notation
+from coverfit.promise.notation import (
+    MINUTE,
+    PANDAS_DAYS,
+    PYTHON_DAYS,
+    SECOND,
+    SLURM_DAYS,
+    TIME_UNITS,
+    Notation,
+)
 
 PAIRS = ("h:mm", "m:ss")
 KINDS = ("duration", "size", "decimal size")
@@ -27,10 +35,11 @@ LONGEST = 60  # characters
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _NUMBER = r"0+(?:[.,]0+)*"
 _CLOCK = re.compile(r"-?(?:(0+)([-.]| days?,? \+?))?(0+):(00)(?::(00))?([.,]0+)?")
+_DAYS_HOURS = re.compile(r"(0{1,3})-(00?)")
 _PART = re.compile(rf"-?({_NUMBER})( ?)([^\W\d_]+)(,? ?)")
 _ISO = re.compile(rf"-?P(?:({_NUMBER})D)?(?:T(?:({_NUMBER})H)?(?:({_NUMBER})M)?(?:({_NUMBER})S)?)?")
-# After a space, a lone letter is more likely kelvins or tonnes.
-_SIZE = re.compile(rf"-?({_NUMBER})(?:( ?)((?i:[kmgtp]i?b|[kmgtp]i|bytes)|B)|()([kKMGTP]))")
+# After a space, a lone letter is more likely kelvins or tonnes. Slurm's 4Gn is 4G for each node.
+_SIZE = re.compile(rf"-?({_NUMBER})(?:( ?)((?i:[kmgtp]i?b|[kmgtp]i|bytes)|B)|()([kKMGTP])n?)")
 
 
 class Field(NamedTuple):
@@ -89,6 +98,8 @@ class Quantities:
         """What most cells are: "duration", "size" or neither. A bare 0 goes with both."""
         for measure in EXAMPLES:
             shapes = self._of(measure)
+            if not any(":" in shape.text for shape in shapes):  # 2-12 is a range, unless among clocks
+                shapes = [shape for shape in shapes if shape.joint != SLURM_DAYS]
             units = {field.unit for shape in shapes for field in shape.fields}
             # Alone, these are metres, thousands and billions.
             is_other = units in ({"m"}, {"k"}) and all(shape.style == "units" for shape in shapes)
@@ -109,9 +120,11 @@ class Quantities:
         decimals = max(len(number.partition(mark)[2]) for shape in shapes for number in shape.numbers())
         notation = Notation(measure, gap=usual.gap, decimals=decimals, mark=mark)
         if measure == "size":
-            return _size_notation(notation, shapes)
-        notation = _duration_notation(replace(notation, pair=self._pair(shapes, pair)), usual, shapes)
-        return replace(notation, bands=self._duration_bands(notation))
+            notation = _size_notation(notation, shapes)
+        else:
+            notation = _duration_notation(replace(notation, pair=self._pair(shapes, pair)), usual, shapes)
+            notation = replace(notation, bands=self._duration_bands(notation))
+        return notation.for_slurm() if notation.is_slurms else notation
 
     def values(self, notation: Notation) -> np.ndarray:
         """Seconds or bytes, and NaN for a cell that is not one."""
@@ -165,7 +178,7 @@ class Quantities:
         pairs = [shape for shape in shapes if shape.style == "pair"]
         # Slurm leaves out the hours of a short time, and never the seconds.
         if given is None and any(
-            shape.style == "m:ss" or (shape.joint, shape.style) == ("-", "h:mm:ss") for shape in shapes
+            shape.style == "m:ss" or (shape.joint, shape.style) == (SLURM_DAYS, "h:mm:ss") for shape in shapes
         ):
             return "m:ss"
         if given is None and pairs:
@@ -219,6 +232,9 @@ def _shape(text: str) -> Shape | None:
         return Shape(text, "size", "units", (Field(*found.span(1), found[3] or found[5]),), found[2] or "")
     if found := _CLOCK.fullmatch(text):
         return _clock_shape(found)
+    if found := _DAYS_HOURS.fullmatch(text):
+        days, hours = Field(*found.span(1), "d"), Field(*found.span(2), "h")
+        return Shape(text, "duration", "h:mm", (days, hours), joint=SLURM_DAYS)
     if (found := _ISO.fullmatch(text)) and found.lastindex:
         fields = (Field(*found.span(group), unit) for group, unit in enumerate("dhms", 1) if found[group])
         return Shape(text, "duration", "iso", tuple(fields))
@@ -306,11 +322,12 @@ def _duration_notation(notation: Notation, usual: Shape, shapes: list[Shape]) ->
     styles = {notation.pair if shape.style == "pair" else shape.style for shape in clocks}
     first_fields = (shape.numbers()[bool(shape.joint)] for shape in clocks)
     style = str(styles.pop()) if len(styles) == 1 else "h:mm:ss"
+    joint = max(shape.joint for shape in clocks)
     return replace(
         notation,
         style=style,
-        pair=style if style in PAIRS else notation.pair,
-        joint=max(shape.joint for shape in clocks),
+        pair=style if style in PAIRS and joint != SLURM_DAYS else notation.pair,
+        joint=joint,
         digits=min(2, *map(len, first_fields)),
         decimals=min(notation.decimals, 6),
     )
