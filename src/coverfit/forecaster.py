@@ -18,17 +18,17 @@ from coverfit.forecasting.fit import fit_panel, read_history
 from coverfit.forecasting.frames import frame_of
 from coverfit.forecasting.model import ForecastModel, Picks
 from coverfit.forecasting.outcomes import updated, verdict_on
-from coverfit.forecasting.panel import LongTable, Panel
+from coverfit.forecasting.panel import LongTable
 from coverfit.forecasting.plan import Plan
-from coverfit.model.file import write_state
-from coverfit.model.table import Table
+from coverfit.model.file import Saving
+from coverfit.model.graph import Probe
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import is_listed
 from coverfit.records import as_plain, from_plain
 from coverfit.wording import MOST_NAMES, listed
 
 
-class Forecaster(BaseEstimator):
+class Forecaster(Saving, BaseEstimator):
     """Bounds that cover a stated share of each series' coming values, at every step up to a horizon.
 
     Every method takes a history: `X` with one row for each series and period, and its labels `y`, which are
@@ -100,9 +100,9 @@ class Forecaster(BaseEstimator):
         """
         parameters = self.get_params(deep=False)
         plan, given = Plan.of(parameters), LongTable.of(X, y, censored)
-        reading, panel = read_history(plan, given, cuts_declared=censored is not None)
+        reading, panel = read_history(plan, given)
         self.model_, self.certificate_ = fit_panel(plan, reading, panel, given)
-        self._parameters = parameters
+        self._parameters, self._files = parameters, {}
         return self
 
     def predict(
@@ -131,12 +131,13 @@ class Forecaster(BaseEstimator):
 
     def check(self, X: Any, y: Any, *, censored: Any = None) -> Verdict:
         """Whether the periods since the last fit or update show the promise to be broken, at any step."""
-        model, panel, table = self._panel(X, y, censored)
-        return verdict_on(model, self.certificate_, panel, table)
+        model, given = self._given(X, y, censored)
+        return verdict_on(model, self.certificate_, given)
 
     def update(self, X: Any, y: Any, *, censored: Any = None) -> Self:
         """Move the offsets by the periods since the last fit or update. Each period counts once."""
-        self.model_ = updated(*self._panel(X, y, censored))
+        with self._lock:
+            self.model_ = updated(*self._given(X, y, censored))
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -145,7 +146,9 @@ class Forecaster(BaseEstimator):
         lists = {name: list(self._parameters[name]) for name in _LISTS if is_listed(self._parameters[name])}
         parameters = save_parameters(self._parameters | lists)
         parameters.pop("monotone", None)
-        write_state(path, as_plain(_Saved(self.model_, self.certificate_, parameters)))
+        with self._lock:
+            probe = self.model_.predictor.probe()
+            self._write(path, as_plain(_Saved(self.model_, self.certificate_, parameters, probe)))
 
     @property
     def bound_names_(self) -> list[str]:
@@ -161,10 +164,6 @@ class Forecaster(BaseEstimator):
             raise CoverfitError("A forecast is made from the history's labels. Give them as y.")
         return self.model_, LongTable.of(X, y, censored, self.model_.reading)
 
-    def _panel(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, Panel, Table]:
-        model, given = self._given(X, y, censored)
-        return model, model.reading.panel(given), given.table
-
 
 _LISTS = ("series", "season", "known_ahead")
 
@@ -174,6 +173,7 @@ class _Saved:
     forecaster: ForecastModel
     certificate: Certificate
     parameters: dict[str, Any]
+    probe: Probe | None = None
 
 
 def restored(path: str | os.PathLike[str], state: Any, learner: Any, loss: Any) -> Forecaster:
@@ -181,7 +181,7 @@ def restored(path: str | os.PathLike[str], state: Any, learner: Any, loss: Any) 
         saved = from_plain(state, _Saved)
     except (ValueError, TypeError, LookupError) as error:
         raise ModelFileError(f"{path} does not hold a whole forecaster. Fit it again.") from error
-    _ = saved.forecaster.predictor.graph.session  # refuses a foreign graph now
+    saved.forecaster.predictor.graph.check(saved.probe)
     parameters = load_parameters(saved.parameters, learner, loss)
     forecaster = Forecaster(**parameters)
     forecaster.model_, forecaster.certificate_ = saved.forecaster, saved.certificate

@@ -9,7 +9,11 @@ from scipy import stats
 from torch import nn
 
 from coverfit import BoundRegressor, CoverfitError, InfeasibleError, backtest
-from coverfit.promise.censoring import completed
+from coverfit.promise.bounds import covers, finish
+from coverfit.promise.calibration import calibrate
+from coverfit.promise.censoring import completed, with_whole_labels
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
 
 
 class Level(nn.Module):
@@ -147,3 +151,32 @@ def test_the_share_survives_cuts_that_gather_where_labels_are_large():
         model = BoundRegressor(learner="trees").fit(X, np.minimum(y, cuts), censored=y > cuts)
         found.append(np.mean(model.predict(new) >= outcomes))
     assert 0.87 < np.mean(found) < 0.95
+
+
+@pytest.mark.parametrize("side", ["lower", "both"])
+def test_a_lower_end_keeps_its_share_where_lives_are_cut_at_random(side):
+    shares = []
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        x = random.normal(size=(2300, 1))
+        lives, ends = np.exp(1 + 0.4 * x[:, 0] + 0.5 * random.normal(size=2300)), random.exponential(6, 2300)
+        rows = Rows(
+            np.exp(1 + 0.4 * x + [[-0.6, 0.6][: 1 + (side == "both")]])[:, :, None], np.minimum(lives, ends)
+        )
+        promise = Promise.of(0.9, side=side)
+        whole = with_whole_labels(promise, rows._replace(censored=ends < lives), raw=True)[0]
+        bounds = finish(promise, rows.bounds, calibrate(promise, [whole]).offsets.of_rows(None))
+        shares.append(covers(promise, bounds, lives).mean())
+    assert 0.897 < np.mean(shares) < 0.912
+
+
+def test_a_streamed_fit_counts_the_cut_labels_of_its_counted_rows():
+    random = np.random.default_rng(0)
+    X, y, cut = random.random((3000, 2)), random.normal(size=3000), np.arange(3000) % 5 == 0
+    y[cut] -= 2
+
+    def read(start, stop):
+        return [(X[start:stop], y[start:stop], None, cut[start:stop])]
+
+    certificate = BoundRegressor(learner="linear").fit_batches(read, 3000).certificate_
+    assert certificate.censored / certificate.rows == pytest.approx(0.2, abs=0.05)

@@ -1,5 +1,7 @@
 """Ways in which rows could end up both learned and counted, or unlike new ones."""
 
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -55,7 +57,18 @@ def test_regressors_read_rows_with_a_stray_gap_or_a_column_they_do_not_know(parc
     (X, y), (held, labels) = parcels(40), parcels(60, seed=1)
     gapped = held[["distance"]].mask(held.distance > 0.9)
     model = BoundRegressor(learner=Ridge()).fit(X[["distance"]], y, calibration=(gapped, labels))
-    assert (model.predict(gapped) >= labels).sum() == 55
+    # The gapped rows get more room after the count, since no fitted row had a gap.
+    assert (model.predict(gapped) >= labels).sum() >= model.certificate_.covered == 55
     frozen = FrozenEstimator(Ridge().fit(X[["distance"]], y))
     model = BoundRegressor(learner=frozen, by="fragile").fit(X, y, calibration=(held, labels))
     assert not model.certificate_.pooled
+
+
+def test_subjects_whose_names_share_a_crc32_are_told_apart(parcels):
+    (X, y), (held, labels) = parcels(60), parcels(60, seed=1)
+    assert zlib.crc32(b"plumless") == zlib.crc32(b"buckeroo")
+    X["who"], held["who"] = ["plumless", *map(str, range(59))], ["buckeroo", *map(str, range(100, 159))]
+    model = BoundRegressor(learner="linear", cluster="who")
+    assert model.fit(X, y, calibration=(held, labels)).certificate_.subjects == 60
+    with pytest.raises(CoverfitError, match="share 9 subjects"):
+        model.fit(X, y, calibration=(held.assign(who=range(50, 110)), labels))

@@ -131,3 +131,9 @@ def test_periods_continue_as_pandas_continues_them(frequency, zone, seasons):
 def test_times_without_periods_are_refused(times, message):
     with pytest.raises(CoverfitError, match=message):
         Frequency.of(as_table(pd.DataFrame({"time": times})).column("time"))
+
+
+def test_a_leap_in_the_last_weeks_does_not_send_the_bound_to_zero(shop, fitted, demand):
+    values = demand[:, :60].copy()
+    values[2, -8:] *= 100
+    assert (shop.bounds(fitted, values)[2] > 60 * shop.bounds(fitted, demand[:, :60])[2]).all()

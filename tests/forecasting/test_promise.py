@@ -141,3 +141,17 @@ def test_a_history_that_is_too_short_says_how_long_it_must_be(shop, demand):
 def test_bad_settings_are_named(shop, demand, settings, message):
     with pytest.raises(CoverfitError, match=message):
         shop.model(**settings).fit(*shop.rows(demand))
+
+
+@pytest.mark.parametrize("learner", ["auto", "trees"])
+def test_series_that_fall_to_zero_do_not_pad_the_others(shop, learner):
+    """The least padding is known: that of each living series' own Poisson quantile."""
+    random = np.random.default_rng(0)
+    levels = np.tile(random.uniform(5, 40, (60, 1)), 80)
+    levels[:24] *= np.arange(80) < random.integers(15, 45, (24, 1))
+    values = random.poisson(levels).astype(float)
+    model = shop.model(learner=learner, horizon=1).fit(*shop.rows(values[:, :60]))
+    bounds, outcomes = (each[:, 24:, 0] for each in shop.replay(model, values, 60))
+    least = np.maximum(stats.poisson.ppf(0.9, levels[24:, 0]) - outcomes, 0).mean()
+    assert 0.87 < (bounds >= outcomes).mean() < 0.96
+    assert np.maximum(bounds - outcomes, 0).mean() < 1.25 * least

@@ -283,6 +283,10 @@ def test_a_saved_file_opens_whole_and_can_be_saved_again(version, name, tmp_path
         record = case.record(case.load(each))
         for key, expected in records(HERE / version)[name].items():
             wanted = expected if isinstance(expected[0], str) else pytest.approx(expected, rel=1e-9, abs=1e-9)
+            if key == "updated" and int(version) < FORMAT_VERSION:
+                # Today's updates round each error, which the release that saved this file did not.
+                moved = np.abs(np.subtract(expected, record["bounds"])).max()
+                wanted = pytest.approx(expected, abs=moved / 4)
             assert record[key] == wanted, (each, key)
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from sklearn.linear_model import Ridge
 
+import coverfit
 from coverfit import BoundRegressor, CoverfitError
 
 
@@ -101,3 +103,23 @@ def test_what_cannot_be_exported_says_why(tmp_path, learner, name, message):
     with pytest.raises(CoverfitError, match=message):
         model.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_missing_markers_of_a_command_hold_in_python_and_in_an_export(run, tmp_path):
+    random = np.random.default_rng(0)
+    x, shop = random.random(800), random.choice(["north", "south", "XX"], 800)
+    rows = pl.DataFrame({"x": np.where(random.random(800) < 0.2, -999, x), "shop": shop})
+    y = 10 * x + 5 * (shop == "XX") + random.normal(size=800)
+    rows.with_columns(y=y).write_csv(data := tmp_path / "rows.csv")
+    run(f"fit {data} --target y --learner linear --missing -999 --missing XX -o {tmp_path}/model")
+    expected = pl.read_csv(run(f"predict {tmp_path}/model {data}").stdout_bytes)["bound"].to_numpy()
+    model = coverfit.load(tmp_path / "model")
+    assert model.predict(rows) == pytest.approx(expected)
+    assert model.check(rows, y).findings[0].covered == (expected >= y).sum()
+    model.export(tmp_path / "model.onnx")
+    inputs = {"x": rows["x"].to_numpy(), "shop": shop.astype(object)}
+    assert onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)[0] == pytest.approx(
+        expected
+    )
+    with pytest.raises(coverfit.CoverfitError, match="1 of 800 rows have a missing"):
+        model.check(rows, np.r_[-999, y[1:]])

@@ -81,9 +81,7 @@ def test_every_cut_and_every_altered_byte_is_refused(path):
             whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :],
         ):
             path.write_bytes(content)
-            with pytest.raises(
-                ModelFileError, match="cut short or was altered|version 3" if position > 64 else None
-            ):
+            with pytest.raises(ModelFileError, match="cut short or was altered" if position > 64 else None):
                 read_state(path)
 
 
@@ -98,9 +96,9 @@ def test_a_foreign_file_is_refused(path, content):
 
 def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, "FORMAT_VERSION", 3)
+        patch.setattr(model_file, "FORMAT_VERSION", 4)
         write_state(path, STATE)
-    with pytest.raises(ModelFileError, match=r"version 3.*Upgrade"):
+    with pytest.raises(ModelFileError, match=r"version 4.*Upgrade"):
         read_state(path)
 
 

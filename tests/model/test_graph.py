@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 import coverfit
 from coverfit.errors import ModelFileError
+from coverfit.model.encoding import Features
 from coverfit.model.file import read_state, write_state
 from coverfit.model.graph import Graph
 
@@ -46,7 +47,7 @@ def with_outside_attribute(graph):
     ],
 )
 def test_a_file_whose_graph_is_more_than_data_is_refused(tmp_path, alter, message):
-    _, state = read_state(FORMATS / "2/linear.coverfit")
+    state = read_state(FORMATS / "2/linear.coverfit").state
     graph = state["model"]["predictor"]["graph"]
     model = Graph(**graph).proto()
     alter(model.graph)
@@ -92,7 +93,7 @@ assert child.exitcode == 0
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
 
 
-def test_a_model_loaded_without_scikit_learn_becomes_a_whole_estimator():
+def test_a_model_loaded_without_scikit_learn_is_a_whole_estimator():
     script = f"""
 import os, pickle, sys
 import coverfit
@@ -102,7 +103,52 @@ assert not isinstance(first, (dict, os.PathLike))
 assert not {{"sklearn", "torch", "lightgbm"}} & set(sys.modules)
 assert isinstance(first, coverfit.BoundRegressor) and not isinstance(first, coverfit.Forecaster)
 assert type(first) is not coverfit.BoundRegressor
-assert second.get_params()["side"] == "lower" and type(second) is coverfit.BoundRegressor
+from sklearn.base import clone, is_regressor
+assert is_regressor(second) and clone(second).side == "lower" and "BoundRegressor" in repr(second)
+assert second.set_params(side="upper", learner="linear") is second and second.get_params()["side"] == "upper"
+assert second.fit([[row] for row in range(600)], range(600)).predict([[5]]).round() == 5
 assert pickle.loads(pickle.dumps(third)).predict({ROW}) == bounds
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def saved_with(tmp_path, packed):
+    state = read_state(FORMATS / "3/linear.coverfit").state
+    state["model"]["predictor"]["graph"]["packed"] = np.frombuffer(packed, np.uint8)
+    write_state(tmp_path / "model", state)
+    return tmp_path / "model"
+
+
+def cube(size):
+    """A few kilobytes that ask for `size ** 3` numbers, and for a copy of them as the output."""
+
+    def formula(features, _):
+        line = features.numbers.tape.constant(np.zeros(size))
+        plane = line[:, None, None] + line[None, :, None]
+        return features.numbers.tape.node("Add", [plane, line], np.zeros((2, 1, 1)))
+
+    return Graph.of(formula, Features(np.zeros((1, 1)), np.zeros((1, 0)), ()))
+
+
+def test_a_graph_that_asks_for_too_much_is_refused_before_it_runs(tmp_path):
+    cube(406).check(None)
+    for size in (407, 700):
+        with pytest.raises(ModelFileError, match="within the limits of 134,217,728 numbers"):
+            coverfit.load(saved_with(tmp_path, cube(size).packed.tobytes()))
+
+
+def test_a_graph_that_unpacks_to_too_much_is_refused(tmp_path):
+    with pytest.raises(ModelFileError, match="cannot be read"):
+        coverfit.load(saved_with(tmp_path, zlib.compress(bytes(2**22))))
+    with pytest.raises(ModelFileError, match="unpacks to more than its limit"):
+        coverfit.load(saved_with(tmp_path, zlib.compress(bytes(2**23))))
+
+
+@pytest.mark.parametrize("name", ["trees", "forecast_totals"])
+def test_a_runtime_that_gives_other_bounds_is_refused(monkeypatch, name):
+    run = Graph.__call__
+    monkeypatch.setattr(Graph, "__call__", lambda *given: run(*given) * (1 + 1e-12))
+    coverfit.load(FORMATS / f"3/{name}.coverfit")
+    monkeypatch.setattr(Graph, "__call__", lambda *given: run(*given) * (1 + 1e-6))
+    with pytest.raises(ModelFileError, match="gives other bounds"):
+        coverfit.load(FORMATS / f"3/{name}.coverfit")

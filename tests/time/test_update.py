@@ -71,6 +71,7 @@ def test_the_file_stops_growing_and_forgotten_rows_stay_counted(model, orders, t
         for batch in rows.iter_slices(100):
             give(model, batch)
         model.save(tmp_path / name)
+    # The state has a fixed size, but its numbers and counters take a varying number of digits.
     assert (tmp_path / "late").stat().st_size < 1.01 * (tmp_path / "early").stat().st_size
     with pytest.warns(CoverfitWarning):
         assert give(model, orders).outcomes_ == 2000
@@ -128,6 +129,7 @@ def test_a_fit_ignores_row_order_and_learns_nothing_from_its_latest_rows(fitted,
     model = BoundRegressor(**fitted.get_params()).fit(rows.drop("minutes"), rows["minutes"])
     table = as_table(orders.drop("minutes"))
     assert model.model_.predictor.raw(table) == pytest.approx(fitted.model_.predictor.raw(table))
+    # The shift arrives through the correction, which has had only these 200 rows and shrinks it a little.
     assert model.predict(orders[1000:1024]) == pytest.approx(fitted.predict(orders[1000:1024]) + 7, abs=1)
 
 

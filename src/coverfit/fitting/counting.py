@@ -51,6 +51,7 @@ class Counting:
     heaviest: list[np.ndarray]
     progress: Progress
     shares: tuple[float, ...] = ()
+    censored: int = 0  # how many of the counted labels are cut short
 
     @classmethod
     def checked(
@@ -99,7 +100,7 @@ class Counting:
             settings.listed_shares,
             settings.time,
         )
-        censored, history = sum(split.counted.survey.censored for split in self.splits), None
+        censored, history = self.censored, None
         self.progress("Counting", 0)
         with self.rows("Counting", [predictor.raw for predictor in predictors], raw=True) as rows:
             if settings.time is not None and forecasts:
@@ -147,19 +148,7 @@ class Counting:
     def _learn(
         self, settings: Settings, split: Split, encoder: Encoder, progress: Progress
     ) -> tuple[Predictor, Loss, float]:
-        """Also returns the loss in the label's own units, and the labels' spread."""
-        fitted, trend = split.fitted, None
-        # A user's own loss may depend on the label's level, and their own learner may model the trend.
-        plain = isinstance(settings.learner, str) and isinstance(settings.loss, str)
-        if settings.time is not None and self.promise.holds_on == "new" and plain:
-            trend = trend_of(fitted.sample, encoder, settings.time, self.promise)
-        if trend is not None:
-            fitted = InMemory(
-                without_trend(fitted.sample, encoder, trend, self.promise), fitted.survey, fitted.subjects
-            )
-        task, loss = _task(settings, self.promise, self.shares, fitted, progress)
-        predictor = fitted.learn(settings, task, encoder, self.groups, split.counted.sample.table)
-        return replace(predictor, trend=trend), loss, task.scale.label_spread
+        return learned(settings, self.promise, self.shares, split, encoder, self.groups, progress)
 
     def _in_time(
         self, settings: Settings, model: Model, rows: Rows, options: dict[str, Any]
@@ -214,7 +203,9 @@ class Counting:
             [lambda table: np.zeros((len(table), *self.promise.shape))] * len(self.splits),
             raw=False,
         ) as rows:
-            return replace(self, shares=self.calibration(rows).targets.shares)
+            cut = sum(np.count_nonzero(each.censored) for each in rows if each.censored is not None)
+            censored = int(self._reduce(np.array([float(cut)]), "sum")[0])
+            return replace(self, shares=self.calibration(rows).targets.shares, censored=censored)
 
     def calibration(self, rows: Iterable[Rows], **options: Any) -> Calibration:
         return calibrate(
@@ -243,6 +234,30 @@ class Counting:
 
     def _report(self, split: int, stage: str, done: float) -> None:
         self.progress(stage if len(self.splits) == 1 else f"{stage}, {split + 1} of {len(self.splits)}", done)
+
+
+def learned(
+    settings: Settings,
+    promise: Promise,
+    shares: tuple[float, ...],
+    split: Split,
+    encoder: Encoder,
+    groups: Groups,
+    progress: Progress,
+) -> tuple[Predictor, Loss, float]:
+    """Also returns the loss in the label's own units, and the labels' spread."""
+    fitted, trend = split.fitted, None
+    # A user's own loss may depend on the label's level, and their own learner may model the trend.
+    plain = isinstance(settings.learner, str) and isinstance(settings.loss, str)
+    if settings.time is not None and promise.holds_on == "new" and plain:
+        trend = trend_of(fitted.sample, encoder, settings.time, promise)
+    if trend is not None:
+        fitted = InMemory(
+            without_trend(fitted.sample, encoder, trend, promise), fitted.survey, fitted.subjects
+        )
+    task, loss = _task(settings, promise, shares, fitted, progress)
+    predictor = fitted.learn(settings, task, encoder, groups, split.counted.sample.table)
+    return replace(predictor, trend=trend), loss, task.scale.label_spread
 
 
 def _task(

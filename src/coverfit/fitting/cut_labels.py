@@ -72,7 +72,7 @@ def labels_to_learn(
 
 def check_showable(promise: Promise, observed: Observed) -> None:
     """Refuse a share that reaches into labels of which the rows say nothing."""
-    if observed.censored is None or promise.side == "lower" or not promise.shares:
+    if observed.censored is None or not observed.cut_labels or promise.side == "lower":
         return
     weights = np.ones(len(observed)) if observed.weights is None else observed.weights
     partitions = [np.zeros(len(observed), np.int64)]

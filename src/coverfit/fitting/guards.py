@@ -85,7 +85,7 @@ def examined(
     sample = replace(given.sample, table=settings.features(given.sample.table))
     if not sample.table.names:
         raise CoverfitError("X has no column left to predict from. Add a feature, if only a constant one.")
-    if not settings.cuts_declared and not given.survey.censored and settings.promise.side != "lower":
+    if sample.censored is None and settings.promise.side != "lower":
         check_uncapped(sample)
     if settings.time is not None:
         check_times(given.sample, settings.time)

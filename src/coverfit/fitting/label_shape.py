@@ -56,25 +56,28 @@ def label_findings(settings: Settings, promise: Promise, given: Observed) -> lis
             f"Many labels lie on the limit of {in_full(promise.limits[0])}. The share is also kept among "
             "the rows whose bound is above it, so more rows may be covered in all."
         )
-    values = to_raw(promise, given.labels)
     if promise.knee is not None:
         findings.append(
             f"The noise grows with the label, so offsets move bounds above {amount(promise.knee)} in "
             "proportion to their size."
         )
-    if are_wild(values).any() and len(
+    return findings
+
+
+def wild_findings(settings: Settings, promise: Promise, given: Observed) -> tuple[list[str], tuple[str, ...]]:
+    """What the certificate keeps, and the sentence that names the rows, which no file may hold."""
+    values = to_raw(promise, given.labels)
+    if not are_wild(values).any() or not len(
         rows := np.flatnonzero(wild_labels(_features(settings, given), values))
     ):
-        named = [in_full(float(label)) for label in given.labels[rows]]
-        if given.table.source is not None:  # a sample of streamed rows does not know their places
-            places = rows if given.table.positions is None else given.table.positions[rows]
-            named = [f"{label} in row {place}" for label, place in zip(named, places, strict=True)]
-            named[0] += " (counting from 0)"
-        findings.append(
-            f"Wild labels: {join(named)}. They are counted as they are, but do not shape the bound. Mend "
-            "them if they are mistakes."
-        )
-    return findings
+        return [], ()
+    named = [in_full(float(label)) for label in given.labels[rows]]
+    if given.table.source is not None:  # a sample of streamed rows does not know their places
+        places = rows if given.table.positions is None else given.table.positions[rows]
+        named = [f"{label} in row {place}" for label, place in zip(named, places, strict=True)]
+        named[0] += " (counting from 0)"
+    found = f"Wild labels: {len(rows):,}. They are counted as they are, but do not shape the bound."
+    return [found], (f"Mend them if they are mistakes: {join(named)}.",)
 
 
 def _features(settings: Settings, rows: Observed) -> Features:

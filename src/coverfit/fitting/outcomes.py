@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
+from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning, TooFewRowsError
 from coverfit.evaluation.clustering import UNKNOWN_DAYS, day_clustering
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
@@ -19,9 +19,9 @@ from coverfit.fitting.cut_labels import immature_period
 from coverfit.frames.observed import Observed
 from coverfit.frames.tables import date_columns
 from coverfit.model.dates import on_clock
-from coverfit.model.hashing import column_bits, hashed, number_bits, text_marks
+from coverfit.model.hashing import column_bits, hashed, name_marks, number_bits
 from coverfit.model.history import Snapshot
-from coverfit.model.ledger import MOST_REMEMBERED, NEW, TOO_EARLY, Outcomes, turns
+from coverfit.model.ledger import CHANGED, MOST_REMEMBERED, NEW, SAME, TOO_EARLY, UNKNOWN, Outcomes, turns
 from coverfit.model.model import Model
 from coverfit.model.table import require_columns
 from coverfit.promise.censoring import with_whole_labels
@@ -57,7 +57,7 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -
                     batch, columns = batch[np.flatnonzero(~period.rows)], [columns[0][~period.rows]]
             seen += int(history.ledger.has_seen(columns[0].floats()).sum())
         rows = batch.rows(model.bounds(batch.table), model.groups)._replace(
-            subjects=model.subjects_of(batch.table), censored=batch.censored
+            subjects=model.subjects_of(batch.table)
         )
         if history is not None and rows.censored is None:
             plain = rows._replace(bounds=model.raw(batch.table))
@@ -125,6 +125,10 @@ def updated(model: Model, batches: Iterable[Any]) -> Model:
         (each for each in history.past if history.ledger.holds_all_after(each.update, matched)),
         history.current,
     )
+    compared, oldest = history.ledger.compared(outcomes, matched), start is next(iter(history.past), None)
+    _warn_of_skipped(np.where((matched > 0) & (matched <= start.update), compared, SAME), oldest=oldest)
+    if (compared[matched > start.update] == SAME).all():
+        start = history.current
     needed = np.flatnonzero((matched == NEW) | (matched > start.update))
     if not len(needed):
         return model
@@ -163,7 +167,7 @@ def _outcomes(model: Model, parts: Sequence[Observed]) -> tuple[Outcomes, np.nda
             if column.name != model.time and column.kind != "empty"
         )
         features = np.broadcast_to(features, times.shape)
-        ids = hashed(text_marks(part.table.column(name)) for name in model.row_id) if model.row_id else None
+        ids = name_marks(part.table, model.row_id) if model.row_id else None
         found.append(Outcomes(times, part.labels, features, ids))
         # Equal rows of one part are different outcomes, and are told apart by their turn.
         whole = hashed([(times + 0.0).view(np.uint64), number_bits(part.labels), features])
@@ -171,7 +175,36 @@ def _outcomes(model: Model, parts: Sequence[Observed]) -> tuple[Outcomes, np.nda
     every = np.concatenate(keys)
     once = np.sort(len(every) - 1 - np.unique(every[::-1], return_index=True)[1])
     fields: Any = (None if each[0] is None else np.concatenate(each) for each in zip(*found, strict=True))
-    return Outcomes(*fields).take(once), once
+    given = Outcomes(*fields)
+    kept = once[np.argsort(every[once])[np.searchsorted(np.sort(every[once]), every)]]
+    differs = (given.times != given.times[kept]) | (
+        number_bits(given.labels) != number_bits(given.labels[kept])
+    )
+    if dropped := int(differs.sum()):
+        _warn(
+            RowsWarning(
+                dropped,
+                len(every),
+                f"are left out, since a later row has their {listed(model.row_id)} with another time or "
+                f"label. If they are other outcomes, fit with a {setting('row_id')} that tells them apart.",
+            )
+        )
+    return given.take(once), once
+
+
+def _warn_of_skipped(compared: np.ndarray, *, oldest: bool) -> None:
+    """Name the rows that count for nothing, although they may not be what was counted.
+
+    A growing file reaches back to the `oldest` state that is kept. Only a proven change is named then.
+    """
+    if rows := int(np.isin(compared, [CHANGED] if oldest else [CHANGED, UNKNOWN]).sum()):
+        remedy = "fit again" if oldest else "give it with every outcome since"
+        topic = f"were counted before, and are skipped even if revised. To take a revision in, {remedy}."
+        _warn(RowsWarning(rows, len(compared), topic))
+
+
+def _warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=6)
 
 
 def _rows(model: Model, parts: Sequence[Observed], positions: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -182,9 +215,7 @@ def _rows(model: Model, parts: Sequence[Observed], positions: np.ndarray) -> tup
         for part, start in zip(parts, starts, strict=False)
     ]
     chosen = [part for part in chosen if len(part)]
-    rows = [
-        part.rows(model.raw(part.table), model.groups)._replace(censored=part.censored) for part in chosen
-    ]
+    rows = [part.rows(model.raw(part.table), model.groups) for part in chosen]
     return Rows.joined(rows), np.concatenate([model.clock(part.table) for part in chosen])
 
 
@@ -235,4 +266,4 @@ def _observed(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Obser
                 stacklevel=5,
             )
         if len(batch):
-            yield given[0], batch
+            yield given[0], batch.blanked(model.encoder)

@@ -13,7 +13,7 @@ import torch
 from coverfit.fitting.counting import Counting
 from coverfit.fitting.examination import Examination
 from coverfit.fitting.guards import check_rows, examined
-from coverfit.fitting.label_shape import label_findings
+from coverfit.fitting.label_shape import label_findings, wild_findings
 from coverfit.fitting.newcomers import with_newcomers
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
@@ -55,7 +55,7 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
     else:
         splits = [Split(given, given)]
     heaviest = _heaviest([given, held_out or given], groups) if survey.uneven else []
-    with _training_mode():
+    with training_mode():
         counting = Counting.checked(settings, given, splits, groups, heaviest, progress)
         # Under folds every row is fitted, so the encoding may know them all.
         learning = splits[0].fitted if len(splits) == 1 else given
@@ -87,7 +87,8 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         findings.append(
             f"The labels follow a steady trend along {settings.time!r}, which the bounds continue."
         )
-    findings += label_findings(settings, model.promise, given.sample)
+    wild, named_rows = wild_findings(settings, model.promise, given.sample)
+    findings += [*label_findings(settings, model.promise, given.sample), *wild]
     named = found.subjects or found.copies
     model = replace(
         model,
@@ -100,7 +101,14 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         together=settings.cluster or (named.columns if named else ()),
     )
     return Fit(
-        model, replace(certificate, time=settings.time, findings=tuple(findings), cluster=settings.cluster)
+        model,
+        replace(
+            certificate,
+            time=settings.time,
+            findings=tuple(findings),
+            cluster=settings.cluster,
+            named_rows=named_rows,
+        ),
     )
 
 
@@ -117,7 +125,7 @@ def _heaviest(sources: Sequence[Source], groups: Groups) -> list[np.ndarray]:
 
 
 @contextmanager
-def _training_mode() -> Iterator[None]:
+def training_mode() -> Iterator[None]:
     """Undo what a caller's own loop may have switched on."""
     with (
         torch.inference_mode(False),

@@ -20,7 +20,7 @@ from coverfit.learners.choose import LEARNERS, SOLVERS
 from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import as_times
 from coverfit.model.graph import Formula
-from coverfit.model.hashing import row_marks
+from coverfit.model.hashing import name_marks
 from coverfit.model.table import Table, require_columns
 from coverfit.nn.losses import loss_name
 from coverfit.promise.notation import Notation
@@ -49,7 +49,7 @@ class Settings:
     cluster: tuple[str, ...] = ()
     row_id: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()  # columns that fitting found to be of no use for new rows
-    cuts_declared: bool = False  # the user has said which labels are cut short, if any
+    extrapolates: bool = True  # as for `Task`
     baseline: Callable[[Sample, Task], Formula] | None = None  # takes the learner's place in a comparison
 
     @classmethod
@@ -116,7 +116,7 @@ class Settings:
                     f"{counted(int(missing.sum()), 'row')}, which could "
                     "belong to any subject. Fill it in, with a name of its own for each unknown subject."
                 )
-        return row_marks(table, self.cluster) if self.cluster else None
+        return name_marks(table, self.cluster) if self.cluster else None
 
     def times(self, table: Table) -> np.ndarray | None:
         """Values that sort as the rows' times do."""

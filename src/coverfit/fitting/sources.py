@@ -62,7 +62,7 @@ class Survey:
             lightest=float(weights.min()),
             heaviest=float(weights.max()),
             weight=float(weights.sum()),
-            censored=0 if batch.censored is None else int(batch.censored.sum()),
+            censored=batch.cut_labels,
             groups={column: batch.table.column(column).counts() for column in by},
         )
 
@@ -185,10 +185,12 @@ class InMemory:
     ) -> Predictor:
         fitted = replace(self.sample, table=settings.features(self.sample.table))
         sample = replace(as_sample(fitted, encoder, groups, task.scale, self.survey), clusters=self.subjects)
-        task = replace(task, monotone=feature_directions(encoder, settings.monotone))
+        task = replace(
+            task, monotone=feature_directions(encoder, settings.monotone), extrapolates=settings.extrapolates
+        )
         if (times := settings.times(fitted.table)) is not None:
             sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
-        if fitted.censored is not None:
+        if fitted.censored is not None and fitted.cut_labels:
             labels, telling = labels_to_learn(sample, fitted.labels, fitted.censored, task)
             fitted, sample = replace(fitted, labels=labels), replace(sample, labels=task.scale.scaled(labels))
             fitted, sample = fitted[telling], sample[telling]
@@ -212,7 +214,7 @@ class InMemory:
         self, stage: str, bounds_of: Callable[[Table], np.ndarray], groups: Groups
     ) -> AbstractContextManager[list[Rows]]:
         rows = self.sample.rows(bounds_of(self.sample.table), groups)
-        return nullcontext([rows._replace(subjects=self.subjects, censored=self.sample.censored)])
+        return nullcontext([rows._replace(subjects=self.subjects)])
 
 
 def as_sample(batch: Observed, encoder: Encoder, groups: Groups, scale: LabelScale, survey: Survey) -> Sample:

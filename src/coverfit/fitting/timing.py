@@ -142,7 +142,7 @@ def started(
     bounds = finish(promise, rows.bounds, calibration.offsets.of_rows(rows.groups))
     upper = bounds[:, -1, -1]
     ties, beyond = (
-        np.count_nonzero(rows.labels == np.floor(upper)),
+        np.count_nonzero((rows.labels == np.floor(upper)) & (rows.labels != 0)),
         np.count_nonzero(rows.labels > np.ceil(upper)),
     )
     # The correction hides long spells, but they return in rows that it has not been told of.

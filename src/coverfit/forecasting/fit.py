@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.errors import CoverfitError, TooFewRowsError
-from coverfit.fitting.cut_labels import check_uncapped, too_much_cut
-from coverfit.fitting.pipeline import fit_rows
+from coverfit.fitting.counting import learned
+from coverfit.fitting.cut_labels import check_showable, check_uncapped, too_much_cut
+from coverfit.fitting.pipeline import training_mode
 from coverfit.fitting.progress import progress_bar
-from coverfit.fitting.sources import InMemory
+from coverfit.fitting.sources import InMemory, Split
 from coverfit.forecasting.counting import calibrated, recounted, with_margins
 from coverfit.forecasting.frequency import season_in
 from coverfit.forecasting.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
@@ -20,9 +21,12 @@ from coverfit.forecasting.plan import Plan
 from coverfit.forecasting.smoothing import Smoother
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
+from coverfit.model.encoding import Encoder
+from coverfit.model.groups import Groups
 from coverfit.model.model import Model
-from coverfit.model.table import Column, Table
+from coverfit.model.table import Table
 from coverfit.nn import processes
+from coverfit.promise.bounds import Offsets
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
@@ -36,13 +40,13 @@ MOST_SERIES = 4_000
 AMPLE_MISSES = 300  # for each step
 MOST_COUNTED_ROWS = 60_000
 NEW_ROWS = 2_000  # from series whose earlier values are hidden, so that they look new
-STRETCH, STRETCHES = "stretch", 15
+STRETCHES = 15
 BLUR = 0.05  # features are of order 1
 
 
-def read_history(plan: Plan, given: LongTable, *, cuts_declared: bool) -> tuple[Reading, Panel]:
+def read_history(plan: Plan, given: LongTable) -> tuple[Reading, Panel]:
     reading = Reading.fit(given, plan.time, plan.series, plan.horizon, plan.gaps, plan.known_ahead)
-    if not cuts_declared and plan.settings.promise.side != "lower":
+    if given.censored is None and plan.settings.promise.side != "lower":
         check_uncapped(Observed(given.table, given.labels)[np.flatnonzero(np.isfinite(given.labels))])
     return reading, reading.panel(given)
 
@@ -82,14 +86,14 @@ class _Fit:
         learning, counting = (list(examples.parts(panel, self.given.table, each)) for each in (fitted, held))
         if len(panel.values) > 1:
             learning += self._as_new(examples, fitted, min(len(fitted.steps) // 20, NEW_ROWS // 2))
-        learned = self._learned(learning)
+        shape = self._learned(learning)
         model = ForecastModel(
             promise,
             self.settings.listed_shares,
-            tuple(learned.bound_names),
+            tuple(shape.bound_names),
             self.given.target,
             examples,
-            learned.predictor,
+            shape.predictor,
             self.whole,
             np.zeros((len(AGES) + 1, len(promise.shares))),
             int(panel.first[0]) + self.periods - 1,
@@ -101,12 +105,17 @@ class _Fit:
         model = calibrated(model, forecasts)
         wanted = max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise))
         model = with_margins(model, model.completed(_scored(model, self._as_new(examples, held, wanted)))[0])
+        wild = [
+            self.reading.place(self.given.table, panel.rows[series], panel.first[0] + place)
+            for series, place in np.argwhere(panel.wild())[:1]
+        ]
         certificate = Certificate(
             promise,
             recounted(model, forecasts),
             self.reading.time,
             tuple(self._findings(model, cut)),
             censored=int(forecasts.censored.sum()),
+            named_rows=tuple(f"One such label is that for {place}." for place in wild),
         )
         return model, certificate
 
@@ -203,34 +212,25 @@ class _Fit:
 
     def _learned(self, parts: list[tuple[Forecasts, Table]]) -> Model:
         """Folds hold out whole stretches of time, since one period's errors are alike across series."""
-        promise, loss = self.settings.promise, self.settings.loss
-        settings = replace(
-            self.settings,
-            promise=Promise(promise.shares, side=promise.side, by=(KIND,)),
-            automatic_limits=False,
-            values=(None, None),
-            loss="absolute" if promise.logarithmic else loss,
-            cluster=(STRETCH,),
-            cuts_declared=True,
-        )
+        given = self.settings.promise
+        promise = Promise(given.shares, side=given.side, by=(KIND,))
+        loss = "absolute" if given.logarithmic else self.settings.loss
+        # After a leap the features lie far outside their range, where a line could give any bound.
+        settings = replace(self.settings, promise=promise, loss=loss, extrapolates=False)
         rows = Observed.joined(
             [Observed(rows, each.scaled_labels, censored=each.censored) for each, rows in parts]
         )
+        rows = replace(rows, table=self._to_learn_from(rows.table))
         periods = np.concatenate([each.periods for each, _ in parts])
         stretches = np.searchsorted(np.sort(periods), periods) * STRETCHES // len(periods)
-        # The pipeline's own count is not kept, so any rows will do for it.
-        some = self.random.integers(len(rows), size=20 * rows_needed(promise))
-        rows = replace(rows, table=self._to_learn_from(rows.table))
-
-        def source(rows: Observed, marks: np.ndarray) -> InMemory:
-            columns = [*rows.table.columns.values(), Column(STRETCH, "number", marks.astype(np.float64))]
-            return InMemory.of(replace(rows, table=Table.of(columns)), settings)
-
-        fitted, held = (
-            source(rows, stretches),
-            source(replace(rows[some], censored=None), -1 - np.arange(len(some))),
-        )
-        return fit_rows(settings, fitted, held, self.progress).model
+        source = replace(InMemory.of(rows, settings), subjects=np.unique(stretches, return_inverse=True)[1])
+        check_showable(promise, rows)
+        encoder, groups = Encoder.fit(rows.table), Groups.fit(rows.table, promise.by)
+        with training_mode():
+            predictor, _, spread = learned(
+                settings, promise, promise.shares, Split(source, source), encoder, groups, self.progress
+            )
+        return Model(promise, promise.shares, predictor, groups, Offsets(()), spread, settings.listed_shares)
 
     def _to_learn_from(self, table: Table) -> Table:
         """A learner may not lean on what has hardly moved yet, as a season's features in its first round.
@@ -261,12 +261,8 @@ class _Fit:
         if reading.gaps != "auto":
             meaning = "0" if reading.gaps == "zero" else "unknown"
             found.append(f"A period without a row is taken as {meaning}.")
-        if len(wild := np.argwhere(self.panel.wild())):
-            series, place = wild[0]
-            found.append(
-                f"The baselines skip {counted(len(wild), 'label')} over {WILD} times all earlier ones, "
-                f"such as that for {reading.place(self.given.table, self.panel.rows[series], first + place)}."
-            )
+        if wild := int(self.panel.wild().sum()):
+            found.append(f"The baselines skip {counted(wild, 'label')} over {WILD} times all earlier ones.")
         for names, role in (
             (reading.fixed, "Fixed for a series"),
             (reading.known_ahead, "Taken as known ahead"),

@@ -12,7 +12,7 @@ from coverfit.evaluation.clustering import day_clustering
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
 from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
-from coverfit.forecasting.panel import Panel
+from coverfit.forecasting.panel import LongTable, Panel
 from coverfit.model.history import TIE_RISK
 from coverfit.model.table import Table
 from coverfit.promise.certificate import Certificate
@@ -38,16 +38,17 @@ def later_forecasts(model: ForecastModel, panel: Panel, table: Table, origins_fr
     return model.forecasts(panel, table, Picks.every_step(series, origins, reading.horizon))
 
 
-def verdict_on(model: ForecastModel, certificate: Certificate, panel: Panel, table: Table) -> Verdict:
+def verdict_on(model: ForecastModel, certificate: Certificate, given: LongTable) -> Verdict:
     """Test the forecasts that were made after the last fit or update."""
-    if (forecasts := later_forecasts(model, panel, table, model.closed)) is None:
+    if (forecasts := later_forecasts(model, model.reading.panel(given), given.table, model.closed)) is None:
         return Verdict((), can_update=True)
     bounds, known = model.in_order(model.bounds(forecasts)), np.flatnonzero(np.isfinite(forecasts.labels))
     if not len(known):
         return Verdict((), can_update=True)
     known = known[np.argsort(forecasts.periods[known], kind="stable")]
     forecasts, bounds = forecasts.take(known), bounds[known]
-    labels = model.completed(_with_sold_out(model, forecasts)[0], TAIL)[0].labels
+    marked = _with_sold_out(model, forecasts)[0] if given.censored is None else forecasts
+    labels = model.completed(marked, TAIL)[0].labels
     return judged(model, certificate, forecasts._replace(labels=labels), bounds)
 
 
@@ -69,17 +70,22 @@ def judged(
     return Verdict(monitor.findings(None, np.vstack([support.mean(0), support]), by_days), can_update=True)
 
 
-def updated(model: ForecastModel, panel: Panel, table: Table) -> ForecastModel:
+def updated(model: ForecastModel, given: LongTable) -> ForecastModel:
     """The model after the periods that it has not counted yet."""
-    forecasts = later_forecasts(model, panel, table, model.closed + 1 - model.reading.horizon)
+    panel = model.reading.panel(given)
+    forecasts = later_forecasts(model, panel, given.table, model.closed + 1 - model.reading.horizon)
     last = int(panel.first[0]) + panel.values.shape[1] - 1
     if forecasts is None or last <= model.closed:
         return model
-    *_, model = following(model, forecasts, last, (last - model.closed) // MOST_UPDATES + 1)
+    *_, model = following(
+        model, forecasts, last, (last - model.closed) // MOST_UPDATES + 1, given.censored is not None
+    )
     return model
 
 
-def following(model: ForecastModel, forecasts: Forecasts, last: int, every: int) -> Iterator[ForecastModel]:
+def following(
+    model: ForecastModel, forecasts: Forecasts, last: int, every: int, marked: bool
+) -> Iterator[ForecastModel]:
     """The model after each update up to the period `last`. An update takes `every` periods."""
     known = np.flatnonzero(np.isfinite(forecasts.labels))
     known = known[np.argsort(forecasts.periods[known], kind="stable")]
@@ -88,7 +94,7 @@ def following(model: ForecastModel, forecasts: Forecasts, last: int, every: int)
     for closed, rows in zip(ends[1:].tolist(), batches, strict=True):
         if len(rows):
             assert model.tracker is not None
-            due, ties = _with_sold_out(model, forecasts.take(rows))
+            due, ties = (forecasts.take(rows), 0) if marked else _with_sold_out(model, forecasts.take(rows))
             tracker = model.tracker.after(model.in_units, model.as_needs(model.completed(due, TAIL)[0]))
             outcomes = model.outcomes + int(np.count_nonzero(due.picks.steps == 1))
             model = replace(model, tracker=tracker, outcomes=outcomes, ties=ties)

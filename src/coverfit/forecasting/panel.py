@@ -14,7 +14,7 @@ from coverfit.forecasting.frequency import Frequency
 from coverfit.frames.observed import Observed, _as_fitted, _label_column
 from coverfit.frames.tables import as_table
 from coverfit.model.encoding import Encoder
-from coverfit.model.hashing import column_bits, hashed, text_marks
+from coverfit.model.hashing import column_bits, name_marks
 from coverfit.model.table import Column, Table, require_columns
 from coverfit.promise.notation import Notation
 from coverfit.wording import counted, listed, setting
@@ -87,7 +87,7 @@ class LongTable:
 
     table: Table
     labels: np.ndarray
-    censored: np.ndarray
+    censored: np.ndarray | None  # None where the user has not said
     target: str | None
     notation: Notation | None
 
@@ -106,7 +106,7 @@ class LongTable:
         return cls(
             table,
             labels,
-            np.zeros(len(table), bool) if cut is None else cut,
+            cut,
             name if isinstance(name, str) and name else None,
             column.notation,
         )
@@ -287,10 +287,10 @@ class _Grid:
                 f"The series {name!r} has no label at all, so nothing tells its size. Drop its rows until it "
                 "has one."
             )
-        filled = self.absent & (self.meaning_of_gaps() == "zero")
+        filled, cut = self.absent & (self.meaning_of_gaps() == "zero"), self.given.censored
         panel = Panel(
             np.where(filled, 0.0, self.values),
-            np.r_[self.given.censored, False][rows] & labelled,
+            np.zeros_like(labelled) if cut is None else np.r_[cut, False][rows] & labelled,
             np.empty((*self.rows.shape, 0)),
             np.full(len(rows), self.first),
             rows[np.arange(len(rows)), labelled.argmax(1)],
@@ -336,7 +336,7 @@ class _Grid:
     def _marks(self, table: Table) -> np.ndarray:
         if not self.reading.series:
             return np.zeros(len(table), np.uint64)
-        return hashed(text_marks(table.column(name)) for name in self.reading.series)
+        return name_marks(table, self.reading.series)
 
     def _codes_of(self, table: Table) -> np.ndarray:
         """The series of another table's rows; -1 for one that has no history."""

@@ -70,7 +70,7 @@ class Smoother:
         panel = panel.tamed()
         early = panel.until(fitted)
         sizes = np.abs(early.values[np.nan_to_num(early.values) != 0])
-        small = float(np.quantile(sizes, 0.1)) if len(sizes) else 1.0
+        small = float(f"{np.quantile(sizes, 0.1):.2g}") if len(sizes) else 1.0
         signed = bool(np.count_nonzero(early.values < 0) > SIGNED * len(sizes))
         repeated = tuple(season for season in seasons if fitted >= 3 * season)
         smoother = cls(seasons, int(panel.first[0]), (), small, signed, repeated)._with_patterns(panel)

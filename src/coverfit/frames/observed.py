@@ -13,6 +13,7 @@ import numpy as np
 from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from
 from coverfit.frames.tables import as_table, has_names
+from coverfit.model.encoding import Encoder
 from coverfit.model.groups import Groups
 from coverfit.model.table import KIND_WORDS, Column, Table
 from coverfit.promise.notation import Notation
@@ -29,7 +30,9 @@ class Observed:
     weights: np.ndarray | None = None
     target: str | None = None  # the labels' name
     named: bool = True  # whether the columns came with names
-    censored: np.ndarray | None = None  # true where the real label is at least the given one
+    censored: np.ndarray | None = (
+        None  # true where the real label is at least the given one; None if not said
+    )
     notation: Notation | None = None  # of labels that are durations, in seconds here, or sizes, in bytes
 
     @classmethod
@@ -86,7 +89,7 @@ class Observed:
         mask = None if censored is None else _as_mask(censored, X, len(table))
         quantities = written.as_quantity() if notation is ... else _as_fitted(written, notation)
         labels = _checked_labels(quantities, "label")
-        observed = cls(table, labels, weights, target, has_names(X), _if_any(mask), quantities.notation)
+        observed = cls(table, labels, weights, target, has_names(X), mask, quantities.notation)
         return observed if weights is None or weights.all() else observed[np.flatnonzero(weights)]
 
     @classmethod
@@ -98,7 +101,7 @@ class Observed:
             table=Table.joined([part.table for part in parts]),
             labels=np.concatenate([part.labels for part in parts]),
             weights=np.concatenate(weights) if weights else None,
-            censored=_if_any(np.concatenate(masks)),
+            censored=None if all(part.censored is None for part in parts) else np.concatenate(masks),
         )
 
     def __len__(self) -> int:
@@ -111,12 +114,21 @@ class Observed:
             table=self.table[rows],
             labels=self.labels[rows],
             weights=weights,
-            censored=_if_any(censored),
+            censored=censored,
         )
+
+    def blanked(self, encoder: Encoder) -> Observed:
+        """As `Encoder.blanked`. A marker in place of a label is refused, as a missing one is."""
+        _checked_labels(encoder.markers.blanked(Column("", "number", self.labels)), "label")
+        return replace(self, table=encoder.blanked(self.table))
+
+    @property
+    def cut_labels(self) -> int:
+        return 0 if self.censored is None else int(self.censored.sum())
 
     def rows(self, bounds: np.ndarray, groups: Groups) -> Rows:
         """These rows as the counting layer takes them."""
-        return Rows(bounds, self.labels, groups.codes(self.table), self.weights)
+        return Rows(bounds, self.labels, groups.codes(self.table), self.weights, censored=self.censored)
 
 
 def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:
@@ -166,10 +178,6 @@ def _as_mask(censored: Any, X: Any, rows: int) -> np.ndarray:
             "censored flag", "missing or non-Boolean", int(unusable.argmax()), int(unusable.sum()), rows
         )
     return flags == 1
-
-
-def _if_any(mask: np.ndarray | None) -> np.ndarray | None:
-    return mask if mask is not None and mask.any() else None
 
 
 def _aligned(y: Any, X: Any, rows: int, what: str) -> Column:

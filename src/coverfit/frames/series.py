@@ -191,7 +191,7 @@ def _spelled(value: Any) -> str | None:
 
 
 def is_sparse(data: Any) -> bool:
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
+    return is_from("scipy.sparse", data, "sparray", "spmatrix")
 
 
 def as_array(data: Any, name: str) -> np.ndarray:
@@ -204,6 +204,9 @@ def as_array(data: Any, name: str) -> np.ndarray:
 
 
 def is_from(library: str, data: Any, *classes: str) -> bool:
-    """Whether `data` is of one of the library's classes, without importing the library."""
+    """Whether `data` is of one of the library's classes, without importing the library.
+
+    Another thread may be half way through importing it, and then `data` is not from it.
+    """
     module = sys.modules.get(library)
-    return module is not None and isinstance(data, tuple(getattr(module, name) for name in classes))
+    return module is not None and isinstance(data, tuple(getattr(module, name, ()) for name in classes))

@@ -23,6 +23,7 @@ from coverfit.learners.task import Sample, Task
 from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest
 from coverfit.model.formulas.predictions import Centres
+from coverfit.model.summaries import middle
 
 QUIET_SETTINGS: dict[str, Any] = {"num_threads": 1, "verbosity": -1, "force_col_wise": True}
 COMMON_SETTINGS = QUIET_SETTINGS | {
@@ -60,7 +61,7 @@ def fit_centres(
     """
     scale = SOFTNESS * float(np.abs(sample.labels - np.median(sample.labels)).mean()) or 1.0
     left = sample.labels - (np.zeros((len(folds), 1)) if starts is None else starts)
-    median = float(np.median(left[-1]))
+    median = middle(left[-1])
     # A round costs a pass over the rows, so large data spend the same leaves on fewer and deeper trees.
     depth = float(np.clip(np.sqrt(len(sample) / 25_000), 1, 3))
     size = {"num_iterations": int(rounds / depth), "num_leaves": int(LEAVES * depth), "learning_rate": rate}

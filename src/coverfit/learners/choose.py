@@ -19,8 +19,9 @@ from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import fit_trees
 from coverfit.model.formulas.forest import zeros
 from coverfit.model.formulas.predictions import Stack, passing_on, traced
-from coverfit.model.formulas.surroundings import Surrounded
+from coverfit.model.formulas.surroundings import Effects, Surrounded
 from coverfit.model.graph import Formula, Graph
+from coverfit.model.summaries import outer_range
 
 LEARNERS = ("auto", "network", "trees", "linear")
 SOLVERS = ("auto", "implicit", "alternating")
@@ -45,6 +46,8 @@ def learn(
     elif learner == "linear":
         formula = fit_linear(sample, task)
         formula = with_signs(formula, sample, task) if task.monotone else formula
+        if not task.extrapolates:
+            formula = Surrounded(formula, Effects((), (), ()), *_ranges(sample), None)
     else:
         formula, base = _fit_surrounded(learner, sample, task, base)
     return traced(formula, task.scale, sample.features, with_base=base is not None), None
@@ -60,11 +63,14 @@ def _fit_surrounded(
         base = None
     if task.monotone:
         inner = imitate(inner, seen, task, base)
-    lows, highs = (extreme.reduce(seen.features.numbers) for extreme in (np.fmin, np.fmax))
-    width = sample.features.numbers.shape[1]
-    return Surrounded(
-        inner, effects, lows, highs, fit_extension(sample, task, lows[:width], highs[:width])
-    ), base
+    (lows, highs), width = _ranges(seen), sample.features.numbers.shape[1]
+    extension = fit_extension(sample, task, lows[:width], highs[:width]) if task.extrapolates else None
+    return Surrounded(inner, effects, lows, highs, extension), base
+
+
+def _ranges(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    lows, highs = np.array(list(map(outer_range, sample.features.numbers.T))).reshape(-1, 2).T
+    return lows, highs
 
 
 def _fit_flexible(learner: str, sample: Sample, task: Task, base: np.ndarray | None) -> Formula:

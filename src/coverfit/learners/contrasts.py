@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 
 from coverfit.learners.task import Sample
 from coverfit.model.formulas.scalers import Contrasts
+from coverfit.model.summaries import middle
 
 MOST_ROWS = 5000
 MOST_COLUMNS = 60  # among more, the networks have enough to read
@@ -36,7 +37,7 @@ def fit_contrasts(sample: Sample) -> Contrasts | None:
     with np.errstate(all="ignore"):  # columns that are constant or huge drop out as NaN
         values = numbers[:, columns]
         skewed = (values.min(0) >= 0) & ((_standard(values) ** 3).mean(0) > SKEWED)
-        knees = np.where(skewed, KNEE * np.median(values, 0), 0)
+        knees = np.where(skewed, KNEE * np.apply_along_axis(middle, 0, values), 0)
         values = Contrasts(columns.tolist(), knees, np.eye(len(columns))).stretched(numbers)
         standard = _standard(values)
         kept = _without_copies(standard.T @ standard / len(standard))

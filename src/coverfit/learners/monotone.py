@@ -14,6 +14,7 @@ from coverfit.model.encoding import Features
 from coverfit.model.formulas.forest import Forest
 from coverfit.model.formulas.predictions import Imitation, Linear, Pinned
 from coverfit.model.graph import Formula, Graph
+from coverfit.model.summaries import middle
 
 STAGE = "Keeping the order"
 COPIES = 6, 30  # the fewest and most of each row
@@ -82,7 +83,7 @@ def _pinned(free: Formula, numbers: np.ndarray, directions: np.ndarray) -> Pinne
     values = np.full(numbers.shape[1], np.nan)
     for column in np.flatnonzero(directions):
         known = numbers[:, column][np.isfinite(numbers[:, column])]
-        values[column] = np.quantile(known, 0.5, method="nearest") if len(known) else 0
+        values[column] = middle(known) if len(known) else 0
     return Pinned(free, values)
 
 

@@ -50,7 +50,8 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     # Under a limit, a resting bound lies deep enough that a small offset leaves it there.
     limit = task.promise.limits[0]
     limited = limit > -np.inf and not task.scale.logarithmic and task.scale.scaled(np.array(limit)) >= lowest
-    return Atom(lowest, 0.95 * (float(others.min()) - lowest), ATOM_DEPTH if limited else 0.0)
+    gap = float(f"{0.95 * (others.min() - lowest):.2g}")  # in full, it would give the next label away
+    return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0)
 
 
 def _fit_join(

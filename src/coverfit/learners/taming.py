@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.learners.task import Sample
-from coverfit.model.encoding import FEWEST_ROWS, Features
+from coverfit.model.encoding import Features
+from coverfit.model.summaries import FEWEST_ROWS
 from coverfit.model.wild_values import are_wild
 
 

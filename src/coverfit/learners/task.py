@@ -56,6 +56,7 @@ class Task:
     progress: Progress = lambda stage, done: None
     solver: str = "auto"
     honest_base: bool = False  # its predictions are known to be out of fold, and need no test for that
+    extrapolates: bool = True  # whether a trend goes on beyond a number's fitted range
     monotone: tuple[int, ...] = ()  # for each number feature 1 or -1, or 0 if it is free; empty if all are
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.model import dates
+from coverfit.model.summaries import FEWEST_ROWS, outer_range, pooled
 from coverfit.model.table import KIND_WORDS, Column, Table, require_columns
 from coverfit.model.wild_values import are_wild
 from coverfit.model.words import frequent_words, spellings, word_counts
@@ -20,7 +22,6 @@ from coverfit.wording import in_full
 MOST_COLUMNS = 20_000
 MOST_CATEGORIES = 100_000  # per column; the less frequent values share code 0
 COMMON_CATEGORIES = 1_000  # the most frequent have the first codes, and only they get flags or embeddings
-FEWEST_ROWS = 3  # a value seen less often teaches little, and storing it would copy a training row
 FEWEST_ID_ROWS = 2  # among very many values, where the mean of two rows is worth having
 FREE_TEXT = 0.2  # with this share of rare values, a text column is also read word by word
 TYPICAL_VALUES = 64  # kept for each column; a wide table keeps an eighth of them
@@ -140,10 +141,42 @@ class FittedColumn:
 
 
 @dataclass(frozen=True)
+class Markers:
+    """The values that stand for a missing one, such as -999, if the user has named any."""
+
+    texts: tuple[str, ...] = ()  # in lower case
+    numbers: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, spellings: Sequence[str], decimal: str | None) -> Markers:
+        numbers = []
+        for spelling in spellings:
+            with suppress(ValueError):
+                numbers.append(float(spelling.replace(decimal or ".", ".")))
+        return cls(tuple(spelling.lower() for spelling in spellings), tuple(numbers))
+
+    def blanked(self, column: Column) -> Column:
+        if column.kind == "text" and self.texts:
+            marked = column.looked_up(lambda text: (text or "").strip().lower() in self.texts, bool)
+            return replace(column, values=np.where(marked, -1, column.values))
+        if (
+            column.kind == "number"
+            and self.numbers
+            and (marked := np.isin(column.floats(), self.numbers)).any()
+        ):
+            return replace(column, values=np.where(marked, np.nan, column.values))
+        return column
+
+
+NO_MARKERS = Markers()
+
+
+@dataclass(frozen=True)
 class Encoder:
     """Turns tables into `Features`, matching columns by name."""
 
     fitted: tuple[FittedColumn, ...]
+    markers: Markers = NO_MARKERS
 
     @classmethod
     def fit(cls, table: Table, time: str | None = None) -> Encoder:
@@ -156,9 +189,20 @@ class Encoder:
             fitted.append(replace(found, typical=_typical(found, column, size)))
         return cls(tuple(fitted))
 
-    def with_offsets(self, offsets: Mapping[str, int | str | None]) -> Encoder:
-        """Told which clock a file's dates were put on, the encoder can put zoned dates on it too."""
-        return Encoder(tuple(replace(column, offset=offsets.get(column.name)) for column in self.fitted))
+    def with_layout(self, layout: Mapping[str, Any]) -> Encoder:
+        """Told how a command read the fitted file, the encoder reads frames alike: clocks and markers."""
+        offsets = {name: column.get("offset") for name, column in layout["columns"].items()}
+        fitted = tuple(replace(column, offset=offsets.get(column.name)) for column in self.fitted)
+        return Encoder(fitted, Markers.of(layout.get("missing", ()), layout.get("decimal")))
+
+    def blanked(self, table: Table) -> Table:
+        """With missing values in place of the markers. Every table from a user passes through this."""
+        if not self.markers.texts:
+            return table
+        read = (column for name, column in table.columns.items() if name in self._by_name)
+        return replace(
+            table, columns=table.columns | {each.name: self.markers.blanked(each) for each in read}
+        )
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -202,6 +246,13 @@ class Encoder:
     @property
     def cardinalities(self) -> tuple[int, ...]:
         return tuple(len(column.values or ()) + 1 for column in self.categorical)
+
+    def made_up(self, rows: int, seed: int = 0) -> Table:
+        """A Latin hypercube: each column's typical values are spread evenly, and shuffled on their own."""
+        random, columns = np.random.default_rng(seed), []
+        for typical in (column.typical_column() for column in self.fitted):
+            columns.append(typical[((random.permutation(rows) + 0.5) * len(typical) / rows).astype(int)])
+        return Table.of(columns)
 
     def unseen(self, table: Table) -> dict[str, int]:
         """The rows with unknown categories, for each column that has clearly more than fitting foretold."""
@@ -281,14 +332,14 @@ def _fit_number(column: Column) -> FittedColumn:
     if not len(values):
         return FittedColumn(column.name, "number", ("",), (-1.0, 1.0))
     ordinary = values[~are_wild(values)]
-    low, high, depth = float(values[0]), float(values[-1]), min(10, len(ordinary) - 1)
+    depth = min(10, len(ordinary) - 1)
     # Even in an exponential tail, hardly a new row passes the extreme by twice the span of the last ten.
     slack = 0.02 * (float(ordinary[-1]) - float(ordinary[0]))
     margins = (
         2 * (float(ordinary[depth]) - float(ordinary[0])) + slack,
         2 * (float(ordinary[-1]) - float(ordinary[-1 - depth])) + slack,
     )
-    return FittedColumn(column.name, "number", ("",), (low, high), margins=margins)
+    return FittedColumn(column.name, "number", ("",), outer_range(values), margins=margins)
 
 
 def _fit_date(column: Column, trend: bool) -> FittedColumn:
@@ -316,15 +367,13 @@ def _fit_text(column: Column) -> FittedColumn:
 
 
 def _typical(fitted: FittedColumn, column: Column, size: int) -> tuple[float | str | None, ...]:
-    """Values at evenly spaced ranks. Text gives only the values and words that the encoder stores anyway."""
+    """Summaries at evenly spaced ranks. Text gives only values and words that the encoder stores anyway."""
     places = (np.arange(size) + 0.5) / size
     if fitted.kind != "text":
         values = np.sort(column.as_kind(fitted.kind).floats()[:: len(column) // 100_000 + 1])
         values = values[~are_wild(values)].clip(*fitted.extremes or (-np.inf, np.inf))
-        return tuple(
-            None if math.isnan(value) else value
-            for value in values[(places * len(values)).astype(int)].tolist()
-        )
+        values = pooled(values, (places * len(values)).astype(int))
+        return tuple(None if math.isnan(value) else value for value in values.tolist())
     if fitted.parts:
         shares = np.mean(fitted.numbers(column[:: len(column) // 10_000 + 1]), 1)
         held = np.random.default_rng(0).permuted(places < shares[:, None], axis=1)

@@ -153,17 +153,12 @@ def _pieces(items: np.ndarray, cells_each: int) -> list[np.ndarray]:
 
 
 def _made_up(model: Model, rows: int, seed: int) -> Table:
-    """A Latin hypercube: each column's typical values are spread evenly, and shuffled on their own."""
     if not any(column.typical for column in model.encoder.fitted):
         raise CoverfitError(
             "This model's file does not hold the typical values of its columns, which an explanation starts "
             "from. Fit it again with this release."
         )
-    random, columns = np.random.default_rng(seed), []
-    for column in model.encoder.fitted:
-        typical = column.typical_column()
-        columns.append(typical[((random.permutation(rows) + 0.5) * len(typical) / rows).astype(int)])
-    return Table.of(columns)
+    return model.encoder.made_up(rows, seed)
 
 
 def _stacked(fitted: FittedColumn, references: Column, given: Column) -> Column:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -18,12 +19,13 @@ from coverfit.model.groups import MISSING_GROUP
 from coverfit.model.model import Model
 from coverfit.model.sparse import WHOLE_ROW
 from coverfit.model.table import Column
-from coverfit.model.traced_encoding import traced_codes, traced_features
+from coverfit.model.traced_encoding import traced_blanks, traced_codes, traced_features
 from coverfit.model.tracing import Tape
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.certificate import Certificate
 
 OUTPUT = "bounds"
+LEAST_RUNTIME = "1.29"  # earlier ones give other bounds for trees, or lack a float64 cosine
 
 
 def export_model(model: Model, certificate: Certificate, path: str | os.PathLike[str]) -> None:
@@ -42,6 +44,7 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
         column.name: tape.input(column.name, object if column.kind == "text" else np.float64)
         for column in read or model.encoder.fitted[:1]
     }
+    inputs = {name: traced_blanks(model.encoder, name, given) for name, given in inputs.items()}
     groups = [
         _group_codes(inputs[name], model.encoder.column(name), code_of)
         for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
@@ -85,8 +88,9 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
     exported.producer_version = version("coverfit")
     described = {
         "promise": certificate.statement,
-        "certificate": repr(certificate),
+        "certificate": repr(replace(certificate, named_rows=())),
         "bounds": json.dumps(model.bound_names),
+        "runtime": f"onnxruntime>={LEAST_RUNTIME}",
     }
     onnx.helper.set_model_props(exported, described)
     with replacing(path) as file:

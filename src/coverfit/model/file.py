@@ -11,9 +11,13 @@ import hashlib
 import json
 import math
 import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import safetensors
@@ -22,25 +26,34 @@ import safetensors.numpy
 from coverfit.errors import CoverfitError, ModelFileError
 from coverfit.files import replacing
 from coverfit.model.format1 import migrated
+from coverfit.model.graph import Probe
 from coverfit.model.model import Model
 from coverfit.promise.certificate import Certificate
-from coverfit.records import as_plain, from_plain
+from coverfit.records import from_plain
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "coverfit"  # only one, since safetensors writes several in random order
+_DAMAGE = (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError)
 
 Tensors = dict[str, np.ndarray]
 
 
-class Origin(NamedTuple):
-    """A file and what it held."""
+_LOCKS: WeakKeyDictionary[Saving, threading.RLock] = WeakKeyDictionary()  # a lock cannot be pickled
 
-    path: str
-    start: bytes  # the header's first bytes, which hold the checksum
 
-    @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> Origin:
-        return cls(os.path.realpath(path), _start(path))
+class Saving:
+    """What every kind of model shares, so that no outcome is lost to another thread or process."""
+
+    _files: Mapping[str, str] = MappingProxyType({})  # the checksum that it last saw in each of its files
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """Held from reading the model to replacing it, or to writing it."""
+        return _LOCKS.setdefault(self, threading.RLock())
+
+    def _write(self, path: str | os.PathLike[str], state: Any) -> None:
+        real = os.path.realpath(path)
+        self._files = {**self._files, real: write_state(path, state, self._files.get(real))}
 
 
 @dataclass(frozen=True)
@@ -52,20 +65,7 @@ class Saved:
     parameters: dict[str, Any]  # the estimator's, with only a name in place of a user's own code
     own: dict[str, Any] | None  # what restores or recognises a user's own learner
     layout: dict[str, Any] | None  # how the command line read the training file
-
-    def write(self, path: str | os.PathLike[str], replaces: Origin | None = None) -> None:
-        """With `replaces`, a write to that very file is refused if another one has come between."""
-        if replaces is None or os.path.realpath(path) != replaces.path:
-            return write_state(path, as_plain(self))
-        from filelock import FileLock  # it takes a while to import, and prediction does not need it
-
-        with FileLock(Path(replaces.path).with_name(f".{Path(replaces.path).name}.lock")):
-            if os.path.exists(path) and Origin.of(path) != replaces:
-                raise CoverfitError(
-                    f"{path} has changed since this model was loaded from it, perhaps by another update, "
-                    "which saving would undo. Load it again, and repeat this update."
-                )
-            return write_state(path, as_plain(self))
+    probe: Probe | None = None
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], version: int, state: Any) -> Saved:
@@ -78,25 +78,47 @@ class Saved:
             raise ModelFileError(
                 f"{path} does not hold a whole model. Give a file written by `coverfit fit` or `model.save`."
             ) from error
-        _ = (
-            saved.model.predictor.graph.session
-        )  # refuses a foreign graph now, and not at the first prediction
+        saved.model.predictor.graph.check(saved.probe)
+        if saved.model.newcomers is not None and saved.model.newcomers.graph is not None:
+            saved.model.newcomers.graph.check(None)
         return saved
 
 
-def write_state(path: str | os.PathLike[str], state: Any) -> None:
-    """Write nested dicts and lists of JSON values and arrays. Equal states give the same bytes."""
+class Contents(NamedTuple):
+    version: int
+    state: Any  # with tuples as lists, and the keys of each dict in sorted order
+    checksum: str
+
+
+def write_state(path: str | os.PathLike[str], state: Any, last_seen: str | None = None) -> str:
+    """Write nested dicts and lists of JSON values and arrays. Equal states give the same bytes.
+
+    Returns the checksum. A file that no longer has the `last_seen` one is not replaced.
+    """
     tensors: Tensors = {}
     packed = _pack(state, tensors)
-    header = {"version": FORMAT_VERSION, "checksum": _checksum(packed, tensors)}
+    checksum = _checksum(packed, tensors, FORMAT_VERSION)
     tensors["state"] = np.frombuffer(_json(packed).encode(), np.uint8)
     with replacing(path) as file:
+        if last_seen is not None and _checksum_in(path) not in (None, last_seen, checksum):
+            raise CoverfitError(
+                f"{path} has changed since this model was loaded from it or saved to it, perhaps by another "
+                "update, which saving would undo. Load it again and repeat this update, or save elsewhere."
+            )
+        header = {"version": FORMAT_VERSION, "checksum": checksum}
         file.write(safetensors.numpy.save(tensors, {METADATA_KEY: _json(header)}))
+    return checksum
 
 
-def read_state(path: str | os.PathLike[str]) -> tuple[int, Any]:
-    """The format's version, and the state with tuples as lists and the keys of each dict in sorted order."""
-    _start(path)
+def _checksum_in(path: str | os.PathLike[str]) -> str | None:
+    """None if there is no model to lose."""
+    with suppress(OSError, *_DAMAGE), safetensors.safe_open(path, framework="numpy") as file:
+        return json.loads(file.metadata()[METADATA_KEY])["checksum"]
+    return None
+
+
+def read_state(path: str | os.PathLike[str]) -> Contents:
+    _check_start(path)
     damaged = f"{path} is cut short or was altered after it was saved. Copy it again, or fit the model again."
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -105,27 +127,26 @@ def read_state(path: str | os.PathLike[str]) -> tuple[int, Any]:
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
         packed = header["state"] if header["version"] == 1 else json.loads(tensors.pop("state").tobytes())
-        if header["checksum"] == _checksum(packed, tensors):
-            return header["version"], _unpack(packed, tensors)
+        if header["checksum"] == _checksum(packed, tensors, header["version"]):
+            return Contents(header["version"], _unpack(packed, tensors), header["checksum"])
     except ModelFileError:
         raise
-    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError) as error:
+    except _DAMAGE as error:
         raise ModelFileError(damaged) from error
     raise ModelFileError(damaged)
 
 
-def _start(path: str | os.PathLike[str]) -> bytes:
+def _check_start(path: str | os.PathLike[str]) -> None:
     """Tell a foreign file from a damaged one: ours name their key just after the header's length."""
     try:
         with open(path, "rb") as file:
-            start = file.read(256)
+            start = file.read(64)
     except OSError as error:
         raise ModelFileError(f"Cannot read the model file {path}: {error.strerror}.") from error
     if f'"{METADATA_KEY}"'.encode() not in start[8:64] or b'"__metadata__"' not in start[8:64]:
         raise ModelFileError(
             f"{path} is not a coverfit model file. Give a file written by `coverfit fit` or `model.save`."
         )
-    return start
 
 
 def _check_version(path: str | os.PathLike[str], version: Any) -> None:
@@ -178,10 +199,10 @@ def _unpack(value: Any, tensors: Tensors) -> Any:
     return value
 
 
-def _checksum(packed: Any, tensors: Tensors) -> str:
+def _checksum(packed: Any, tensors: Tensors, version: int) -> str:
     names = sorted(tensors)
     shapes = [[name, tensors[name].dtype.name, tensors[name].shape] for name in names]
-    digest = hashlib.sha256(_json([packed, shapes]).encode())
+    digest = hashlib.sha256(_json([packed, shapes, version] if version > 2 else [packed, shapes]).encode())
     for name in names:
         digest.update(tensors[name].tobytes())
     return digest.hexdigest()

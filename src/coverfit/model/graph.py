@@ -6,6 +6,7 @@ process may fork at any time.
 
 from __future__ import annotations
 
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -31,9 +32,25 @@ import onnxruntime
 # Rows in one run. A layer's output should stay in the processor's cache.
 MOST_ROWS = 512
 MOST_CELLS = 100_000
+# Limits for a graph in a file. A default model takes a few megabytes and a few million cells.
+MOST_BYTES = 2**28
+FREE_BYTES, MOST_COMPRESSION = 2**22, 50  # beyond the first, its size in the file limits it too
+MOST_NODES = 50_000
+MOST_LIVE_CELLS = 2**27  # in the tensors that one run holds at once
+MOST_WORK = 2**35  # in one run: the cells that it computes, and the terms of its matrix products
+PROBE_TOLERANCE = 1e-8
 
 # Features, and the output of a user's own learner if there is one, to a value for each row.
 Formula = Callable[[Features, Any], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """What a graph gave for a few made-up rows when it was saved, so that no runtime changes it unseen."""
+
+    features: Features
+    own: np.ndarray | None
+    raw: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +80,7 @@ class Graph:
     def proto(self) -> onnx.ModelProto:
         """The model, if it is only data: listed operators, and tensors that lie inside it."""
         try:
-            model = onnx.ModelProto.FromString(zlib.decompress(self.packed.tobytes()))
+            model = onnx.ModelProto.FromString(self._unpacked())
         except (zlib.error, DecodeError) as error:
             raise ModelFileError("The model's graph cannot be read. Fit the model again.") from error
         if fault := next(_faults(model), None):
@@ -72,6 +89,38 @@ class Graph:
                 "again."
             )
         return model
+
+    def probe(self, features: Features) -> Probe:
+        own = next((given.shape[1:] for given in self.session.get_inputs() if given.name == "own"), None)
+        guesses = None if own is None else np.ones((len(features), *own))
+        return Probe(features, guesses, self(features, guesses))
+
+    def check(self, probe: Probe | None) -> None:
+        """Refuse a graph from a file if it would take unbounded time or memory, or fails its `probe`."""
+        model = self.proto()
+        columns = sum(size.dim_value for given in model.graph.input for size in _shape(given)[1:])
+        for size in (size for given in model.graph.input for size in _shape(given)[:1]):
+            size.dim_value = _rows_at_once(columns)
+        _check_cost(model)
+        _ = self.session
+        if probe is None:
+            return
+        found, saved = self(probe.features, probe.own), probe.raw
+        if not np.allclose(found, saved, PROBE_TOLERANCE, PROBE_TOLERANCE * np.ptp(saved), equal_nan=True):
+            raise ModelFileError(
+                f"ONNX Runtime {onnxruntime.__version__} gives other bounds for this model than it had when "
+                "it was saved. Install the version that it was saved with, or fit the model again."
+            )
+
+    def _unpacked(self) -> bytes:
+        most = min(MOST_BYTES, FREE_BYTES + MOST_COMPRESSION * len(self.packed))
+        content = zlib.decompressobj().decompress(self.packed.tobytes(), most + 1)
+        if len(content) > most:
+            raise ModelFileError(
+                f"The model's graph unpacks to more than its limit of {most:,} bytes, so it is not run. Fit "
+                "the model again, with fewer categories or shares."
+            )
+        return content
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
@@ -94,9 +143,7 @@ class Graph:
         inputs = {"numbers": features.numbers, "categories": features.categories.astype(np.int32, copy=False)}
         if own is not None:
             inputs["own"] = own.astype(np.float64, copy=False)
-        size = min(
-            MOST_CELLS // (features.numbers.shape[1] + features.categories.shape[1] + 1) + 1, MOST_ROWS
-        )
+        size = _rows_at_once(sum(math.prod(values.shape[1:]) for values in inputs.values()))
         session, starts = self.session, range(0, len(features), size)
 
         def run(start: int) -> np.ndarray:
@@ -117,6 +164,8 @@ def _faults(model: onnx.ModelProto) -> Iterator[str]:
     graph = model.graph
     if model.functions or model.training_info or graph.sparse_initializer:
         yield "functions or sparse tensors"
+    if len(graph.node) > MOST_NODES or len(graph.output) != 1:
+        yield f"more than {MOST_NODES:,} operations or one output"
     tensors = list(graph.initializer)
     for node in graph.node:
         if (node.domain, node.op_type) not in OPERATORS:
@@ -127,6 +176,43 @@ def _faults(model: onnx.ModelProto) -> Iterator[str]:
             tensors.append(attribute.t)
     if any(tensor.external_data or tensor.data_location for tensor in tensors):
         yield "a tensor from outside the file"
+
+
+def _check_cost(model: onnx.ModelProto) -> None:
+    """The inputs' sizes fix those of all tensors in a graph that coverfit wrote."""
+    del model.graph.value_info[:]
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        if value.type.tensor_type.HasField("shape"):
+            shapes[value.name] = [
+                size.dim_value if size.HasField("dim_value") else math.inf for size in _shape(value)
+            ]
+    last_use = {name: place for place, node in enumerate(graph.node) for name in node.input}
+    live, held, work = dict[str, float](), 0.0, 0.0
+    for place, node in enumerate(graph.node):
+        cells = math.prod(shapes.get(node.output[0], [math.inf])) if node.output else 0
+        terms = shapes.get(node.input[0], [1])[-1:] if node.op_type == "MatMul" and node.input else []
+        work += math.prod([cells, *terms])
+        live |= dict.fromkeys(node.output, cells)
+        held += cells
+        if not (held <= MOST_LIVE_CELLS and work <= MOST_WORK):
+            raise ModelFileError(
+                f"The model's graph cannot run within the limits of {MOST_LIVE_CELLS:,} numbers in memory "
+                f"and {MOST_WORK:,} operations for a batch, so it is not run. Fit the model again."
+            )
+        for name in (*node.input, *node.output):
+            if last_use.get(name, place) <= place:
+                held -= live.pop(name, 0)
+
+
+def _shape(value: onnx.ValueInfoProto) -> list[Any]:
+    return list(value.type.tensor_type.shape.dim)
+
+
+def _rows_at_once(columns: int) -> int:
+    return min(MOST_CELLS // (columns + 1) + 1, MOST_ROWS)
 
 
 def _threads() -> int:

@@ -58,4 +58,14 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
 
 
 def row_marks(table: Table, columns: Iterable[str]) -> np.ndarray:
-    return hashed(column_bits(table.column(name)) for name in columns)
+    """Equal for the rows that agree in these columns. Text and long IDs keep all their digits."""
+    found = map(table.column, columns)
+    return hashed(
+        text_marks(column) if column.kind == "text" or column.values.dtype == object else column_bits(column)
+        for column in found
+    )
+
+
+def name_marks(table: Table, columns: Iterable[str]) -> np.ndarray:
+    """As `row_marks` for columns that name something, so that 101 and "101" are the same name."""
+    return hashed(text_marks(table.column(name)) for name in columns)

@@ -75,8 +75,10 @@ class History:
             (rows.labels, times)
         )  # so that not even rounding depends on the order they came in
         rows, times, before = rows.take(order), times[order], self.current
-        sold_out, ties = self.piled_up(promise, rows, before.bounds(promise, rows, times), times)
-        rows = rows._replace(censored=sold_out if rows.censored is None else rows.censored | sold_out)
+        ties = 0
+        if rows.censored is None:
+            sold_out, ties = self.piled_up(promise, rows, before.bounds(promise, rows, times), times)
+            rows = rows._replace(censored=sold_out)
         correction, usual_lag = before.correction, before.usual_lag
         if correction is not None and np.mean(times < correction.now) > 0.1:
             # Where slow outcomes arrive late, their own times would make the latest rows look ever faster.
@@ -128,7 +130,8 @@ class History:
             slack = 2e-3 * float(self.current.tracker.cells[-1].distance[-1])
             tied, beyond = np.abs(labels - upper) <= slack, labels > upper + slack
             enough = 1 if (labels == upper).any() else 3
-        tied &= upper < promise.limits[1]
+        # A quiet spell rests on 0 or on the lower limit, and a limit above is no stock.
+        tied &= (labels != 0) & (labels > promise.limits[0]) & (upper < promise.limits[1])
         # The stock follows one of the bounds: the one that no label exceeds, and most labels meet.
         counts = np.where(beyond.any(0), -1, tied.sum(0))
         ties = 0 if counts.max() < 0 else self.current.ties + int(counts.max())

@@ -18,6 +18,7 @@ from coverfit.wording import counted, setting
 MOST_REMEMBERED = 131_072  # entries: IDs, or times of an update
 FEWEST_DIGESTED = 4  # rows; a short digest of so many has countless other sources
 NEW, TOO_EARLY = -1, -2
+SAME, SAME_LABELS, CHANGED, UNKNOWN = range(4)
 
 
 class Outcomes(NamedTuple):
@@ -47,6 +48,11 @@ class Outcomes(NamedTuple):
         return np.array(
             [labels.sum() % 2**32, features.sum() % 2**32, self.labels.mean(), self.runs()[-1]], float
         )
+
+    def near(self, digest: np.ndarray) -> bool:
+        """Saved with fewer digits, the same rows keep their mean far better than other rows would."""
+        slack = 0.004 * self.labels.std() / np.sqrt(len(self.labels)) if (self.labels % 1).any() else 0
+        return bool(abs(self.labels.mean() - digest[2]) < slack)
 
     def runs(self) -> np.ndarray:
         """A digest of every `FEWEST_DIGESTED` successive rows."""
@@ -88,6 +94,30 @@ class Ledger:
             found[known] = self.updates[order[np.searchsorted(self.ids[order], given.ids[known])]]
         elif len(seen := np.flatnonzero((found == NEW) & np.isin(given.times, self.times))):
             found[seen] = self._by_time(given.take(seen))
+        return found
+
+    def compared(self, given: Outcomes, matched: np.ndarray) -> np.ndarray:
+        """For each row of a counted update: `SAME`, `SAME_LABELS`, `CHANGED` or `UNKNOWN`.
+
+        Only a digest can tell, so only for an update that is given again whole.
+        """
+        found, first = np.full(len(matched), UNKNOWN), self.last - len(self.digests) + 1
+        sizes, order = (
+            np.bincount(self.updates, self.counts, self.last + 1),
+            np.argsort(matched, kind="stable"),
+        )
+        updates, starts = np.unique(matched[order], return_index=True)
+        for update, rows in zip(updates, np.split(order, starts[1:]), strict=True):
+            if update >= max(first, 1) and len(rows) == sizes[update] >= FEWEST_DIGESTED:
+                again, known = given.take(rows), self.digests[update - first]
+                labels, features = again.digest()[:2] == known[:2]
+                found[rows] = (
+                    SAME if labels and features else SAME_LABELS if labels or again.near(known) else CHANGED
+                )
+        if given.ids is not None:
+            order, seen = np.argsort(self.ids), np.flatnonzero(matched > 0)
+            entries = order[np.searchsorted(self.ids[order], given.ids[seen])]
+            found[seen[self.times[entries] != given.times[seen]]] = CHANGED
         return found
 
     def holds_all_after(self, update: int, matched: np.ndarray) -> bool:
@@ -189,10 +219,7 @@ class Ledger:
         for update in whole[-20:]:
             rows = given.take(np.flatnonzero(again == update))
             digest, known = rows.digest(), self.digests[update - first]
-            # Saved with fewer digits, the rows keep their mean far better than other rows would.
-            slack = 0.004 * rows.labels.std() / np.sqrt(len(rows.labels)) if (rows.labels % 1).any() else 0
-            close = abs(digest[2] - known[2]) < slack
-            votes.append(bool((digest[:2] == known[:2]).any() or close))
+            votes.append(bool((digest[:2] == known[:2]).any() or rows.near(known)))
         return votes
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitError, RowsWarning
 from coverfit.model.encoding import Encoder, Features
-from coverfit.model.graph import Graph
+from coverfit.model.graph import Graph, Probe
 from coverfit.model.groups import Groups
 from coverfit.model.hashing import row_marks
 from coverfit.model.history import History
@@ -23,6 +23,7 @@ from coverfit.records import UNSAVED
 from coverfit.wording import listed, percent, setting
 
 CELLS_AT_ONCE = 4_000_000
+PROBE_ROWS = 8
 SET_ASIDE = (
     "Your regressor is set aside: it seems to have been trained on the rows to fit, "
     "or their labels do not vary."
@@ -67,6 +68,9 @@ class Predictor:
         """The relative rounding error of raw bounds. A user's regressor may compute in float32."""
         own = self._own_output(table[:1], self.encoder.transform(table[:1]))
         return float(np.finfo(np.float64 if own is None else own.dtype).eps)
+
+    def probe(self) -> Probe:
+        return self.graph.probe(self.encoder.transform(self.encoder.made_up(PROBE_ROWS)))
 
     def _raw(self, table: Table) -> np.ndarray:
         features = self.encoder.transform(table)

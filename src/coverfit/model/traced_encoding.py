@@ -26,6 +26,18 @@ def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, An
     }
 
 
+def traced_blanks(encoder: Encoder, name: str, given: Any) -> Any:
+    """`Encoder.blanked` on one traced column. Text markers are known in their usual letter cases."""
+    kind, markers = encoder.column(name).kind, encoder.markers
+    if kind == "number" and markers.numbers:
+        return np.where(traced_codes(given, dict.fromkeys(markers.numbers, 1), 0) > 0, np.nan, given)
+    if kind == "text" and markers.texts:
+        cases = [case(text) for text in markers.texts for case in (str.lower, str.upper, str.title)]
+        marked = traced_codes(given, dict.fromkeys(cases, 1), 0) > 0
+        return given.tape.node("Where", [marked, np.array([""], object), given], given.example)
+    return given
+
+
 def _parts(column: FittedColumn, given: Any) -> list[Any]:
     if column.kind != "text":
         return column.parts_of(given)

@@ -105,7 +105,8 @@ def with_whole_labels(
     warped = promise.knee is not None or (promise.logarithmic and positive)
     edge = to_raw(promise, edge) if warped and not raw else edge
     values = to_raw(promise, rows.labels) if warped else rows.labels
-    errors, guessed = completed(values - edge, rows.censored, rows.weights, edge, tail, careful=raw)
+    careful = raw and promise.side != "lower"  # larger labels would flatter a lower bound
+    errors, guessed = completed(values - edge, rows.censored, rows.weights, edge, tail, careful=careful)
     labels = from_raw(promise, edge + errors) if warped else edge + errors
     if (rows.labels % 1 == 0).all():
         labels = np.maximum(np.rint(labels), rows.labels + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alo
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import codes
 from coverfit.promise.rows import Rows, mapped
+from coverfit.records import UNSAVED
 from coverfit.wording import MOST_NAMES, join, percent, setting
 
 _WHERE = {"upper": "at or below the bound", "lower": "at or above the bound", "both": "inside the interval"}
@@ -47,6 +48,7 @@ class Certificate:
     cluster: tuple[str, ...] = ()  # the columns that name them, if the user did
     folds: int = 0  # how many fits shared the counted rows out, if every row was also fitted
     censored: int = 0  # the counted rows whose labels were cut short
+    named_rows: tuple[str, ...] = field(default=(), compare=False, metadata=UNSAVED)
 
     @property
     def evidence(self) -> str:
@@ -151,7 +153,7 @@ class Certificate:
                 f"{self.censored:,} of these labels are cut short, so the count is estimated. It assumes "
                 "that a cut label would have gone on as the uncut labels of like rows do."
             )
-        return [*lines, *self.findings]
+        return [*lines, *self.findings, *self.named_rows]
 
     def __repr__(self) -> str:
         return "\n".join([f"Promise: {self.statement}", *self.details])

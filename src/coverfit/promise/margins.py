@@ -26,6 +26,17 @@ class Noise:
         return 2 * self.epsilon * (self.magnitude + size) + max(8 * self.epsilon, 1e-13) * (self.span + size)
 
 
+def coarse(errors: np.ndarray, step: np.ndarray | float) -> np.ndarray:
+    """Errors at the middles of steps of about their usual size, before a saved state learns from them.
+
+    A state that took in exact errors would give away the label of any outcome that came alone. The rounding
+    adds about 5% to the variance of normal errors.
+    """
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        rounded = step * (np.floor(errors / step) + 0.5)
+    return np.where(np.isfinite(rounded), rounded, errors)
+
+
 def safe_gap(population: Population, deciding: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
     """Per group, the offsets `(low, high)` between which the count is the same despite rounding.
 

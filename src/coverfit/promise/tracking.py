@@ -24,7 +24,7 @@ import numpy as np
 
 from coverfit.promise.bounds import Offsets, finish, needs
 from coverfit.promise.calibration import Calibration
-from coverfit.promise.margins import Noise
+from coverfit.promise.margins import Noise, coarse
 from coverfit.promise.order import Population, Values
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -66,7 +66,8 @@ class Levels:
         """From the calibrated offsets and the needs behind them. The last cell holds all rows."""
         apart = np.abs(needs.values - offsets[needs.groups])
         usual = Population([Values(np.where(np.isfinite(apart), apart, 0), needs.groups)], len(offsets))
-        total, rows = _distances(needs, offsets, usual.select(0.95 * usual.totals.weight))
+        far = usual.select(0.95 * usual.totals.weight)
+        total, rows = _distances(needs, offsets, far, np.full(len(offsets), far[-1] / 4))
         # One more row, at the distance of all rows, gives an empty cell a step too.
         distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
         zeros, support = np.zeros(len(offsets)), usual.totals.weight + 1
@@ -77,7 +78,7 @@ class Levels:
 
 
 def with_distances(cells: Levels, needs: Values) -> Levels:
-    total, rows = _distances(needs, cells.level, cells.distance)
+    total, rows = _distances(needs, cells.level, cells.distance, cells.distance / 2)
     fresh = np.minimum(rows / DISTANCE_ROWS, cells.most_gain(rows))
     return replace(cells, distance=cells.distance + fresh * (total / np.maximum(rows, 1) - cells.distance))
 
@@ -129,12 +130,14 @@ def _with_surprise(cells: Levels, excess: np.ndarray, variance: np.ndarray) -> L
     return replace(cells, run=run, run_variance=run_variance, surprise=surprise)
 
 
-def _distances(needs: Values, levels: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _distances(
+    needs: Values, levels: np.ndarray, usual: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Per cell, the sum and number of the finite needs' distances from the level, with outliers cut short."""
     assert needs.groups is not None
     finite = np.isfinite(needs.values)
     cell, most = needs.groups[finite], np.where(usual > 0, OUTLIER * usual, np.inf)
-    distances = np.minimum(np.abs(needs.values[finite] - levels[cell]), most[cell])
+    distances = np.minimum(coarse(np.abs(needs.values[finite] - levels[cell]), steps[cell]), most[cell])
     return np.bincount(cell, distances, len(levels)), np.bincount(cell, minlength=len(levels))
 
 
@@ -147,7 +150,7 @@ class Tracker:
 
     own: tuple[np.ndarray, ...]  # per `by` column, the groups with a promise of their own
     cells: tuple[Levels, ...]  # per share
-    extremes: np.ndarray  # (shares, 2): the least and largest finite needs so far
+    extremes: np.ndarray  # (shares, 2): all finite needs so far lie between these
     weight_sums: np.ndarray  # of the outcomes' weights and of their squares
 
     @classmethod
@@ -161,7 +164,7 @@ class Tracker:
             offsets = np.concatenate([*(table[:, index] for table in tables), decisions[0].offsets])
             need = needs(promise, rows.bounds[:, :, index], rows.labels)
             cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of), gain))
-            extremes.append(_extremes(need, offsets))
+            extremes.append(_extremes(need, offsets, cells[-1]))
         return cls(own, tuple(cells), np.array(extremes), np.zeros(2))
 
     @property
@@ -195,7 +198,7 @@ class Tracker:
             raw = rows.bounds[:, :, index]
             alone = needs(promise, raw, rows.labels)
             need = needs(promise, raw, rows.labels, smaller[:, :, index - 1]) if index else alone
-            extremes[index] = _extremes(alone, extremes[index])
+            extremes[index] = _extremes(alone, extremes[index], self.cells[index])
             before = with_distances(self.cells[index], Values(_each_cell(alone, cell_of), cell_of))
             batch = Values(_each_cell(need, cell_of), cell_of, weights)
             cells.append(stepped(before, share, batch, extremes[index], noise))
@@ -222,6 +225,11 @@ def _each_cell(values: np.ndarray, cell_of: np.ndarray) -> np.ndarray:
     return np.tile(values, len(cell_of) // len(values))
 
 
-def _extremes(need: np.ndarray, known: np.ndarray) -> tuple[float, float]:
-    finite = np.concatenate([need[np.isfinite(need)], known])
-    return finite.min(), finite.max()
+def _extremes(need: np.ndarray, known: np.ndarray, cells: Levels) -> tuple[float, float]:
+    """Rounded outward, to a power of two times the usual distance, so that they give no label away."""
+    level, unit, finite = cells.level[-1], cells.distance[-1], need[np.isfinite(need)]
+    beyond = finite[(finite < known.min()) | (finite > known.max())] - level
+    if unit > 0:
+        beyond = np.sign(beyond) * unit * 2 ** np.ceil(np.log2(np.maximum(np.abs(beyond) / unit, 1)))
+    found = np.concatenate([level + beyond, known])
+    return found.min(), found.max()

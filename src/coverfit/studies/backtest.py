@@ -74,7 +74,7 @@ def backtest(
         refused = {"delay": delay, "sample_weight": sample_weight, "stock": stock}
         return backtest_forecaster(model, X, y, censored=censored, **timing, **refused)
     given = Observed.of(X, y, sample_weight, censored=censored)
-    settings = replace(_settings(model, given), cuts_declared=censored is not None)
+    settings = _settings(model, given)
     clock, order = Clock.of(as_times(given.table.column(str(settings.time))))
     history, first = given[order], _first_replayed(clock, start)
     settings.promise.check_labels(float(history.labels.min()))
@@ -104,7 +104,7 @@ def backtest(
         assert fitted.history is not None
         since = min(int(np.searchsorted(clock.times, fitted.history.ledger.closed, side="right")), begin)
         later = history[since:end]
-        rows = later.rows(fitted.raw(later.table), fitted.groups)._replace(censored=later.censored)
+        rows = later.rows(fitted.raw(later.table), fitted.groups)
         times, due = fitted.clock(later.table), (update_rows + first >= begin) & (update_rows + first < end)
         schedule = list(zip(update_rows[due] + first - since, update_times[due], strict=True))
         waits = np.where(clock.times[since:end] > fitted.history.ledger.closed, ready[since:end], np.inf)
@@ -163,7 +163,8 @@ def replay(
     """Final bounds for `rows` in time order, which have their uncorrected raw bounds.
 
     `schedule` has each update's first row and moment. It counts the outcomes that are `ready` before then.
-    From the row `sells_from` on, an outcome is cut at its own bound, and the model is not told.
+    From the row `sells_from` on, an outcome is cut at its own bound, and the model is told so only if the
+    rows say which labels are cut.
     """
     bounds, order, counted = np.empty_like(rows.bounds), np.argsort(ready, kind="stable"), 0
     starts, moments = [0, *(row for row, _ in schedule)], [-np.inf, *(moment for _, moment in schedule)]
@@ -174,11 +175,9 @@ def replay(
             due, counted = order[counted:known], known
             batch = rows.take(due)
             if sells_from is not None:
-                batch = batch._replace(
-                    labels=np.where(
-                        due >= sells_from, np.minimum(batch.labels, bounds[due, 0, 0]), batch.labels
-                    )
-                )
+                sales = np.minimum(batch.labels, np.where(due >= sells_from, bounds[due, 0, 0], np.inf))
+                cut = None if batch.censored is None else batch.censored | (sales < batch.labels)
+                batch = batch._replace(labels=sales, censored=cut)
             history = history.after(promise, batch, times[due])
         if end > begin:
             bounds[begin:end] = history.current.bounds(
@@ -208,7 +207,7 @@ def _as_sold(history: Observed, bounds: np.ndarray) -> Observed:
     return replace(
         history,
         labels=np.fmin(history.labels, bounds[:, 0, 0]),
-        censored=censored if censored.any() else None,
+        censored=censored,
     )
 
 

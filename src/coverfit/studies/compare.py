@@ -58,7 +58,7 @@ def compare(
         shares: The other shares to price. Each takes one more fit, and `()` asks for none.
     """
     given = Observed.of(X, y, sample_weight, censored=censored)
-    settings = replace(_checked_settings(model, given), cuts_declared=censored is not None)
+    settings = _checked_settings(model, given)
     others = _checked_shares(shares)
     given, unseen, kind = _split(given, test, settings)
     settings.promise.check_labels(float(unseen.labels.min()))
@@ -96,7 +96,7 @@ def _fit_and_contest(
         name: fit_in_memory(replace(settings, baseline=baseline), given).model
         for name, baseline in {OURS: None, **BASELINES}.items()
     }
-    if unseen.censored is not None:
+    if unseen.cut_labels:
         # The plainest model completes the labels, so that they favour neither of the two best.
         rows = unseen.rows(models["shifted mean"].bounds(unseen.table), models[OURS].groups)
         labels = with_whole_labels(settings.promise, rows._replace(censored=unseen.censored), raw=False)[

@@ -20,7 +20,6 @@ from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
 from coverfit.forecasting.outcomes import MOST_UPDATES, TAIL, following, judged, later_forecasts
 from coverfit.forecasting.panel import LongTable, Panel
 from coverfit.forecasting.plan import Plan
-from coverfit.model.table import Table
 from coverfit.promise.bounds import covers
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.wording import counted, listed, percent, setting
@@ -69,7 +68,7 @@ def backtest_forecaster(
     if given_too := [name for name, value in others.items() if value is not None and np.any(value)]:
         raise CoverfitError(f"A forecaster's backtest takes no {setting(given_too[0])}. Leave it out.")
     plan, given = Plan.of(forecaster.get_params(deep=False)), LongTable.of(X, y, censored)
-    reading, panel = read_history(plan, given, cuts_declared=censored is not None)
+    reading, panel = read_history(plan, given)
     periods, first = panel.values.shape[1], _first_replayed(panel, start)
     left, noun = periods - first, reading.frequency.noun
     every = _length("every", every, math.ceil(left / PERIODS))
@@ -81,7 +80,7 @@ def backtest_forecaster(
     for begin in range(first, periods, renewal):
         early = panel.until(begin)
         model, certificate = fit_panel(plan, reading, early.take(np.isfinite(early.values).any(1)), given)
-        if found := _replay(model, panel.take(replayed), given.table, min(renewal, periods - begin), update):
+        if found := _replay(model, panel.take(replayed), given, min(renewal, periods - begin), update):
             parts.append(found)
     if not parts:
         raise CoverfitError(
@@ -142,14 +141,14 @@ def backtest_forecaster(
 
 
 def _replay(
-    model: ForecastModel, panel: Panel, table: Table, origins: int, update: int
+    model: ForecastModel, panel: Panel, given: LongTable, origins: int, update: int
 ) -> tuple[Forecasts, np.ndarray] | None:
     """The forecasts with an outcome from so many origins after the fit, with updated and fixed bounds."""
     horizon, first, fitted = model.reading.horizon, int(panel.first[0]), model.closed
     panel = panel.until(min(fitted - first + origins + horizon, panel.values.shape[1]))
-    if (forecasts := later_forecasts(model, panel, table, fitted + 1 - horizon)) is None:
+    if (forecasts := later_forecasts(model, panel, given.table, fitted + 1 - horizon)) is None:
         return None
-    states = [model, *following(model, forecasts, fitted + origins, update)]
+    states = [model, *following(model, forecasts, fitted + origins, update, given.censored is not None)]
     since = first + forecasts.picks.origins - fitted
     forecasts = forecasts.take(np.flatnonzero(wanted := (since >= 0) & (since < origins)))
     fixed, state_of = model.bounds(forecasts), since[wanted] // update

@@ -242,10 +242,8 @@ class Streamed:
                 rows = batch.rows(bounds_of(batch.table), groups)._replace(
                     subjects=self.shard.subjects(batch.table)
                 )
-                if self.survey.censored:
-                    rows = rows._replace(
-                        censored=np.zeros(len(batch), bool) if batch.censored is None else batch.censored
-                    )
+                cut = np.zeros(len(batch), bool) if batch.censored is None else batch.censored
+                rows = rows._replace(censored=cut if self.survey.censored else None)
                 spill.append(**rows._asdict())
             yield spill
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from coverfit.model.summaries import middle
 from coverfit.model.wild_values import are_wild
 
 SOFT_LIMIT = 3.0
@@ -26,7 +27,7 @@ class LabelScale:
     def fit(cls, labels: np.ndarray, logarithmic: bool, knee: float | None = None) -> LabelScale:
         values = cls(0.0, 1.0, logarithmic, knee)._as_raw(labels)
         values = values[~are_wild(values)]
-        low, centre, high = np.quantile(values, [0.005, 0.5, 0.995], method="nearest")
+        centre, (low, high) = middle(values), np.quantile(values, [0.005, 0.995], method="nearest")
         # A few huge labels must not squeeze all the others into one point.
         spread = (values.clip(low, high) - centre).std() or (values - centre).std() or abs(centre) or 1.0
         own_spread = None if knee is None else cls.fit(labels, logarithmic).spread
@@ -92,8 +93,8 @@ class Scaler:
         """
 
         def measure(values: np.ndarray) -> tuple[float, float]:
-            least, low, middle, high, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
-            return middle, (high - low) or (most - least) / 2
+            least, low, high, most = np.quantile(values, [0, 0.25, 0.75, 1])
+            return middle(values), (high - low) or (most - least) / 2
 
         scaler = cls._fit(numbers[:: len(numbers) // MOST_ROWS + 1], measure)
         scaler.spreads[:derived] = np.nan_to_num(scaler.spreads[:derived], posinf=0).clip(

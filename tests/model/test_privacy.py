@@ -1,0 +1,130 @@
+"""No row's label or feature can be read from a model file or an export, beyond what the manual lists."""
+
+import copy
+import json
+import re
+import zlib
+
+import numpy as np
+import onnx
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+
+import coverfit
+from coverfit import BoundRegressor, Forecaster
+from coverfit.model.summaries import outer_range, pooled
+
+pytestmark = pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+
+
+def graph_numbers(model):
+    tensors = [*model.graph.initializer, *(each.t for node in model.graph.node for each in node.attribute)]
+    arrays = [onnx.numpy_helper.to_array(tensor) for tensor in tensors if tensor.data_type]
+    return [array.ravel() for array in arrays if array.dtype != object]
+
+
+def contents(path):
+    """All numbers of a model file or an export, also those in its text and its graphs, and that text."""
+    if path.suffix == ".onnx":
+        model = onnx.load(path)
+        text, numbers = " ".join(each.value for each in model.metadata_props), graph_numbers(model)
+    else:
+        tensors = load_file(path)
+        text, numbers = json.dumps(json.loads(tensors.pop("state").tobytes())), []
+        for tensor in tensors.values():
+            if tensor.dtype == np.uint8:
+                numbers += graph_numbers(onnx.load_from_string(zlib.decompress(tensor.tobytes())))
+            else:
+                numbers.append(tensor.ravel())
+    numbers.append([float(each) for each in NUMBER.findall(text)])
+    return np.abs(np.concatenate(numbers, dtype=float)), text
+
+
+def found_in(path, values, within=1e-9):
+    numbers = contents(path)[0]
+    return [value for value in values if (np.abs(numbers - abs(value)) <= within * abs(value)).any()]
+
+
+@pytest.fixture(scope="module")
+def staff():
+    random, rows = np.random.default_rng(0), 61
+    X = pl.DataFrame(
+        {
+            "salary": random.uniform(30_000, 120_000, rows).round(2),
+            "born": np.datetime64("1960-01-01") + random.choice(15_000, rows, replace=False),
+            "day": np.arange(rows),
+        }
+    )
+    y = (X["salary"].to_numpy() / 10 + 1000 * random.normal(size=rows)).round(2)
+    y[7] = 1234567.89
+    return X, y
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"learner": "linear"},
+        {"calibration_size": 20},
+        {"learner": "trees", "monotone": {"salary": 1}, "calibration_size": 20},
+        {"learner": "linear", "time": "day"},
+    ],
+    ids=["folds", "default", "monotone", "time"],
+)
+def test_no_label_salary_or_birth_date_is_in_either_file(staff, tmp_path, parameters):
+    X, y = staff
+    model = BoundRegressor(**parameters).fit(X, y)
+    if "time" in parameters:
+        model.update(X[:1].with_columns(day=70), [7654321.98])
+    model.save(tmp_path / "model")
+    model.export(tmp_path / "model.onnx")
+    born = X["born"].cast(pl.Datetime("us")).to_numpy().astype(float)
+    for path in (tmp_path / "model", tmp_path / "model.onnx"):
+        assert found_in(path, [*y, *X["salary"], *born, *born / 1e6]) == []
+        assert found_in(path, [1234567.89, 7654321.98], within=0.02) == []
+    assert "1234567.89 in row 7" in str(model.certificate_)
+    assert "Wild labels" in str(coverfit.load(tmp_path / "model").certificate_)
+
+
+def test_one_outcome_leaves_the_same_file_as_others_near_it(staff, tmp_path):
+    """So no computation on the file can tell which of those labels it was."""
+    X, y = staff
+    model, row = BoundRegressor(learner="linear", time="day").fit(X, y), X[:1].with_columns(day=90)
+    files = []
+    for label in model.predict(row)[0] + np.linspace(-4000, 4000, 81):
+        copy.deepcopy(model).update(row, [label]).save(tmp_path / "model")
+        files.append((tmp_path / "model").read_bytes())
+    assert np.mean([files.count(each) > 1 for each in files]) > 0.85
+    assert 3 < len(set(files)) < 41  # yet the model does learn from it
+
+
+def test_a_forecaster_names_no_series_and_holds_no_label(tmp_path):
+    random = np.random.default_rng(0)
+    weeks, series = np.divmod(np.arange(400), 10)
+    X = pl.DataFrame({"week": weeks, "sku": [f"secret{each}" for each in series]})
+    y = random.uniform(1000, 2000, 400).round(3)
+    y[153] = 1234567.89
+    model = Forecaster(time="week", series="sku", learner="linear").fit(X, y)
+    model.save(tmp_path / "model")
+    assert "'secret3' in week 15" in str(model.certificate_)
+    assert "secret" not in contents(tmp_path / "model")[1] and found_in(tmp_path / "model", y) == []
+
+
+@given(st.lists(st.floats(-1e12, 1e12), min_size=1, max_size=40))
+def test_summaries_stay_about_where_the_values_are(values):
+    values = np.sort(values)
+    low, high = outer_range(values)
+    slack = (np.ptp(values) or abs(values[0])) / 99 + 1e-299
+    assert values[0] - slack <= low <= values[0] and values[-1] <= high <= values[-1] + slack
+    typical = pooled(values, np.arange(len(values)))
+    assert (low - slack - 1 <= typical).all() and (typical <= high + slack + 1).all()
+
+
+def test_a_value_is_kept_exactly_only_if_three_rows_share_it():
+    for rows, kept in ((2, False), (3, True)):
+        values = np.sort(np.r_[np.full(rows, 1234.567), np.linspace(2000, 9000, 20)])
+        assert (outer_range(values)[0] == 1234.567) == kept
+        assert (pooled(values, np.array([0]))[0] == 1234.567) == kept
