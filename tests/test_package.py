@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -38,3 +40,10 @@ print(coverfit.__file__)
     assert "213 of 235" in output and str(site) in output
     assert "At least 90%" in (tmp_path / "report.html").read_text()
     assert (site / "coverfit" / "py.typed").exists() and (site / "bin" / "coverfit").exists()
+
+
+def test_the_manual_asks_for_the_onnx_runtime_that_the_package_does():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = [need.removeprefix("onnxruntime>=") for need in needs if need.startswith("onnxruntime")]
+    manual = (ROOT / "docs/serving.md").read_text("utf-8")
+    assert re.findall(r"ONNX Runtime ([\d.]+) or later", manual) == floors != []
