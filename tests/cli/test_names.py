@@ -75,6 +75,12 @@ def test_a_message_names_a_series_as_it_is_written(run):
     assert "both for '1.10' in day 39" in run(f"forecast rows.csv {FORECAST}", 2).stderr
 
 
+def test_a_series_without_a_name_or_with_an_error_for_one_is_pointed_out(run):
+    save(rows_of(["#REF!", "b", None]), "rows.csv")
+    told = run(f"forecast rows.csv {FORECAST}", 2).stderr
+    assert "has '#REF!', read as a name" in told and "(the first is row 82)" in told
+
+
 def test_spaces_do_not_split_a_series_and_come_back(run):
     save(rows_of(["a  ", "b  "]).with_columns(sku=pl.Series(["a"] + ["a  "] * 39 + ["b  "] * 40)), "rows.csv")
     run(f"forecast rows.csv {FORECAST} -o out.csv")

@@ -113,6 +113,12 @@ def forecast(
     if not rows.kept.any():
         raise roles.no_outcomes(table)
     X, y, cut = _with_empty_targets(table, rows, roles.features)
+    for name in roles.by:
+        if len(empty := X[name].is_null().arg_true()):
+            raise CoverfitError(
+                f"The series {name!r} is missing in {table.some_rows(len(empty), empty[0])}. Fill them in or "
+                "remove those rows."
+            )
     planned = None
     if future is not None:
         plan = _with_dates(read_table(later, reading.for_file(future)), time)

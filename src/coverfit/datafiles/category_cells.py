@@ -9,6 +9,8 @@ import polars as pl
 
 from coverfit.datafiles.cells import MISSING, Cells, normalized, trimmed
 
+SPREADSHEET_ERROR = r"^#[A-Z/0]+[!?]$"
+
 
 def categories(given: pl.Series, layout: dict[str, Any], new: Cells | None = None) -> pl.Series:
     """`new` is given when the column is first seen, so that its oddities are told once."""
@@ -16,8 +18,9 @@ def categories(given: pl.Series, layout: dict[str, Any], new: Cells | None = Non
     values = text.drop_nulls().unique().sort()
     absent = values.filter(values.str.to_lowercase().is_in(MISSING))
     if layout.get("is_name"):
-        if new is not None and len(absent):
-            new.note(f"has {absent[0]!r}, read as a name; --missing {shlex.quote(absent[0])} changes that.")
+        odd = absent.to_list() + values.filter(values.str.contains(SPREADSHEET_ERROR)).to_list()
+        if new is not None and odd:
+            new.note(f"has {odd[0]!r}, read as a name; --missing {shlex.quote(odd[0])} changes that.")
         absent = absent.clear()
     elif "words" not in layout:
         # Among codes of two capitals, NA is Namibia or North America.

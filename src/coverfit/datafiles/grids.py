@@ -197,7 +197,7 @@ def _sheet_cells(book: fastexcel.ExcelReader, name: str) -> tuple[pl.DataFrame, 
 def _in_full(text: pl.Series, numbers: pl.Series) -> pl.Series:
     """As text, the library rounds numbers to nine decimals."""
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
-    return numbers.cast(pl.String).zip_with(rounded, text).fill_null("")
+    return (numbers.cast(pl.String).zip_with(rounded, text) if rounded.any() else text).fill_null("")
 
 
 def _with_clocks(text: pl.Series, spans: pl.Series, is_elapsed: bool) -> pl.Series:
