@@ -97,6 +97,7 @@ def forecast(
       coverfit forecast sales.csv --target units --time week --series sku --horizon 4 --total --cover 95%
     """
     from coverfit.cli.inputs import check_output, files_name
+    from coverfit.datafiles.layout import with_names
     from coverfit.datafiles.parts import expand
     from coverfit.datafiles.reading import read_table
     from coverfit.datafiles.roles import Roles, known_rows
@@ -122,7 +123,7 @@ def forecast(
     planned = None
     if future is not None:
         plan = _with_dates(read_table(later, reading.for_file(future)), time)
-        planned = _typed(plan, roles.features, _with_series(rows.layout, X.select(roles.by)))
+        planned = _typed(plan, roles.features, with_names(rows.layout, X.select(roles.by)))
     model = coverfit.Forecaster(
         **parameters,
         time=roles.time,
@@ -185,18 +186,6 @@ def _typed(table: Sheet, names: tuple[str, ...], layout: Layout) -> Any:
 
     present = set(map(name_key, table.cells.columns))
     return typed(table, [name for name in names if name_key(name) in present], layout)[0]
-
-
-def _with_series(layout: Layout, series: Any) -> Layout:
-    """A plan's names are matched with those of the history, whatever types the two files give them."""
-    from coverfit.frames.series import as_column
-
-    columns = dict(layout["columns"])
-    for column in series:
-        if columns[column.name]["kind"] == "text" or column.dtype.is_integer():
-            names = as_column(column.name, column.unique()).as_text().words
-            columns[column.name] = {"kind": "text", "is_name": True, "values": list(names)}
-    return layout | {"columns": columns}
 
 
 def _as_written(table: Sheet, series: Any, cells: Any) -> Sheet:

@@ -61,6 +61,16 @@ def _would_respell(kind: str, names: Sequence[str]) -> bool:
     return False
 
 
+def with_names(layout: Layout, known: pl.DataFrame) -> Layout:
+    """For a second file, whose names must match the `known` ones whatever types the two files give them."""
+    columns = dict(layout["columns"])
+    for column in known:
+        if columns[column.name]["kind"] == "text" or column.dtype.is_integer():
+            names = _as_text(column.unique()).to_list()
+            columns[column.name] = {"kind": "text", "is_name": True, "values": names}
+    return layout | {"columns": columns}
+
+
 def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFrame, Layout]:
     """The columns `names`, under those names, and `layout` completed by what they showed.
 
