@@ -139,7 +139,7 @@ class Correction:
             errors = left - (self._mixed(cells, ahead) * before).sum(1)
             middle = np.median(errors) if len(errors) > 4 else 0.0
             tamed = middle + np.clip(errors - middle, -WILD * self.error, WILD * self.error)
-            tamed = tamed if stage else coarse(tamed, self.error)
+            tamed = tamed if stage else coarse(tamed, self.error / 2)
             left = left + tamed - errors
             alone = np.einsum("rkt,rt->rk", self._coefficients[cells], before)
             fading = _fading(ahead[:, None], HALF_LIVES)

@@ -27,10 +27,10 @@ class Noise:
 
 
 def coarse(errors: np.ndarray, step: np.ndarray | float) -> np.ndarray:
-    """Errors at the middles of steps of about their usual size, before a saved state learns from them.
+    """Errors at the middles of steps of half their usual size, before a saved state learns from them.
 
     A state that took in exact errors would give away the label of any outcome that came alone. The rounding
-    adds about 5% to the variance of normal errors.
+    adds about 1% to the variance of normal errors.
     """
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         rounded = step * (np.floor(errors / step) + 0.5)
