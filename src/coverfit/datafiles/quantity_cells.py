@@ -31,8 +31,6 @@ def quantity_measure(cells: Cells, sample: Cells) -> str | None:
     measure = found.measure()
     if measure is None or cells.layout.get("is_target"):
         return measure
-    if measure == "size" and cells.layout.get("names_groups"):
-        return None
     if sample.are_mostly(clock_times(sample).is_not_null()):
         is_told = cells.table.options.durations and not cells.layout.get("orders_rows")
         if is_told or DURATION_NAME.search(cells.text.name) or cells.text.str.contains(NO_TIME_OF_DAY).any():

@@ -50,7 +50,11 @@ def frame_of(
 
     def given(name: str) -> pl.Series:
         values = data[:, names.index(name)] if isinstance(data, np.ndarray) else data[name]
-        return values if isinstance(values, pl.Series) else pl.Series(as_array(values, name).tolist())
+        return (
+            values
+            if isinstance(values, pl.Series)
+            else pl.Series(as_array(values, name).tolist(), strict=False)
+        )
 
     time = pl.Series(times.values)
     if times.zone is not None:

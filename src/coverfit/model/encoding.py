@@ -120,7 +120,7 @@ class FittedColumn:
         )
 
     def codes(self, given: Column) -> np.ndarray:
-        return given.looked_up(lambda text: self.code_of.get(text, 0), np.int32)
+        return given.codes(self.code_of, 0, np.int32)
 
     def dates(self, given: Column) -> Column:
         """The dates in the time zone of fitting."""

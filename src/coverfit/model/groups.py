@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class Groups:
         """Positions in `names`, of shape `(rows, columns)`; -1 for a group not seen in fitting."""
         codes = np.empty((len(table), len(self.by)), np.int64)
         for position, (name, code_of) in enumerate(zip(self.by, self.code_of, strict=True)):
-            codes[:, position] = table.column(name).looked_up(partial(_code, code_of), np.int64)
+            codes[:, position] = table.column(name).codes(code_of, -1, np.int64)
         return codes
 
 
@@ -59,10 +59,6 @@ def check_group_limit(column: str, groups: int) -> None:
             f"Column {column!r} has {groups:,} different values, and the limit for groups is "
             f"{MOST_GROUPS:,}. Group by a coarser column."
         )
-
-
-def _code(code_of: dict[str | None, int], name: str | None) -> int:
-    return code_of.get(name, -1)
 
 
 def _place(name: str) -> tuple[bool, float, str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -31,6 +32,7 @@ KIND_WORDS = {
 }
 
 TRUTHS = {"true": True, "false": False}
+_NUMERAL = re.compile(r"[+-]?\d{1,20}(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,14 @@ class Column:
         """Each row's `entry` for its value as text, which is asked once for each value. None is missing."""
         text = self.as_text()
         return np.array([*map(entry, text.words), entry(None)], dtype)[text.values]
+
+    def codes(self, code_of: Mapping[str | None, int], unknown: int, dtype: Any) -> np.ndarray:
+        """Each row's code. The number 1 also finds a name that a file wrote as 1.0 or 001."""
+        text = self.as_text()
+        if self.kind == "number" and not all(word in code_of for word in text.words):
+            numerals = (name for name in code_of if name and _NUMERAL.fullmatch(name))
+            code_of = {**{spell_number(Decimal(name)): code_of[name] for name in numerals}, **code_of}
+        return text.looked_up(lambda word: code_of.get(word, unknown), dtype)
 
     def texts(self) -> list[str | None]:
         return self.looked_up(lambda text: text, object).tolist()
