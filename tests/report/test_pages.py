@@ -2,29 +2,21 @@ import base64
 import html
 import json
 import re
-import shlex
 from datetime import date
 from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from matplotlib.figure import Figure
 
 import coverfit
-from coverfit.cli import app
-from coverfit.report import rendering, write_comparison, write_report
+from coverfit.report import drawing, plot_groups, rendering, write_comparison, write_report
 
 
 def words(path):
     text = re.sub(r"<style>.*</style>|<[^>]*>", " ", path.read_text("utf-8"), flags=re.DOTALL)
     return " ".join(html.unescape(text).split())
-
-
-def run(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def test_the_report_gives_the_promise_the_verdict_and_the_count(report_page, model, outcomes):
@@ -78,7 +70,7 @@ def test_a_training_count_of_several_intervals_gets_no_verdict(tmp_path):
 
 
 def test_the_report_command_shows_a_broken_promise_and_spares_its_inputs(
-    model, outcomes, tmp_path, monkeypatch
+    model, outcomes, run, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     model.save("model.coverfit")
@@ -89,7 +81,7 @@ def test_the_report_command_shows_a_broken_promise_and_spares_its_inputs(
         assert "would overwrite" in run(f"report model.coverfit late.csv -o {output}", 2).stderr
 
 
-def test_the_compare_command(outcomes, tmp_path, monkeypatch):
+def test_the_compare_command(outcomes, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = outcomes[0].with_columns(outcomes[1].alias("cost"))
     rows[:200].write_csv("past.csv")
@@ -117,23 +109,55 @@ def banner(path):
 
 
 @pytest.mark.parametrize(
-    ("by", "city", "late", "headline"),
+    ("by", "city", "late", "status", "headline", "aside"),
     [
-        (None, "Oslo", 40, ", but none of the parcels where city is Oslo are covered"),
-        ("city", "Front row", 5, "holds overall, but none of the parcels with city Front row are covered"),
-        ("city", "Oslo", 40, "The promise is broken for city Oslo"),
-        ("city", "Oslo", 1, "in doubt: none of the parcels with city Oslo are covered"),
+        (None, "Oslo", 40, "too few rows", "Too few rows to tell", "Of the 40 parcels where city is Oslo, 0"),
+        ("city", "Front row", 5, "holds", "The promise holds", "Of the 5 parcels with city Front row, 0"),
+        ("city", "Oslo", 40, "broken", "The promise is broken for city Oslo", ""),
+        ("city", "Oslo", 1, "holds", "The promise holds", ""),
     ],
 )
-def test_the_banner_tells_of_a_city_that_is_never_covered(tmp_path, monkeypatch, by, city, late, headline):
+def test_a_city_that_is_never_covered_breaks_only_its_own_promise(
+    tmp_path, monkeypatch, by, city, late, status, headline, aside
+):
     monkeypatch.setattr(rendering, "_image", lambda *_: "")
     X, y = {"city": ["Rome", "Oslo"] * 100}, np.arange(200) % 50
     model = coverfit.BoundRegressor(by=by, learner="linear", calibration_size=0.5).fit(X, y)
-    new = {"city": ["Rome"] * 900 + [city] * late}
-    write_report(model, new, [0] * 900 + [99] * late, path=tmp_path / "page.html", row_name="parcel")
-    tone, text = banner(tmp_path / "page.html")
-    assert tone != "good" and headline in text
+    new, path = ({"city": ["Rome"] * 900 + [city] * late}, [0] * 900 + [99] * late), tmp_path / "page.html"
+    verdict, evaluation = model.check(*new), model.evaluate(*new)
+    assert (verdict.status, verdict.headline) == (status, headline)
+    assert write_report(model, *new, path=path, row_name="parcel") == evaluation.verdict == verdict
+    assert str(verdict) in str(evaluation) and headline in evaluation._repr_html_()
+    tone, text = banner(path)
+    assert tone == {"holds": "good", "broken": "bad", "too few rows": "open"}[
+        status
+    ] and f"<h2>{headline}</h2>" in path.read_text("utf-8")
     assert "The evidence is counted" in text
+    if aside:
+        assert f"Outside the promise {aside}" in words(path) and aside not in text
+
+
+def test_one_low_group_among_many_is_marked_only_if_the_verdict_calls_it_broken(tmp_path, monkeypatch):
+    monkeypatch.setattr(rendering, "_image", lambda *_: "")
+    X, y = {"shop": [f"s{row // 200}" for row in range(3000)]}, np.arange(3000) * 37 % 200
+    model = coverfit.BoundRegressor(by="shop", learner="linear").fit(X, y, calibration=(X, y + 0.5))
+    for late, status, marks in [(11, "holds", []), (40, "broken", ["broken"])]:
+        fresh = y + late * (np.arange(3000) < 200)
+        evaluation = model.evaluate(X, fresh)
+        assert min(group.high for group in evaluation.groups["shop"]) < 0.9
+        assert write_report(model, X, fresh, path=tmp_path / "page.html").status == status
+        assert ("s0" in banner(tmp_path / "page.html")[1]) == bool(marks)
+        ax = plot_groups(evaluation, ax=Figure().add_subplot())
+        assert [line.get_label() for line in ax.lines if line.get_color() == drawing.ORANGE] == marks
+
+
+@pytest.mark.parametrize("roles", [{"cluster": "id"}, {"row_id": "id", "time": "day"}], ids=str)
+def test_columns_that_only_name_rows_are_not_ranked(outcomes, roles, tmp_path, monkeypatch):
+    monkeypatch.setattr(rendering, "_image", lambda *_: "")
+    X, y = outcomes[0].with_row_index("id"), outcomes[1]
+    model = coverfit.BoundRegressor(learner="linear", calibration_size=0.3, **roles).fit(X, y)
+    write_report(model, X, y, path=tmp_path / "page.html")
+    assert "size $^$ moves it most" in words(tmp_path / "page.html")
 
 
 def test_a_page_says_what_it_describes_in_the_users_words(model, outcomes, comparison, tmp_path, monkeypatch):

@@ -65,6 +65,18 @@ def test_false_alarms_stay_under_5_percent(calibration_rows, shared):
     assert np.mean([verdict.loose for verdict in verdicts]) <= 0.05
 
 
+@pytest.mark.parametrize("columns", [1, 2])
+def test_false_alarms_stay_under_5_percent_over_all_groups_and_shares(columns):
+    random, promise = np.random.default_rng(0), Promise((0.5, 0.8, 0.9), by=("a", "b")[:columns])
+    sizes = 1 / np.arange(1, 16)
+
+    def verdict():
+        groups = [random.choice(15, (3000, columns), p=sizes / sizes.sum()) for _ in range(2)]
+        return verdict_of(errors(random, 3000), errors(random, 3000), promise, groups)
+
+    assert np.mean([verdict().status == "broken" for _ in range(100)]) <= 0.05
+
+
 def test_a_fall_to_80_percent_is_caught():
     random, shift = np.random.default_rng(0), stats.norm.ppf(0.9) - stats.norm.ppf(0.8)
     verdicts = [verdict_of(errors(random, 500), errors(random, 2000) + shift) for _ in range(100)]
@@ -165,6 +177,10 @@ def test_misses_cluster_along_dates_that_are_not_features(orders, kind):
     rows = rows.sample(fraction=1, shuffle=True, seed=0)
     assert model.check(rows.drop("placed"), rows["minutes"]).status == "broken"
     assert model.check(rows, rows["minutes"]).status != "broken"
+    for weights in (None, np.arange(1000) % 3):
+        assert model.evaluate(rows, rows["minutes"], weights).verdict == model.check(
+            rows, rows["minutes"], weights
+        )
     storm = rows.filter(pl.col("placed").cast(pl.String).str.starts_with("2024-02-01"))
     assert "only a few days" in str(model.check(storm, storm["minutes"]))
 

@@ -11,6 +11,7 @@ import numpy as np
 from coverfit.evaluation.coverage import Coverage
 from coverfit.evaluation.notebook import Block, promise_html
 from coverfit.evaluation.periods import Periods
+from coverfit.evaluation.verdict import Verdict
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.wording import amount, counted, percent, share_text
@@ -82,6 +83,7 @@ class Evaluation:
     bounds: np.ndarray  # (rows, ends, shares)
     labels: np.ndarray
     weights: np.ndarray | None
+    verdict: Verdict | None = None  # what `check` says of the same rows; a training count has none
 
     @property
     def rows(self) -> int:
@@ -126,6 +128,7 @@ class Evaluation:
         """Everything but the rows themselves, ready for JSON. `results` has an entry for each share."""
         return {
             "promise": self.statement,
+            "verdict": self.verdict and self.verdict.to_dict(),
             "holds_on": self.promise.holds_on,
             "side": self.promise.side,
             "target": self.target,
@@ -161,7 +164,8 @@ class Evaluation:
                 ],
             )
 
-        return promise_html(self.statement, map(block, self.results))
+        verdict = [("", line) for line in str(self.verdict or "").splitlines()]
+        return promise_html(self.statement, [Block("", verdict, []), *map(block, self.results)])
 
     def _plain(self, result: ShareResult) -> dict[str, Any]:
         overall = result.overall
@@ -187,7 +191,7 @@ class Evaluation:
 
 
 def summary(evaluation: Evaluation) -> str:
-    lines = [f"Promise: {evaluation.statement}"]
+    lines = [f"Promise: {evaluation.statement}", *str(evaluation.verdict or "").splitlines()]
     for result in evaluation.results:
         found = findings(evaluation, result)
         if len(evaluation.results) == 1:
@@ -264,7 +268,11 @@ def slices_text(result: ShareResult) -> str:
         return "None found."
     weakest = result.slices[0]
     text = f"{share_text(weakest.coverage)} covered of the {weakest.rows:,} rows where {weakest.name}."
-    return text if result.weak_slices else f"{text} A search could find that by chance."
+    return f"{text} " + (
+        "The promise is not about them alone."
+        if result.weak_slices
+        else "A search could find that by chance."
+    )
 
 
 def loss_words(name: str) -> str:

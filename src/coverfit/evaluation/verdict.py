@@ -89,10 +89,15 @@ class Verdict:
         }
 
     @property
-    def shortfall(self) -> str:
-        """What qualifies a promise that holds, if anything."""
+    def headline(self) -> str:
+        """The first words of every text and page that gives a verdict."""
+        broken = sorted((each for each in self.findings if each.broken), key=lambda each: each.coverage)
+        if broken and all(each.column is not None for each in broken):
+            names = list(dict.fromkeys(f"{each.column} {each.group}" for each in broken))
+            named = names if len(names) < 3 else [names[0], f"{len(names) - 1:,} more"]
+            return f"{HEADLINES['broken']} for {join(named)}"
         short = self.status == "holds" and any(finding.coverage < finding.share for finding in self.overall)
-        return "with a shortfall that chance can explain" if short else ""
+        return HEADLINES[self.status] + (", with a shortfall that chance can explain" if short else "")
 
     def details(self, separator: str = "; ", counts: str = "") -> list[str]:
         """What follows the headline. `counts` takes the place of the overall counts."""
@@ -113,8 +118,7 @@ class Verdict:
         return lines + self._qualifications()
 
     def __repr__(self) -> str:
-        headline = ", ".join(filter(None, [HEADLINES[self.status], self.shortfall]))
-        return f"{headline}: " + "\n".join(self.details())
+        return f"{self.headline}: " + "\n".join(self.details())
 
     __str__ = __repr__
 

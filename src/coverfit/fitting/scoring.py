@@ -13,6 +13,8 @@ from coverfit.errors import CoverfitWarning
 from coverfit.evaluation.evaluation import Evaluation
 from coverfit.evaluation.measuring import measure
 from coverfit.evaluation.slices import cuts_of
+from coverfit.evaluation.verdict import Verdict
+from coverfit.fitting.outcomes import verdict_on
 from coverfit.fitting.parameters import Absent
 from coverfit.frames.observed import Observed
 from coverfit.model.groups import Groups
@@ -72,7 +74,7 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
         subjects=model.subjects_of(table), censored=observed.censored
     )
     rows = with_whole_labels(model.promise, rows, raw=False)[0]
-    return measure(
+    evaluation = measure(
         model.promise,
         model.promise.shares or (int(model.promise.count or 0) / certificate.rows,),
         rows,
@@ -88,6 +90,19 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
             (str(tally.column), str(tally.group)) for tally in certificate.groups if not tally.pooled
         ),
     )
+    forecasts = model.promise.holds_on == "new"
+    return replace(evaluation, verdict=_verdict(model, certificate, observed)) if forecasts else evaluation
+
+
+def _verdict(model: Model, certificate: Certificate, observed: Observed) -> Verdict:
+    """That of `check`, which reads `X` as it was given, since dates that are no features count too."""
+    table, columns = observed.table, []
+    for values in (observed.labels, observed.weights, observed.censored):
+        if values is not None and table.positions is not None:  # put the rows of weight 0 back
+            values = np.bincount(table.positions, values, table.source.rows).astype(values.dtype)
+        columns.append(values)
+    in_numbers = replace(model, promise=replace(model.promise, notation=None))
+    return verdict_on(in_numbers, certificate, [(table.source.data, *columns)])
 
 
 def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:

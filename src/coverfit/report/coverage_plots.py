@@ -39,8 +39,10 @@ def plot_groups(
     level, name = drawing.reference(evaluation, position)
     forecast = evaluation.promise.holds_on == "new"
     own = [(column, group.name) in evaluation.promised_groups for group in groups]
+    findings = evaluation.verdict.findings if evaluation.verdict else ()
+    broken = {each.group for each in findings if each.broken and (each.column, each.share) == (column, level)}
     kinds = [
-        ("no promise" if not promised else "short" if forecast and group.high < level else "")
+        ("no promise" if not promised else "broken" if group.name in broken else "")
         for group, promised in zip(groups, own, strict=True)
     ]
     if len(groups) > MOST_NAMED:
@@ -159,7 +161,7 @@ def _ranges(ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: fl
 
 
 def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
-    for kind in sorted(set(kinds), key=["no promise", "", "short"].index):
+    for kind in sorted(set(kinds), key=["no promise", "", "broken"].index):
         places = {
             (group.rows, group.coverage) for group, other in zip(groups, kinds, strict=True) if other == kind
         }
@@ -176,7 +178,7 @@ def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
 
 
 def _dots(kind: str) -> dict[str, Any]:
-    colour = {"": BLUE, "short": ORANGE, "weak": ORANGE}.get(kind, GREY)
+    colour = {"": BLUE, "broken": ORANGE, "weak": ORANGE}.get(kind, GREY)
     face = "none" if kind == "no promise" else colour
     return {
         "marker": "o",

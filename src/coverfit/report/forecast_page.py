@@ -14,14 +14,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
-from coverfit.evaluation.verdict import HEADLINES
 from coverfit.forecaster import Forecaster
 from coverfit.forecasting.model import ForecastModel, Picks
 from coverfit.forecasting.panel import LongTable, Panel
 from coverfit.promise.bounds import covers
 from coverfit.report import drawing
+from coverfit.report.banner import verdict_banner
 from coverfit.report.drawing import BLUE, GREY, INK, ORANGE
-from coverfit.report.page_parts import Banner, Section, title_of
+from coverfit.report.page_parts import Section, title_of
 from coverfit.report.rendering import picture, write_page
 from coverfit.studies.forecast_backtest import ForecastBacktest, backtest_forecaster
 from coverfit.wording import counted, percent, share_text
@@ -29,7 +29,6 @@ from coverfit.wording import counted, percent, share_text
 REPLAYED = 0.2  # of the periods
 MOST_REPLAYED = 120
 SERIES_DRAWN = 3  # of the largest, and of the worst
-TONES = {"holds": "good", "broken": "bad", "too few rows": "open"}
 
 
 def write_forecast(
@@ -68,10 +67,8 @@ def write_forecast(
         title=f"{title_of(fitted.promise, fitted.target)}, {counted(reading.horizon, noun)} ahead",
         promise=model.certificate_.statement,
         about={"Data": source} if source else {},
-        banner=Banner(
-            TONES[result.verdict.status],
-            HEADLINES[result.verdict.status],
-            result.verdict.details(),
+        banner=verdict_banner(
+            result.verdict,
             f"Estimated by replaying the last {counted(replayed, noun)} with a model that had "
             "not seen them. A row is one forecast of one series.",
         ),

@@ -12,7 +12,7 @@ from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.evaluation import Evaluation, ShareResult, range_text
 from coverfit.evaluation.verdict import Verdict
 from coverfit.files import check_writable
-from coverfit.report.banner import banner_of
+from coverfit.report.banner import banner_of, weak_spots
 from coverfit.report.naming import naming_rows, said
 from coverfit.report.page_parts import detailed, title_of, with_unit
 from coverfit.report.rendering import write_page
@@ -49,8 +49,7 @@ def write_report(
     check_writable(path)
     evaluation = model.evaluate(X, y, sample_weight, censored=censored)
     evaluation = replace(evaluation, promise=with_unit(evaluation.promise, unit))
-    forecasts, several = evaluation.promise.holds_on == "new", len(evaluation.results) > 1
-    verdict = model.check(X, y, sample_weight, censored=censored) if forecasts else None
+    several = len(evaluation.results) > 1
     with naming_rows(row_name, [unit, evaluation.target, *_names(model, evaluation)]):
         write_page(
             path,
@@ -61,7 +60,8 @@ def write_report(
                 "Data": ": ".join(filter(None, [source, said(_data(evaluation))])),
                 "Model": ": ".join(filter(None, [model_name, _model(model, evaluation)])),
             },
-            banner=banner_of(verdict, evaluation, model.certificate_),
+            banner=banner_of(evaluation, model.certificate_),
+            weak_spots=weak_spots(evaluation),
             overview=shares_section(evaluation) if several else None,
             shares=[
                 (
@@ -74,7 +74,7 @@ def write_report(
             columns=columns_section(model),
             certificate=model.certificate_.details,
         )
-    return verdict
+    return evaluation.verdict
 
 
 def _names(model: BoundRegressor, evaluation: Evaluation) -> Iterator[str | None]:

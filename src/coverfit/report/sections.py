@@ -72,8 +72,8 @@ def shares_section(evaluation: Evaluation) -> Section:
 
 def columns_section(model: BoundRegressor) -> Section | None:
     """None where there is nothing to rank, or too much."""
-    names = model.encoder_.columns
-    if not 1 < len(names) <= MOST_RANKED:
+    names = model.model_.columns
+    if len(model.encoder_.columns) < 2 or len(names) > MOST_RANKED:
         return None
     try:
         shares = model.feature_importances_
@@ -123,8 +123,8 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
         caption.append(f"Bars show {_RANGES}.")
     if _forecasts(evaluation) and any(group.high < result.share for group in groups):
         caption.append(
-            "A group is marked short when the chance in its own rows does not explain the gap. "
-            "The verdict at the top also allows for the number of groups, and for the luck of calibration."
+            "A bar may end below the promise by chance. A group is marked broken only by the verdict, which "
+            "also allows for the number of groups and the luck of calibration."
         )
     if any((column, group.name) not in evaluation.promised_groups for group in groups):
         caption.append("A hollow dot is a group that had too few rows in fitting for a promise of its own.")
