@@ -129,9 +129,8 @@ def test_a_city_that_is_never_covered_breaks_only_its_own_promise(
     assert write_report(model, *new, path=path, row_name="parcel") == evaluation.verdict == verdict
     assert str(verdict) in str(evaluation) and headline in evaluation._repr_html_()
     tone, text = banner(path)
-    assert tone == {"holds": "good", "broken": "bad", "too few rows": "open"}[
-        status
-    ] and f"<h2>{headline}</h2>" in path.read_text("utf-8")
+    assert tone == {"holds": "good", "broken": "bad", "too few rows": "open"}[status]
+    assert text.startswith(headline.replace("rows", "parcels"))
     assert "The evidence is counted" in text
     if aside:
         assert f"Outside the promise {aside}" in words(path) and aside not in text
