@@ -186,6 +186,17 @@ def test_unpacking_stops_once_a_limit_is_passed(table_from, monkeypatch, unit, r
         table_from(gzip.compress(unit * (containers.CHUNK // len(unit) + 10**6), 1)[:-6])
 
 
+def test_packed_text_may_not_swell(table_from):
+    def packed(size, on_disk=0):
+        """Zeros after its end make the file larger."""
+        return gzip.compress(b"x\n1\n".ljust(size - 1) + b"\n").ljust(on_disk, b"\0")
+
+    assert table_from(packed(10_000_000)).cells.height == 1
+    assert table_from(packed(10_000_001, 33_334)).cells.height == 1
+    with pytest.raises(CoverfitError, match="over 300 times its size"):
+        table_from(packed(10_000_001, 33_333))
+
+
 def test_columns_have_a_limit_in_any_row(table_from):
     assert table_from("a,b\n1,2" + "," * 19_998).cells.width == 2
     with pytest.raises(CoverfitError, match="20,001 columns"):
@@ -208,7 +219,7 @@ def test_a_workbook_may_not_swell(workbook, monkeypatch):
     assert workbook(id, added(b" " * 9_900_000)).cells.height == 3
     with pytest.raises(CoverfitError, match="over 300 times its size"):
         workbook(id, added(b" " * 10_000_000))
-    monkeypatch.setattr(xlsx, "SMALL_BYTES", 0)
+    monkeypatch.setattr(memory, "SMALL_BYTES", 0)
     assert workbook(id, added(b" " * 1_000_000)).cells.height == 3
     monkeypatch.setattr(memory, "most_bytes", lambda: 1_000_000)
     assert workbook(lambda sheet: sheet.write_column("A5", ["a" * 10_000] * 95)).cells.height == 98

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size
+from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size, check_unpacked
 from coverfit.errors import CoverfitError
 from coverfit.wording import listed
 
@@ -83,7 +83,8 @@ def _unpacked(path: Path, unpack: Callable[[Path], Any]) -> bytes:
             while chunk := file.read(CHUNK):
                 content += chunk
                 lines += chunk.count(b"\n")
-                check_size(str(path), max(len(content), BYTES_PER_CELL * lines))
+                check_size(str(path), BYTES_PER_CELL * lines)
+                check_unpacked(path, len(content))
                 if len(chunk) > LONGEST_LINE and b"\n" not in chunk and b"\r" not in chunk:
                     break
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:

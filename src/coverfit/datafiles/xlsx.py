@@ -15,14 +15,12 @@ from xml.etree import ElementTree
 
 from xlsxwriter.utility import xl_col_to_name
 
-from coverfit.datafiles.memory import check_size, most_bytes
+from coverfit.datafiles.memory import check_size, check_unpacked, most_bytes
 from coverfit.errors import CoverfitError
 
 UNSAVED_FORMULA = "#FORMULA!"
 BYTES_PER_PLACE = 32  # the reader's, for every place in the rectangle around the cells
 SHEET_ROWS, SHEET_COLUMNS = 1_048_576, 16_384
-# A sheet of equal numbers packs under 20 to 1, and one cell without an address, repeated, 500 to 1.
-MOST_PACKING, SMALL_BYTES = 300, 10_000_000
 _CELL = re.compile(rb"(?s)<((?:\w+:)?)c (?=[^>]*?\br=\"([A-Z]+)(\d+)\")([^>]*)(?<!/)>(.*?)</\1c>")
 _VALUE = re.compile(rb"<(?:\w+:)?[vt](?: [^>]*)?(?<!/)>([^<]*)")
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ />]")
@@ -60,12 +58,7 @@ def prepared(path: Path) -> Path | bytes:
 
 
 def _check_packing(path: Path, archive: zipfile.ZipFile) -> None:
-    size = sum(member.file_size for member in archive.infolist())
-    check_size(str(path), size)
-    if size > max(SMALL_BYTES, MOST_PACKING * path.stat().st_size):
-        raise CoverfitError(
-            f"{path} unpacks to over {MOST_PACKING} times its size, which is the limit. Save it as CSV."
-        )
+    check_unpacked(path, sum(member.file_size for member in archive.infolist()))
     if damaged := archive.testzip():  # the reader would go on past a size that is stated too small
         raise zipfile.BadZipFile(f"{damaged} is damaged")
 
