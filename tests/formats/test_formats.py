@@ -157,7 +157,9 @@ def sales(columns, **parameters):
     )
     plan = pl.read_csv(DATA / "sales_plan.csv", try_parse_dates=True) if columns else None
     updates = [] if columns else [updated]
-    return ForecasterCase(*fitted, (*whole, plan), updates=updates, later=whole, **parameters)
+    # Bounds are whole numbers here, so it takes a rise in sales to move them.
+    risen = (whole[0], whole[1] * (1 + (rows["week"] >= date(2025, 2, 1)).cast(int)))
+    return ForecasterCase(*fitted, (*whole, plan), updates=updates, later=risen, **parameters)
 
 
 def subjects(**parameters):
