@@ -58,7 +58,7 @@ def as_onnx(bound, example):
 
 
 def exported(bound, example):
-    rows = {0: torch.export.Dim("rows")}
+    rows = {0: torch.export.Dim("rows", max=2**40)}  # PyTorch 2.6 needs a max
     return torch.export.export(bound, example, dynamic_shapes=(rows, rows)).module()
 
 
