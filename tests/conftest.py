@@ -15,20 +15,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def single_fits():
-    """By default a small table takes five fits. Only the tests that ask for `defaults` pay for those."""
-    from coverfit.fitting import split
-
-    usual, split.CROSS_BELOW = split.CROSS_BELOW, 0
-    return usual
-
-
-@pytest.fixture
-def defaults(single_fits, monkeypatch):
-    monkeypatch.setattr("coverfit.fitting.split.CROSS_BELOW", single_fits)
-
-
 @pytest.fixture(scope="session")
 def run():
     def run(line, status=0):

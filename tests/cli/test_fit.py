@@ -20,17 +20,17 @@ def test_a_count_holds_in_the_written_bounds(run):
     assert (rows["bound"] >= rows["days"]).sum() == 150
 
 
-def test_every_format_gives_the_same_model(run, parcels, model_file):
+def test_every_format_gives_the_same_model(run, parcels):
     dated = parcels.with_columns(pl.col("sent").str.to_date("%d/%m/%Y"))
     dated[:90].write_parquet("a.parquet")
     dated[90:].write_parquet("b.parquet")
     dated.write_excel("parcels.xlsx", position="B3")
     parcels.write_csv("european.csv", separator=";", decimal_comma=True, include_bom=True)
-    for data in ("'*.parquet'", "parcels.xlsx", "european.csv"):
-        run(f"fit {data} -t DAYS --by Carrier --learner linear -o days.coverfit")
-        np.testing.assert_allclose(
-            coverfit.load("days.coverfit").predict(dated), coverfit.load(model_file).predict(dated), rtol=1e-9
-        )
+    found = []
+    for data in ("parcels.csv", "'*.parquet'", "parcels.xlsx", "european.csv"):
+        run(f"fit {data} -t DAYS --by Carrier --learner linear --calibration-size 60 -o days.coverfit")
+        found.append(coverfit.load("days.coverfit").predict(dated))
+    np.testing.assert_allclose(found[1:], [found[0]] * 3, rtol=1e-9)
 
 
 def test_options_reach_the_estimator(run):
@@ -71,7 +71,7 @@ def test_the_test_file_is_evaluated_and_its_rows_are_skipped_by_name(run, parcel
     rows[:150].write_csv("parcels.csv")
     (folder / "new.csv").write_text(rows[150:].write_csv() + "from Ann\n")
     assert "--skip-row new.csv:52" in run(f"{FIT} --test new.csv", status=2).stderr
-    result = run(f"{FIT} --test new.csv --skip-row new.csv:52")
+    result = run(f"{FIT} --test new.csv --skip-row new.csv:52 --calibration-size 30")
     assert str(coverfit.load("days.coverfit").evaluate(rows[150:], rows["days"][150:])) in result.stdout
 
 
@@ -84,7 +84,7 @@ def test_missing_targets_are_dropped_only_on_request(run, parcels):
         f"{where}. Fill them in, or leave those rows out with --drop-missing-target"
         in run(FIT, status=2).stderr
     )
-    assert f"Left out {where}" in run(f"{FIT} --drop-missing-target").stderr
+    assert f"Left out {where}" in run(f"{FIT} --drop-missing-target --calibration-size 40").stderr
 
 
 @pytest.mark.parametrize(

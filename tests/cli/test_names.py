@@ -14,7 +14,7 @@ import coverfit
 DIGITS = ["101", "4006381333931", "1E5", "+44", "1.1", "1.10"]
 NAMES = [*DIGITS, "12oz", "007", "7", "NA", "null", "None", "-", "2024-01"]
 FORMATS = ["csv", "xlsx", "parquet"]
-FIT = "-t y --learner linear -o model"
+FIT = "-t y --learner linear --calibration-size 50% -o model"
 FORECAST = "-t y --time day --series sku --learner linear"
 
 
@@ -135,7 +135,8 @@ def test_the_command_and_python_find_each_others_groups(run, names):
     for is_from_python in (False, True):
         if is_from_python:
             Path("model").unlink()
-            coverfit.BoundRegressor(by="sku", learner="linear").fit(rows.drop("y"), rows["y"]).save("model")
+            model = coverfit.BoundRegressor(by="sku", learner="linear", calibration_size=0.5)
+            model.fit(rows.drop("y"), rows["y"]).save("model")
         assert "Warning" not in run("predict model rows.csv -o out.csv").stderr
         assert read("out.csv")["bound"].to_numpy() == pytest.approx(predicted(coverfit.load("model"), rows))
 

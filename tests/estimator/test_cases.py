@@ -24,7 +24,8 @@ def fitted(parcels):
 @pytest.mark.parametrize("loss", ["squared", "huber", nn.L1Loss()])
 def test_bounds_scale_and_shift_with_the_labels(parcels, holds_on, loss):
     X, y = parcels(100)
-    model = linear(holds_on=holds_on, loss=loss, limits=None)
+    size = "auto" if holds_on == "training" or loss == "squared" else 20  # one loss shows it for folds
+    model = linear(holds_on=holds_on, loss=loss, limits=None, calibration_size=size)
     bounds, covered = model.fit(X, y).predict(X), model.certificate_.covered
     for scale, origin in [(1e6, 0), (1e-6, 0), (1, 1.7e9)]:
         labels = y * scale + origin
@@ -42,7 +43,7 @@ def test_bounds_scale_and_shift_with_the_labels(parcels, holds_on, loss):
 def test_too_few_rows_say_how_many_are_needed(parcels):
     with pytest.raises(TooFewRowsError, match=r"9 calibration rows.*18 rows in all"):
         linear(0.9).fit(*parcels(6))
-    assert linear(0.9).fit(*parcels(18)).certificate_.rows == 9
+    assert linear(0.9).fit(*parcels(18)).certificate_.rows == 18
 
 
 def test_the_rank_is_computed_in_decimals(parcels):
@@ -142,8 +143,8 @@ def test_rounded_bounds_are_clean_and_counted_after_rounding(parcels, step, digi
 
 def test_a_steep_line_is_not_shrunk():
     random = np.random.default_rng(0)
-    x = random.normal(size=(300, 1))
-    bounds = linear().fit(x, 100 * x[:, 0] + random.normal(size=300)).predict([[0.0], [1.0]])
+    x = random.normal(size=(500, 1))
+    bounds = linear().fit(x, 100 * x[:, 0] + random.normal(size=500)).predict([[0.0], [1.0]])
     assert bounds[1] - bounds[0] == pytest.approx(100, abs=0.5)
 
 

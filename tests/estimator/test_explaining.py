@@ -81,7 +81,7 @@ def test_a_users_regressor_gets_rows_that_it_can_read(parcels):
 def test_columns_that_are_not_features_get_nothing():
     X, y = lines()
     X.insert(0, "patient", np.arange(len(X)) // 2)
-    model = BoundRegressor(learner="linear", cluster="patient", limits=None).fit(X, y)
+    model = BoundRegressor(learner="linear", cluster="patient", limits=None, calibration_size=0.2).fit(X, y)
     found = model.explain(X.drop(columns="patient"))
     assert found.columns == ("patient", "a", "b", "c")
     assert not found.contributions[:, 0].any() and model.feature_importances_[0] == 0

@@ -42,7 +42,7 @@ def test_a_module_that_depends_on_its_batch_is_refused(parcels):
 
 def test_a_weighted_promise_says_so(parcels):
     with torch.inference_mode():
-        model = BoundRegressor(learner="linear").fit(*parcels(200), sample_weight=np.tile([1, 2], 100))
+        model = BoundRegressor(learner="linear").fit(*parcels(500), sample_weight=np.tile([1, 2], 250))
     assert "90% of the weight of new rows" in str(model.certificate_)
 
 

@@ -35,7 +35,7 @@ def steps(model, X, column):
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"cover": [0.5, 0.8], "side": "both", "by": "shop", "round_to": 0.25},
+        {"cover": [0.5, 0.8], "side": "both", "by": "shop", "round_to": 0.25, "calibration_size": 80},
         {"learner": "trees", "side": "lower", "loss": "relative", "time": "day"},
         {"learner": "linear", "side": "both"},
         {"learner": "trees", "holds_on": "training"},

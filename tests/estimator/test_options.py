@@ -66,7 +66,7 @@ def test_an_own_loss_gets_the_labels_own_units_inside_the_limits(parcels):
 
     X, y = parcels(200)
     y = np.exp(y - 45)
-    assert linear(loss=log_error).fit(X, y).certificate_.covered == 37
+    assert linear(loss=log_error, calibration_size=40).fit(X, y).certificate_.covered == 37
 
 
 def test_by_lifts_the_noisy_group_to_its_share(parcels):
@@ -170,7 +170,9 @@ def test_the_seed_decides_the_model_and_the_global_state_is_untouched(parcels):
     X, y = parcels(60)
     state = torch.get_rng_state()
     first, again, other = (
-        BoundRegressor(learner="network", solver="implicit", random_state=seed).fit(X, y).predict(X)
+        BoundRegressor(learner="network", solver="implicit", calibration_size=12, random_state=seed)
+        .fit(X, y)
+        .predict(X)
         for seed in (1, 1, 2)
     )
     assert np.array_equal(first, again) and not np.allclose(first, other)
@@ -179,21 +181,22 @@ def test_the_seed_decides_the_model_and_the_global_state_is_untouched(parcels):
 
 @pytest.mark.parametrize(("verbose", "shown"), [("auto", False), (True, True)])
 def test_a_pipe_gets_no_progress_bar_unless_asked(parcels, capsys, verbose, shown):
-    linear(verbose=verbose).fit(*parcels(30))
+    linear(verbose=verbose, calibration_size=10).fit(*parcels(30))
     output = capsys.readouterr()
     assert (output.out, bool(output.err)) == ("", shown)
 
 
 def test_a_callers_autocast_changes_nothing(parcels):
     X, y = parcels(40)
+    model = BoundRegressor(learner="network", calibration_size=10)
     with torch.autocast("cpu"):
-        bounds = BoundRegressor(learner="network").fit(X, y).predict(X)
-    assert np.array_equal(bounds, BoundRegressor(learner="network").fit(X, y).predict(X))
+        bounds = model.fit(X, y).predict(X)
+    assert np.array_equal(bounds, model.fit(X, y).predict(X))
 
 
 def test_a_fit_on_the_cpu_seeds_no_gpu(parcels, monkeypatch):
     monkeypatch.setattr(torch.cuda, "manual_seed_all", None)
-    assert linear().fit(*parcels(30)).certificate_.rows
+    assert linear(calibration_size=10).fit(*parcels(30)).certificate_.rows
 
 
 @pytest.mark.parametrize("learner", ["auto", "trees", "linear", Ridge()], ids=str)

@@ -16,7 +16,6 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError
-from coverfit.learners import stack
 
 
 def shops(rows, seed=0):
@@ -126,14 +125,14 @@ def test_mixed_rows_keep_their_types_and_a_dict_takes_the_fitted_form():
     assert model.predict({"km": X.km[0], "shop": X.shop[0]}) == pytest.approx(model.predict(X[:1]))
 
 
-def test_with_time_the_stack_learns_from_every_fitted_row(monkeypatch):
-    sizes, fit_ridge = [], stack.fit_ridge
-    monkeypatch.setattr(
-        stack, "fit_ridge", lambda sample, folds: sizes.append(len(sample)) or fit_ridge(sample, folds)
-    )
-    X, y = shops(100)
-    BoundRegressor(learner=Ridge(), time="day").fit(X.assign(day=range(100)), y)
-    assert sizes == [80]
+def test_with_time_the_bound_learns_from_the_earliest_rows_too():
+    """Only they show what a sale adds, and the user's regressor is a constant."""
+    day = np.arange(200)
+    sale = (day < 60) & (day % 2 == 0)
+    y = 50 + 20 * sale + np.random.default_rng(0).normal(size=200)
+    model = BoundRegressor(learner=Recording(), time="day").fit({"day": day, "sale": sale}, y)
+    usual, on_sale = model.predict({"day": [200, 200], "sale": [False, True]})
+    assert on_sale - usual == pytest.approx(20, abs=3)
 
 
 def test_a_regressor_that_is_set_aside_is_named_and_not_needed(tmp_path):

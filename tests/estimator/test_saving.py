@@ -92,7 +92,7 @@ def test_a_frozen_booster_on_categories_is_told_from_a_retrained_one(parcels, tm
 
 def test_prediction_needs_no_loss_function(parcels, tmp_path):
     X, y = parcels(60)
-    model = BoundRegressor(learner="linear", loss=nn.L1Loss()).fit(X, y)
+    model = BoundRegressor(learner="linear", loss=nn.L1Loss(), calibration_size=12).fit(X, y)
     model.save(tmp_path / "model")
     loaded = coverfit.load(tmp_path / "model")
     assert np.array_equal(loaded.predict(X), model.predict(X))

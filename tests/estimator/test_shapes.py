@@ -27,10 +27,11 @@ def squared(model, X, y):
     ids=["default", "linear", "trees"],
 )
 def test_wild_labels_and_numbers_do_not_shape_the_bound(parameters):
-    (X, y), new = plain(500, 0), plain(4000, 1)
-    clean = squared(BoundRegressor(**parameters).fit(X, y), *new)
+    # With few calibration rows, the luck of the offset would outweigh the shape.
+    (X, y), new, held = plain(400, 0), plain(4000, 1), plain(2000, 2)
+    clean = squared(BoundRegressor(**parameters).fit(X, y, calibration=held), *new)
     y[[7, 8]], X[[20, 21], 0] = [1e12, 999_999], [1e12, -9999]
-    assert squared(BoundRegressor(**parameters).fit(X, y), *new) < 1.1 * clean
+    assert squared(BoundRegressor(**parameters).fit(X, y, calibration=held), *new) < 1.1 * clean
 
 
 def test_a_users_regressor_does_not_learn_a_wild_label():
@@ -72,7 +73,7 @@ def test_a_trend_is_followed_outside_the_fitted_range_with_a_warning(learner, si
     x = random.random(600)
     model = BoundRegressor(learner=learner, side=side).fit({"x": x}, 100 * x + random.normal(size=600))
     new = np.linspace(1, 1.5, 200)
-    with pytest.warns(CoverfitWarning, match=r"'x' outside the fitted range, 0\.00\d+ to 0\.99"):
+    with pytest.warns(CoverfitWarning, match=r"'x' outside the fitted range, 0 to 0\.99"):
         bounds = model.predict({"x": new}).reshape(200, -1)
     assert norm.cdf(bounds[:, -1] - 100 * new).mean() > 0.8
     assert (bounds[:, -1] < 100 * new + 15).all()
@@ -101,6 +102,6 @@ def test_a_wide_table_gives_a_small_model_that_finds_its_signal():
     random = np.random.default_rng(0)
     X = random.normal(size=(400, 600))
     y = 5 * X[:, 7] + random.normal(size=400)
-    model = BoundRegressor().fit(X[:100], y[:100])
+    model = BoundRegressor(calibration_size=20).fit(X[:100], y[:100])
     assert np.corrcoef(model.predict(X[100:]), y[100:])[0, 1] > 0.8
     assert model.model_.predictor.graph.packed.nbytes < 1e6

@@ -14,8 +14,6 @@ from torch import nn
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
 
-pytestmark = pytest.mark.usefixtures("defaults")
-
 
 class Level(nn.Module):
     def forward(self, inputs):

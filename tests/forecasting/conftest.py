@@ -1,5 +1,3 @@
-from contextlib import contextmanager
-
 import numpy as np
 import polars as pl
 import pytest
@@ -46,21 +44,6 @@ class Shop:
         return bounds, outcomes.cumsum(2) if model.total else outcomes
 
 
-@contextmanager
-def quick_fits():
-    """The linear learner starts at least squares, which serves these series well."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("coverfit.learners.linear.STEPS", 20)
-        patch.setattr("coverfit.forecasting.fit.NEW_ROWS", 500)
-        yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quickly():
-    with quick_fits():
-        yield
-
-
 @pytest.fixture(scope="session")
 def shop():
     return Shop
@@ -74,5 +57,4 @@ def demand():
 @pytest.fixture(scope="session")
 def fitted(demand):
     """On the first 60 weeks. Copy it before an update."""
-    with quick_fits():
-        return Shop.model().fit(*Shop.rows(demand[:, :60]))
+    return Shop.model().fit(*Shop.rows(demand[:, :60]))

@@ -118,6 +118,8 @@ def test_the_default_learner_keeps_the_promise(shop, demand):
     model = shop.model(learner="auto", horizon=2).fit(*shop.rows(demand[::2, :40]))
     bounds, outcomes = shop.replay(model, demand[:, :70], 40)
     assert 0.87 < np.mean(outcomes <= bounds) < 0.96
+    ratios = bounds.mean((0, 2)) / (np.geomspace(10, 1e5, 40) * np.exp(0.2 * stats.norm.ppf(0.9)))
+    assert ratios.min() > 0.9 and ratios.max() < 1.2
 
 
 def test_a_history_that_is_too_short_says_how_long_it_must_be(shop, demand):

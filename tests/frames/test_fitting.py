@@ -25,6 +25,8 @@ def megabytes(texts):
 
 
 def linear(**parameters):
+    if "holds_on" not in parameters:
+        parameters.setdefault("calibration_size", 0.3)  # one fit in place of five
     return BoundRegressor(learner="linear", **parameters)
 
 
@@ -96,10 +98,10 @@ def test_a_narrow_sparse_matrix_is_an_ordinary_table():
 
 def test_copies_in_a_sparse_matrix_are_found():
     matrix = scipy.sparse.random(300, 400, 0.02, "csr", random_state=0)
-    model = linear(calibration_size=0.3).fit(scipy.sparse.vstack([matrix, matrix]), np.r_[NOISE, NOISE])
+    model = linear().fit(scipy.sparse.vstack([matrix, matrix]), np.r_[NOISE, NOISE])
     assert "copy another row" in str(model.certificate_)
 
 
 def test_an_explanation_comes_before_the_allowed_values():
-    model = linear(round_to=[64, 512, 8192], calibration_size=0.3).fit(X, MEGABYTES)
+    model = linear(round_to=[64, 512, 8192]).fit(X, MEGABYTES)
     assert len(np.unique(model.explain(X[:20]).contributions)) == 20

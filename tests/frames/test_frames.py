@@ -167,8 +167,8 @@ def test_censored_flags_follow_their_rows():
     X, y = {"a": [1, 2, 3]}, [4, 5, 6]
     flagged = Observed.of(X, y, [1, 0, 1], censored=[0, 1, 1])
     assert flagged.censored.tolist() == [False, True]
-    assert flagged[:1].censored is None
-    plain = Observed.of_batch((X, y, [1, 1, 1], [False] * 3))
+    assert flagged[:1].censored.tolist() == [False]
+    plain = Observed.of_batch((X, y, [1, 1, 1]))
     assert plain.censored is None
     assert Observed.joined([plain, flagged]).censored.tolist() == [False] * 4 + [True]
     for flags in ([0, 2, 1], [True, None, False], [True], ["sold out", "", ""]):

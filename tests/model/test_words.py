@@ -27,7 +27,7 @@ def test_an_exported_file_reads_the_same_words(tmp_path):
     random = np.random.default_rng(0)
     notes = [" ".join([*random.choice(["big", "small", "é", "wet"], 2), str(row)]) for row in range(80)]
     labels = [20 + 5 * note.count("big") + 3 * note.count("é") + 0.1 * random.normal() for note in notes]
-    model = BoundRegressor(learner="linear").fit({"note": notes}, labels)
+    model = BoundRegressor(learner="linear", calibration_size=16).fit({"note": notes}, labels)
     model.export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for new in (["Big,  É\nwet. ", " big big\n\n", "", "big\tsmall", *notes[:5]], [""]):

@@ -65,11 +65,10 @@ def test_the_count_is_the_least_reachable_one_at_or_above_the_rank(
         assert inside(side, widest[..., -1], labels).sum() < ranks[-1]
         return
     for share, (rank, tally) in enumerate(zip(ranks, certificate.overall, strict=True)):
-        reachable = set()
-        for offset in np.arange(-16, 16, 0.25) + 0.01:
-            trial = offsets.tables[0].copy()
-            trial[0, share] = offset
-            reachable.add(inside(side, finish(promise, raw, trial)[..., share], labels).sum())
+        trials = np.tile(offsets.tables[0][0], (128 * len(rows), 1))  # each offset, on a copy of the rows
+        trials[:, share] = np.repeat(np.arange(-16, 16, 0.25) + 0.01, len(rows))
+        tried = finish(promise, np.tile(raw, (128, 1, 1)), trials)[..., share]
+        reachable = inside(side, tried, np.tile(labels, 128)).reshape(128, -1).sum(1)
         count = inside(side, bounds[..., share], labels).sum()
         assert count == tally.covered == min(n for n in reachable if n >= rank)
         assert (tally.required, tally.tied) == (rank, count > rank)

@@ -48,11 +48,11 @@ def test_the_users_style_neither_changes_a_page_nor_is_changed(comparison, compa
 def test_the_comparison_page_gives_the_conclusion_and_the_costs(comparison, comparison_page):
     scores = comparison.contests[0.9].scores
     ours, *others = (score.loss for score in scores.values())
-    saving = f"{min(others) / ours - 1:.0%}".lstrip("-") + " less, within chance"
+    excess = f"{min(others) / ours - 1:.0%} more, within chance"
     for phrase in (
         "No clear winner",
         "within chance of the shifted mean model",
-        saving,
+        excess,
         "What each share costs",
         "99.9% is left out",
     ):

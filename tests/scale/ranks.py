@@ -138,6 +138,10 @@ def lightning(rank, size):
     return bound.certificate.rows, int((bound(images) >= areas).sum()), bound.offset.item()
 
 
+def jobs(rank, size):
+    return {job.__name__: job(rank, size) for job in (lightning, library)}
+
+
 def command(rank, size, dies_at, *arguments):
     """The command line. The last rank is killed before step `dies_at`."""
     from coverfit.cli import app

@@ -2,16 +2,18 @@ import pytest
 import torch
 
 
-def finished(launch, job):
-    folder, statuses, outputs = launch(job)
+@pytest.fixture(scope="module")
+def finished(launch):
+    """One launch serves both tests, since starting the processes takes most of the time."""
+    folder, statuses, outputs = launch("jobs")
     assert statuses == [0, 0], outputs
     first, second = (torch.load(folder / f"{rank}.pt") for rank in range(2))
     assert first == second
     return first
 
 
-def test_two_processes_count_and_train_as_one_does(launch, ranks):
-    found = finished(launch, "library")
+def test_two_processes_count_and_train_as_one_does(finished, ranks):
+    found = finished["library"]
     alone = ranks["results"](lambda columns: [columns])
     for sharding in ("unequal", "empty", "padded", "unsharded"):
         assert found[sharding] == alone
@@ -27,7 +29,7 @@ def test_two_processes_count_and_train_as_one_does(launch, ranks):
     assert (centre + spread * score).diff(dim=0).abs().max() < 0.5
 
 
-def test_the_lightning_example_counts_each_row_once_and_loads_its_checkpoint(launch):
-    rows, covered, offset = finished(launch, "lightning")
+def test_the_lightning_example_counts_each_row_once_and_loads_its_checkpoint(finished):
+    rows, covered, offset = finished["lightning"]
     assert (rows, covered) == (1001, 902)
     assert abs(offset) < 0.15

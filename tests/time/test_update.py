@@ -103,7 +103,7 @@ def test_a_killed_save_leaves_the_file_whole(model, orders, tmp_path):
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"time": None}, "orders the rows"),
+        ({"time": None, "calibration_size": 40}, "orders the rows"),
         ({"confidence": 0.9}, "confidence"),
         ({"holds_on": "training"}, "training"),
     ],
