@@ -15,7 +15,7 @@ from sklearn.model_selection import KFold
 from sklearn.preprocessing import QuantileTransformer
 from torch import Tensor, nn
 
-from coverfit.model.encoding import Features
+from coverfit.tables.encoding import Features
 
 Predict = Callable[[Features], np.ndarray]
 Rows = tuple[Features, np.ndarray]

@@ -21,10 +21,10 @@ from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor
 from coverfit.evaluation.periods import Clock, Length
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import as_times
 from coverfit.promise.bounds import covers, finish, needs
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest import replay
+from coverfit.tables.encoding import as_times
 
 SETS = {
     "flights": "sched_dep",

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from benchmarks.baselines import Predict, Rows, fit_mlp
 from benchmarks.protocol import COVER, SETS, Split, loss_at_equal_coverage
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.plain_network import Head
 from coverfit.learners.tabular_network import TabularNetwork, network_inputs
 from coverfit.learners.task import Task
 from coverfit.learners.under_count import Budget, predict, solve
-from coverfit.model.formulas.scalers import Scaler
 from coverfit.nn.implicit import Batch
 from coverfit.nn.losses import named_loss
 from coverfit.promise.promise import Promise

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.protocol import LOSSES, SETS, Part, Split
-from coverfit.model.formulas.scalers import Scaler
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.nn import CoverLoss
 
 Pair = tuple[Tensor, Tensor]

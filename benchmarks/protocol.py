@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import Encoder, Features
+from coverfit.tables.encoding import Encoder, Features
 
 SETS = (
     "abalone",

@@ -17,7 +17,6 @@ from torch import nn
 
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Task
-from coverfit.model.encoding import Features
 from coverfit.nn import CoverLoss, calibrate
 from coverfit.nn.implicit import Batch, ImplicitSolver, Objective
 from coverfit.nn.losses import named_loss
@@ -25,6 +24,7 @@ from coverfit.promise import calibration
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.encoding import Features
 
 FEATURES = 32
 BATCH_SIZE = 512

@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from coverfit.fitting.parameters import load_parameters, save_parameters
 from coverfit.frames.observed import Observed
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import Encoder
 from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
-from coverfit.model.file import Saved, Saving
 from coverfit.model.model import Model
-from coverfit.model.sparse import SparseLine
-from coverfit.model.table import Table
 from coverfit.promise.certificate import Certificate
 from coverfit.records import as_plain, from_plain
+from coverfit.storage.file import Saved, Saving
+from coverfit.storage.parameters import load_parameters, save_parameters
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.sparse import SparseLine
+from coverfit.tables.table import Table
 
 if TYPE_CHECKING:
     from coverfit.evaluation.evaluation import Evaluation
@@ -150,14 +150,14 @@ class BoundModel(Saving):
 
         A search therefore cannot win by covering less.
         """
-        from coverfit.fitting.scoring import loss_at_equal_coverage
+        from coverfit.outcomes.scoring import loss_at_equal_coverage
 
         observed = self._observed(X, y, sample_weight)
         return -loss_at_equal_coverage(self.model_, self._parameters["loss"], observed)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Evaluation:
         """Coverage with its uncertainty, loss, groups, the weakest slices and the size of the misses."""
-        from coverfit.fitting.scoring import evaluation_of
+        from coverfit.outcomes.scoring import evaluation_of
 
         observed = self._observed(X, y, sample_weight, censored)
         return evaluation_of(self.model_, self.certificate_, self._parameters["loss"], observed)
@@ -168,7 +168,7 @@ class BoundModel(Saving):
 
     def check_batches(self, batches: Iterable[Any]) -> Verdict:
         """`check` for any number of `(X, y)` or `(X, y, sample_weight)`, which are read once."""
-        from coverfit.fitting.outcomes import verdict_on
+        from coverfit.outcomes.updating import verdict_on
 
         return verdict_on(self._fitted(), self.certificate_, batches)
 
@@ -178,7 +178,7 @@ class BoundModel(Saving):
 
     def update_batches(self, batches: Iterable[Any]) -> Self:
         """One `update` from several `(X, y)` or `(X, y, sample_weight)`. A row that two share counts once."""
-        from coverfit.fitting.outcomes import updated
+        from coverfit.outcomes.updating import updated
 
         with self._lock:
             self.model_ = updated(self._fitted(), batches)

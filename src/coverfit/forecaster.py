@@ -13,18 +13,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from coverfit.errors import CoverfitError, CoverfitWarning, ModelFileError
 from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.parameters import load_parameters, save_parameters
 from coverfit.forecasting.fit import fit_panel, read_history
-from coverfit.forecasting.frames import frame_of
-from coverfit.forecasting.model import ForecastModel, Picks
 from coverfit.forecasting.outcomes import updated, verdict_on
-from coverfit.forecasting.panel import LongTable
 from coverfit.forecasting.plan import Plan
-from coverfit.model.file import Saving
-from coverfit.model.graph import Probe
+from coverfit.graphs.graph import Probe
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import is_listed
 from coverfit.records import as_plain, from_plain
+from coverfit.series.frames import frame_of
+from coverfit.series.model import ForecastModel, Picks
+from coverfit.series.panel import LongTable
+from coverfit.storage.file import Saving
+from coverfit.storage.parameters import load_parameters, save_parameters
 from coverfit.wording import MOST_NAMES, listed
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from coverfit.bound_model import BoundModel, LoadedModel, restored
-from coverfit.model.file import Saved, Saving, read_state
+from coverfit.storage.file import Saved, Saving, read_state
 
 
 def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> Any:

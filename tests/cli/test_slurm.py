@@ -17,8 +17,8 @@ from coverfit.datafiles.layout import typed
 from coverfit.datafiles.reading import read_table
 from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
-from coverfit.model.table import Column
-from coverfit.promise.notation import Notation
+from coverfit.tables.table import Column
+from coverfit.units.notation import Notation
 
 K, M, G = 2**10, 2**20, 2**30
 # The forms of sbatch --time, as time_str2secs in Slurm's parse_time.c reads them.

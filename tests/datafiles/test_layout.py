@@ -14,7 +14,7 @@ from coverfit.datafiles.reading import read_table
 from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import Encoder
+from coverfit.tables.encoding import Encoder
 
 DAY = dt.datetime(2024, 1, 31)
 EVENING = dt.datetime(2024, 1, 31, 18, 30)

@@ -12,7 +12,7 @@ from coverfit.datafiles.layout import typed
 from coverfit.datafiles.reading import read_table
 from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
-from coverfit.model import encoding
+from coverfit.tables import encoding
 
 CLEAN = "city,unit price,sold\nZürich,1.5,10\nSão Paulo,2.25,1200\nOslo,,30\n"
 ROWS = [("Zürich", 1.5, 10), ("São Paulo", 2.25, 1200), ("Oslo", None, 30)]

@@ -5,9 +5,9 @@ import pytest
 
 from coverfit.evaluation.measuring import measure
 from coverfit.frames.series import as_column
-from coverfit.model.groups import Groups
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.groups import Groups
 
 LABELS = np.array([1.0, 5, 10, 12, 14, 30])
 

@@ -6,8 +6,8 @@ import pytest
 
 import coverfit
 from coverfit import CoverfitError
-from coverfit.forecasting.panel import LongTable, Reading
-from coverfit.forecasting.smoothing import Smoother
+from coverfit.series.panel import LongTable, Reading
+from coverfit.series.smoothing import Smoother
 
 
 @pytest.fixture(scope="module")

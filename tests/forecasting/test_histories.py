@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 from coverfit import CoverfitError, CoverfitWarning
-from coverfit.forecasting.frequency import Frequency
-from coverfit.forecasting.panel import LongTable, Reading
 from coverfit.frames.tables import as_table
+from coverfit.series.frequency import Frequency
+from coverfit.series.panel import LongTable, Reading
 
 
 def read(X, y, gaps="auto"):

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 import coverfit
 from coverfit.cli import app
-from coverfit.model.file import FORMAT_VERSION
+from coverfit.storage.file import FORMAT_VERSION
 
 LAST_RELEASED = 2
 HERE = Path(__file__).parent

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coverfit.errors import CoverfitError, InfeasibleError
-from coverfit.model.table import Column
 from coverfit.promise.bounds import covers, finish, needs
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.table import Column
 
 K, M, G = 2**10, 2**20, 2**30
 COLUMNS = [

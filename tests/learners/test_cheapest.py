@@ -5,12 +5,12 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import expon, norm
 
+from coverfit.graphs.formulas.quantiles import LEVELS, MASSES, SCORES, at_scores
 from coverfit.learners.cheapest import cheapest_scores, fit_policy
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.quantiles import LEVELS, MASSES, SCORES, at_scores
 from coverfit.nn.losses import named_loss
 from coverfit.promise.promise import Promise
+from coverfit.tables.encoding import Features
 
 ROWS = 4000
 

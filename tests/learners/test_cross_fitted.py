@@ -9,14 +9,14 @@ import torch
 from scipy.optimize import brentq
 from scipy.stats import norm
 
+from coverfit.graphs.graph import Graph
 from coverfit.learners.boosting import Count
 from coverfit.learners.stack import fit_stack
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import NO_FLOOR, fit_trees
-from coverfit.model.encoding import Features
-from coverfit.model.graph import Graph
 from coverfit.nn.losses import Loss, named_loss
 from coverfit.promise.promise import Promise
+from coverfit.tables.encoding import Features
 
 
 def fit_network(sample, task):

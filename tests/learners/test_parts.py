@@ -7,6 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from coverfit.graphs.formulas.forest import Forest
+from coverfit.graphs.formulas.networks import Distribution
+from coverfit.graphs.formulas.quantiles import SHAPE_OUTPUTS
+from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.graphs.graph import Graph
 from coverfit.learners.blend import best_blend
 from coverfit.learners.boosters import COMMON_SETTINGS, compact_text, fit_centres, trust_in
 from coverfit.learners.contrasts import fit_contrasts
@@ -15,12 +20,7 @@ from coverfit.learners.folds import held_rows, in_row_order, make_folds
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.tabular_network import TabularNetwork, batches, network_inputs, orthogonalise
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.forest import Forest
-from coverfit.model.formulas.networks import Distribution
-from coverfit.model.formulas.quantiles import SHAPE_OUTPUTS
-from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.graph import Graph
+from coverfit.tables.encoding import Features
 
 
 def numbers_only(numbers):

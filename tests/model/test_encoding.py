@@ -13,10 +13,10 @@ from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_column
 from coverfit.frames.tables import as_table
 from coverfit.model import encoding, groups
-from coverfit.model.encoding import CYCLES, Encoder, FittedColumn, as_times
-from coverfit.model.groups import Groups
-from coverfit.model.table import Column
 from coverfit.records import as_plain, from_plain
+from coverfit.tables.encoding import CYCLES, Encoder, FittedColumn, as_times
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Column
 
 MIXED = pl.DataFrame(
     {

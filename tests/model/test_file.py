@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coverfit.errors import ModelFileError
-from coverfit.model import file as model_file
-from coverfit.model.file import read_state, write_state
+from coverfit.storage import file as model_file
+from coverfit.storage.file import read_state, write_state
 
 STATE = {"offsets": np.array([1.5, 2.5]), "promise": {"cover": 0.9, "by": ["carrier"]}}
 

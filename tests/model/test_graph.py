@@ -15,9 +15,9 @@ from onnx import helper, numpy_helper
 
 import coverfit
 from coverfit.errors import ModelFileError
-from coverfit.model.encoding import Features
-from coverfit.model.file import read_state, write_state
-from coverfit.model.graph import Graph
+from coverfit.graphs.graph import Graph
+from coverfit.storage.file import read_state, write_state
+from coverfit.tables.encoding import Features
 
 FORMATS = Path(__file__).parents[1] / "formats"
 ROW = {"sched_dep": "2013-06-01 18:30", "origin": "EWR", "distance": 719, "temp_prev_hour": None}

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import coverfit
 from coverfit import BoundRegressor, Forecaster
-from coverfit.model.summaries import outer_range, pooled
+from coverfit.tables.summaries import outer_range, pooled
 
 pytestmark = pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
 NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?")

@@ -5,7 +5,7 @@ import onnxruntime
 
 from coverfit import BoundRegressor
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import Encoder
+from coverfit.tables.encoding import Encoder
 
 
 def test_words_are_counted_whatever_their_case_and_punctuation():

@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 from coverfit import CoverfitError, report
 from coverfit.evaluation.measuring import measure
 from coverfit.frames.series import as_column
-from coverfit.model.groups import Groups
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.groups import Groups
 
 RANDOM = np.random.default_rng(0)
 

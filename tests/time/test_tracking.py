@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from coverfit.adjustments.tracking import Tracker
 from coverfit.promise.bounds import covers, finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import Tracker
 
 NORMAL = stats.norm.ppf(np.random.default_rng(0).permutation(np.arange(1, 2000)) / 2000)
 

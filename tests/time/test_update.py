@@ -13,10 +13,10 @@ import pytest
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning
+from coverfit.adjustments import ledger
 from coverfit.frames.tables import as_table
-from coverfit.model import ledger
-from coverfit.model.file import read_state
 from coverfit.records import as_plain
+from coverfit.storage.file import read_state
 
 
 def give(model, rows):
@@ -89,7 +89,7 @@ def test_a_killed_save_leaves_the_file_whole(model, orders, tmp_path):
     before = path.read_bytes()
     # The kill comes once the new bytes are written, and before they are made durable.
     script = (
-        "import os, signal, sys; from coverfit.model.file import read_state, write_state\n"
+        "import os, signal, sys; from coverfit.storage.file import read_state, write_state\n"
         "os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)\n"
         "write_state(sys.argv[1], read_state(sys.argv[2])[1])"
     )

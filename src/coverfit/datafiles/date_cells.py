@@ -7,7 +7,7 @@ from datetime import timedelta
 import polars as pl
 
 from coverfit.datafiles.cells import Cells
-from coverfit.model.encoding import OWN_OFFSET
+from coverfit.tables.encoding import OWN_OFFSET
 
 MONTHS = "january february march april may june july august september october november december"
 MONTH_NUMBERS = {

@@ -16,7 +16,7 @@ from coverfit.datafiles.sheet import NoRowsError, ReadOptions, Sheet, check_colu
 from coverfit.datafiles.slurm import fold_steps
 from coverfit.datafiles.totals import settle_totals
 from coverfit.errors import CoverfitError
-from coverfit.model.encoding import check_width
+from coverfit.tables.encoding import check_width
 from coverfit.wording import counted, listed
 
 SEARCHED_ROWS = 100

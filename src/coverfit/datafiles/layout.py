@@ -23,9 +23,9 @@ from coverfit.datafiles.sheet import Sheet
 from coverfit.datafiles.xlsx import UNSAVED_FORMULA
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_column, polars_kind
-from coverfit.model.encoding import Encoder
-from coverfit.model.table import TRUTHS, Column
-from coverfit.promise.quantities import KINDS
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.table import TRUTHS, Column
+from coverfit.units.quantities import KINDS
 
 Layout = dict[str, Any]
 FLAGS = {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}

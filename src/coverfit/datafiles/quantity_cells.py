@@ -11,9 +11,9 @@ from coverfit.datafiles.cells import Cells, blanked
 from coverfit.datafiles.date_cells import clock_times
 from coverfit.datafiles.number_cells import Marks
 from coverfit.datafiles.slurm import in_plain_forms, slurm_measure
-from coverfit.promise.notation import SECOND, Notation
-from coverfit.promise.quantities import EXAMPLES, Quantities, UnclearError
 from coverfit.records import as_plain, from_plain
+from coverfit.units.notation import SECOND, Notation
+from coverfit.units.quantities import EXAMPLES, Quantities, UnclearError
 
 NO_DURATION = ["unlimited", "partition_limit", "invalid"]  # as Slurm writes them
 DURATION_NAME = re.compile(r"(?i)elapsed|duration|(time|wall)[ _]?limit|(run|wall|real)[ _]?time|cpu")

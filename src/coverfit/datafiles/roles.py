@@ -16,11 +16,11 @@ from coverfit.datafiles.slurm import state_column, unfinished_jobs
 from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
 from coverfit.frames.series import as_column
-from coverfit.model.encoding import as_times
-from coverfit.model.groups import MISSING_GROUP
-from coverfit.model.table import KIND_WORDS, Column
-from coverfit.promise.notation import Notation
 from coverfit.records import as_plain, from_plain
+from coverfit.tables.encoding import as_times
+from coverfit.tables.groups import MISSING_GROUP
+from coverfit.tables.table import KIND_WORDS, Column
+from coverfit.units.notation import Notation
 from coverfit.wording import listed
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from coverfit.errors import CoverfitError
-from coverfit.model.encoding import check_width
+from coverfit.tables.encoding import check_width
 from coverfit.wording import listed, suggestion
 
 TO_THE_END = 2**62

@@ -7,8 +7,8 @@ import re
 import polars as pl
 
 from coverfit.datafiles.sheet import Sheet, name_key
-from coverfit.promise.notation import Notation
-from coverfit.promise.quantities import Quantities
+from coverfit.units.notation import Notation
+from coverfit.units.quantities import Quantities
 from coverfit.wording import counted, listed
 
 STEP = r"^\s*([\d_+]+)\.(?:batch|extern|interactive|\d+)\s*$"

@@ -10,12 +10,12 @@ from coverfit.evaluation.coverage import Coverage, Hits, coverage_of, coverages
 from coverfit.evaluation.evaluation import Evaluation, Misses, ShareResult, median
 from coverfit.evaluation.periods import Periods
 from coverfit.evaluation.slices import Cut, weakest_slices
-from coverfit.model.groups import Groups
-from coverfit.model.table import Column
 from coverfit.promise.bounds import covers
 from coverfit.promise.certificate import sentence
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Column
 
 
 def measure(

@@ -13,8 +13,8 @@ import polars as pl
 
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.slices import round_cuts
-from coverfit.model.dates import DAY, on_clock
-from coverfit.model.table import Column
+from coverfit.tables.dates import DAY, on_clock
+from coverfit.tables.table import Column
 from coverfit.wording import in_full, setting
 
 # Each unit's name in Polars, and how to print the start of such a period.

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import special
 
 from coverfit.evaluation.coverage import RISK, Coverage, Hits, coverage_of
-from coverfit.model.encoding import Encoder
-from coverfit.model.table import Table
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.table import Table
 from coverfit.wording import in_full
 
 PIECES = 10

@@ -11,33 +11,33 @@ from typing import Any
 
 import numpy as np
 
+from coverfit.adjustments.correction import Correction
+from coverfit.adjustments.history import History
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.fitting.cut_labels import too_much_cut
 from coverfit.fitting.gaps import Held, gaps_of
 from coverfit.fitting.label_shape import knee_for, off_the_limit, spares_resting_rows
-from coverfit.fitting.scoring import loss_in_own_units
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
 from coverfit.fitting.timing import independent_stretches, replayed, started, trend_of, without_trend
+from coverfit.graphs.formulas.scalers import LabelScale
+from coverfit.graphs.graph import Graph
 from coverfit.learners.task import Progress, Task, scaled_loss
-from coverfit.model.dates import DAY
-from coverfit.model.encoding import Encoder
-from coverfit.model.formulas.scalers import LabelScale
-from coverfit.model.graph import Graph
-from coverfit.model.groups import Groups
-from coverfit.model.history import History
 from coverfit.model.model import Model, Predictor
-from coverfit.model.table import Table
 from coverfit.nn.losses import Loss
+from coverfit.outcomes.scoring import loss_in_own_units
 from coverfit.promise.bounds import Offsets, finish, to_raw
 from coverfit.promise.calibration import Calibration, calibrate
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate, certify
-from coverfit.promise.correction import Correction
 from coverfit.promise.order import Reduce
 from coverfit.promise.promise import NO_LIMITS, Promise
 from coverfit.promise.ranks import risk_per_count, rows_needed
 from coverfit.promise.rows import Rows, mapped
+from coverfit.tables.dates import DAY
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Table
 from coverfit.wording import setting
 
 

@@ -13,11 +13,11 @@ from coverfit.fitting.examination import quick_predictions
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import shuffled_places
 from coverfit.learners.task import Sample, Task
-from coverfit.model.dates import DAY
-from coverfit.model.hashing import column_bits
-from coverfit.model.table import Column
 from coverfit.promise.censoring import completed
 from coverfit.promise.promise import Promise
+from coverfit.tables.dates import DAY
+from coverfit.tables.hashing import column_bits
+from coverfit.tables.table import Column
 from coverfit.wording import counted, percent, setting
 
 ROUNDS = 4

@@ -20,13 +20,13 @@ from scipy.spatial import KDTree
 from scipy.stats import rankdata
 
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.boosters import QUIET_SETTINGS, as_dataset, as_matrix
 from coverfit.learners.folds import shuffled_places
 from coverfit.learners.task import Sample
-from coverfit.model.encoding import Encoder, Features
-from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.hashing import column_bits, hashed, row_marks
-from coverfit.model.table import Table
+from coverfit.tables.encoding import Encoder, Features
+from coverfit.tables.hashing import column_bits, hashed, row_marks
+from coverfit.tables.table import Table
 
 ALIKE = 0.2  # the part of the errors' variance that cells must share; at this, a 90% bound covers about 87%
 SURE = 3.5  # standard errors

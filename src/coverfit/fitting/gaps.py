@@ -9,18 +9,18 @@ from itertools import chain
 
 import numpy as np
 
+from coverfit.adjustments.unlike_rows import Gaps
 from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
 from coverfit.frames.series import as_array, is_from, is_sparse
 from coverfit.frames.tables import Given
 from coverfit.model.model import Predictor
-from coverfit.model.sparse import SparseTable
-from coverfit.model.table import Column, Table
-from coverfit.model.unlike_rows import Gaps
 from coverfit.promise.bounds import needs
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
+from coverfit.tables.sparse import SparseTable
+from coverfit.tables.table import Column, Table
 
 UNSEEN = "\0"  # a category that no table has
 MOST_RARE_SHARE = 0.2  # with more, rare values are ordinary rows, which the count already includes

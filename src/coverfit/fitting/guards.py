@@ -14,9 +14,9 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source
 from coverfit.fitting.timing import check_times
 from coverfit.frames.observed import Observed
-from coverfit.model.encoding import as_times
-from coverfit.model.hashing import column_bits, hashed, number_bits
-from coverfit.model.table import require_columns
+from coverfit.tables.encoding import as_times
+from coverfit.tables.hashing import column_bits, hashed, number_bits
+from coverfit.tables.table import require_columns
 from coverfit.wording import counted, listed
 
 

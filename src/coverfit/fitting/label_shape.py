@@ -9,12 +9,12 @@ from coverfit.fitting.sparse import fit_encoder
 from coverfit.frames.observed import Observed
 from coverfit.learners.knee import find_knee, may_span_scales
 from coverfit.learners.taming import wild_labels
-from coverfit.model.encoding import Features
-from coverfit.model.sparse import SparseTable
-from coverfit.model.wild_values import are_wild
 from coverfit.promise.bounds import to_raw
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
+from coverfit.tables.encoding import Features
+from coverfit.tables.sparse import SparseTable
+from coverfit.tables.wild_values import are_wild
 from coverfit.wording import amount, in_full, join
 
 MOST_ROWS = 20_000

@@ -11,8 +11,8 @@ import torch
 from sklearn.frozen import FrozenEstimator
 
 from coverfit.errors import CoverfitError
-from coverfit.model.encoding import Encoder
-from coverfit.model.table import KIND_WORDS, require_columns
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.table import KIND_WORDS, require_columns
 from coverfit.wording import setting
 
 # As scikit-learn, LightGBM, XGBoost and CatBoost name them.

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.adjustments.unlike_rows import KnownSubjects, Newcomers
 from coverfit.errors import TooFewRowsError
 from coverfit.fitting.counting import Counting
 from coverfit.fitting.examination import Subjects, cell_codes, few_rows_of_each
@@ -13,9 +14,8 @@ from coverfit.fitting.gaps import Held
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split
 from coverfit.model.model import Model
-from coverfit.model.sparse import WHOLE_ROW
-from coverfit.model.unlike_rows import KnownSubjects, Newcomers
 from coverfit.promise.ranks import rows_needed
+from coverfit.tables.sparse import WHOLE_ROW
 from coverfit.wording import listed, setting
 
 AMPLE_NEWCOMERS = 100  # calibration subjects that the fit has not seen, and that make a second model needless

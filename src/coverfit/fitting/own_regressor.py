@@ -25,13 +25,13 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from coverfit.errors import CoverfitError
 from coverfit.frames.native import MadeUpColumn, MadeUpRows, as_given, as_objects
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.taming import wild_labels
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Encoder, Features
-from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.table import Column, Table
 from coverfit.records import as_plain, from_plain
+from coverfit.tables.encoding import Encoder, Features
+from coverfit.tables.table import Column, Table
 from coverfit.wording import setting
 
 MOST_FLAGS = 50  # a text column with more values goes to a regressor as its codes

@@ -22,11 +22,11 @@ from coverfit.fitting.sparse import fit_encoder
 from coverfit.fitting.timing import drift_along
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
-from coverfit.model.groups import Groups
 from coverfit.model.model import SET_ASIDE, Model
-from coverfit.model.table import require_columns
 from coverfit.nn import processes
 from coverfit.promise.certificate import Certificate
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import require_columns
 from coverfit.wording import setting
 
 

@@ -16,15 +16,15 @@ from sklearn.utils import check_random_state
 
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.fitting.monotone import monotone_of
+from coverfit.graphs.graph import Formula
 from coverfit.learners.choose import LEARNERS, SOLVERS
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import as_times
-from coverfit.model.graph import Formula
-from coverfit.model.hashing import name_marks
-from coverfit.model.table import Table, require_columns
 from coverfit.nn.losses import loss_name
-from coverfit.promise.notation import Notation
 from coverfit.promise.promise import Promise, is_listed, listed_shares
+from coverfit.tables.encoding import as_times
+from coverfit.tables.hashing import name_marks
+from coverfit.tables.table import Table, require_columns
+from coverfit.units.notation import Notation
 from coverfit.wording import counted, setting
 
 _SALT = int.from_bytes(b"coverfit")

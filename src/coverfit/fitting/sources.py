@@ -20,18 +20,18 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sparse import fit_line
 from coverfit.fitting.split import counted_masks
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.predictions import traced
+from coverfit.graphs.formulas.scalers import LabelScale
 from coverfit.learners.choose import learn
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Encoder
-from coverfit.model.formulas.predictions import traced
-from coverfit.model.formulas.scalers import LabelScale
-from coverfit.model.groups import Groups, check_group_limit
 from coverfit.model.model import Predictor
-from coverfit.model.sparse import SparseTable
-from coverfit.model.table import Table, require_columns
 from coverfit.nn import processes
 from coverfit.promise.order import Reduce, alone
 from coverfit.promise.rows import Rows
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.groups import Groups, check_group_limit
+from coverfit.tables.sparse import SparseTable
+from coverfit.tables.table import Table, require_columns
 
 Result = TypeVar("Result")
 

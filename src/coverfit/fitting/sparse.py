@@ -10,9 +10,9 @@ from sklearn.linear_model import Ridge
 
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Encoder, FittedColumn
-from coverfit.model.sparse import MOST_DENSE, SparseLine, SparseTable
-from coverfit.model.table import Table
+from coverfit.tables.encoding import Encoder, FittedColumn
+from coverfit.tables.sparse import MOST_DENSE, SparseLine, SparseTable
+from coverfit.tables.table import Table
 
 MOST_CELLS = 8_000_000  # of the columns that are made dense
 PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)

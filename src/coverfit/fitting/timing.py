@@ -7,24 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.adjustments.correction import Correction
+from coverfit.adjustments.history import LAGS, TIE_RISK, History, Snapshot
+from coverfit.adjustments.ledger import Ledger
+from coverfit.adjustments.tracking import CORRECTED_GAIN, GAIN, Tracker
+from coverfit.adjustments.unlike_rows import Drift, Trend, plain_values
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
 from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS, quick_predictions
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import latest_rows
 from coverfit.learners.task import Sample
-from coverfit.model.encoding import Encoder, as_times
-from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.history import LAGS, TIE_RISK, History, Snapshot
-from coverfit.model.ledger import Ledger
-from coverfit.model.unlike_rows import Drift, Trend, plain_values
 from coverfit.promise.bounds import covers, finish, from_raw, needs, to_raw
 from coverfit.promise.calibration import Calibration
-from coverfit.promise.correction import Correction
 from coverfit.promise.order import quantile
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.promise.tracking import CORRECTED_GAIN, GAIN, Tracker
+from coverfit.tables.encoding import Encoder, as_times
 
 MOST_TREND_ROWS = 20_000
 STRETCHES = 12

@@ -1,1 +1,1 @@
-"""Histories of many series as rows for the fit pipeline, and its bounds back in the labels' units."""
+"""A forecaster's fit, and what it does with a history that has grown."""

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.adjustments.tracking import Tracker
 from coverfit.errors import InfeasibleError
 from coverfit.evaluation.clustering import day_clustering, day_effects
-from coverfit.forecasting.model import STEP, ForecastModel, Forecasts
 from coverfit.promise.bounds import covers
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Tally
 from coverfit.promise.order import quantile
 from coverfit.promise.ranks import rows_to_cover
-from coverfit.promise.tracking import Tracker
+from coverfit.series.model import STEP, ForecastModel, Forecasts
 from coverfit.wording import percent
 
 MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound

@@ -14,17 +14,10 @@ from coverfit.fitting.pipeline import training_mode
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.sources import InMemory, Split
 from coverfit.forecasting.counting import calibrated, recounted, with_margins
-from coverfit.forecasting.frequency import season_in
-from coverfit.forecasting.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
-from coverfit.forecasting.panel import WILD, LongTable, Panel, Reading
 from coverfit.forecasting.plan import Plan
-from coverfit.forecasting.smoothing import Smoother
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
-from coverfit.model.encoding import Encoder
-from coverfit.model.groups import Groups
 from coverfit.model.model import Model
-from coverfit.model.table import Table
 from coverfit.nn import processes
 from coverfit.promise.bounds import Offsets
 from coverfit.promise.calibration import calibrate
@@ -32,6 +25,13 @@ from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
+from coverfit.series.frequency import season_in
+from coverfit.series.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
+from coverfit.series.panel import WILD, LongTable, Panel, Reading
+from coverfit.series.smoothing import Smoother
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Table
 from coverfit.wording import counted, join, listed, percent, setting
 
 COUNTED_SHARE = 0.25  # of the values; the latest

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.adjustments.history import TIE_RISK
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.clustering import day_clustering
 from coverfit.evaluation.monitor import Monitor
 from coverfit.evaluation.verdict import Verdict
-from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
-from coverfit.forecasting.panel import LongTable, Panel
-from coverfit.model.history import TIE_RISK
-from coverfit.model.table import Table
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.rows import Rows
+from coverfit.series.model import ForecastModel, Forecasts, Picks
+from coverfit.series.panel import LongTable, Panel
+from coverfit.tables.table import Table
 
 MOST_UPDATES = 400  # in one call; a longer stretch is taken several periods at a time
 TAIL = 0.5  # in units: how far a cut label goes on, where no whole one can tell

@@ -11,9 +11,9 @@ import numpy as np
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.estimator import BoundRegressor
 from coverfit.fitting.settings import Settings
-from coverfit.forecasting.panel import GAPS
 from coverfit.learners.choose import LEARNERS
 from coverfit.promise.promise import is_listed
+from coverfit.series.panel import GAPS
 from coverfit.wording import setting
 
 MOST_STEPS = 1_000

@@ -15,8 +15,8 @@ import numpy as np
 
 from coverfit.frames.series import as_array, is_from, is_sparse
 from coverfit.frames.tables import as_table
-from coverfit.model.encoding import FEWEST_ROWS
-from coverfit.model.table import TRUTHS, Column, Table
+from coverfit.tables.encoding import FEWEST_ROWS
+from coverfit.tables.table import TRUTHS, Column, Table
 
 SAMPLE_ROWS = 64
 SPARSE_SAMPLE_ROWS = 16

@@ -13,11 +13,11 @@ import numpy as np
 from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from
 from coverfit.frames.tables import as_table, has_names
-from coverfit.model.encoding import Encoder
-from coverfit.model.groups import Groups
-from coverfit.model.table import KIND_WORDS, Column, Table
-from coverfit.promise.notation import Notation
 from coverfit.promise.rows import Rows
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import KIND_WORDS, Column, Table
+from coverfit.units.notation import Notation
 from coverfit.wording import setting
 
 

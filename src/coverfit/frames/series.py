@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from coverfit.errors import CoverfitError, CoverfitWarning
-from coverfit.model import dates
-from coverfit.model.table import Column
+from coverfit.tables import dates
+from coverfit.tables.table import Column
 
 _EXACT_WHOLE = 1e15  # a float may not hold every digit of a larger whole number
 _POLARS_KINDS = {

@@ -12,9 +12,9 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from, is_sparse
-from coverfit.model.encoding import check_width
-from coverfit.model.sparse import SparseTable
-from coverfit.model.table import Column, Table, require_columns
+from coverfit.tables.encoding import check_width
+from coverfit.tables.sparse import SparseTable
+from coverfit.tables.table import Column, Table, require_columns
 from coverfit.wording import listed
 
 

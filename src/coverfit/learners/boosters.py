@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
+from coverfit.graphs.formulas.forest import Forest
+from coverfit.graphs.formulas.predictions import Centres
 from coverfit.learners.blend import best_blend
 from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.forest import Forest
-from coverfit.model.formulas.predictions import Centres
-from coverfit.model.summaries import middle
+from coverfit.tables.encoding import Features
+from coverfit.tables.summaries import middle
 
 QUIET_SETTINGS: dict[str, Any] = {"num_threads": 1, "verbosity": -1, "force_col_wise": True}
 COMMON_SETTINGS = QUIET_SETTINGS | {

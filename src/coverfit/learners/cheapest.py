@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 
+from coverfit.graphs.formulas.networks import POLICY_OUTLINE, Policy, outline_of
+from coverfit.graphs.formulas.quantiles import LEVELS, MASSES, MIDDLE, NO_ATOM, SCORES, STEP, Atom, at_scores
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.networks import POLICY_OUTLINE, Policy, outline_of
-from coverfit.model.formulas.quantiles import LEVELS, MASSES, MIDDLE, NO_ATOM, SCORES, STEP, Atom, at_scores
-from coverfit.model.formulas.scalers import Scaler
 
 # Rows' worth of belief that the distributions are right, and that a group's price is the common one.
 PRIOR_ROWS = 20.0

@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from coverfit.graphs.formulas.forest import zeros
+from coverfit.graphs.formulas.predictions import Stack, passing_on, traced
+from coverfit.graphs.formulas.surroundings import Effects, Surrounded
+from coverfit.graphs.graph import Formula, Graph
 from coverfit.learners.effects import fit_effects
 from coverfit.learners.extension import fit_extension
 from coverfit.learners.linear import fit_linear
@@ -17,11 +21,7 @@ from coverfit.learners.stack import fit_stack
 from coverfit.learners.taming import tamed
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import fit_trees
-from coverfit.model.formulas.forest import zeros
-from coverfit.model.formulas.predictions import Stack, passing_on, traced
-from coverfit.model.formulas.surroundings import Effects, Surrounded
-from coverfit.model.graph import Formula, Graph
-from coverfit.model.summaries import outer_range
+from coverfit.tables.summaries import outer_range
 
 LEARNERS = ("auto", "network", "trees", "linear")
 SOLVERS = ("auto", "implicit", "alternating")

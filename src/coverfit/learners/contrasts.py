@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 from scipy.stats import rankdata
 
+from coverfit.graphs.formulas.scalers import Contrasts
 from coverfit.learners.task import Sample
-from coverfit.model.formulas.scalers import Contrasts
-from coverfit.model.summaries import middle
+from coverfit.tables.summaries import middle
 
 MOST_ROWS = 5000
 MOST_COLUMNS = 60  # among more, the networks have enough to read

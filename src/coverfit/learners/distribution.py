@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coverfit.graphs.formulas.networks import Distribution
+from coverfit.graphs.formulas.quantiles import LEVELS, LOG_GAPS, MASSES, SCORES, SHAPE_OUTPUTS, SLOPES, SUMS
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.networks import Distribution
-from coverfit.model.formulas.quantiles import LEVELS, LOG_GAPS, MASSES, SCORES, SHAPE_OUTPUTS, SLOPES, SUMS
-from coverfit.model.formulas.scalers import Scaler
 
 CHECKS = 20  # looks at the held rows in a whole run
 PATIENCE = 4  # looks without a gain, before stopping

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.graphs.formulas.surroundings import Effect, Effects
 from coverfit.learners.folds import Fold, shuffled_places
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
-from coverfit.model.encoding import FEWEST_ID_ROWS
-from coverfit.model.formulas.surroundings import Effect, Effects
+from coverfit.tables.encoding import FEWEST_ID_ROWS
 
 FEWEST_VALUES = 30
 SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only the effect

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from coverfit.graphs.formulas.surroundings import Extension
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.surroundings import Extension
 
 EDGE = 0.2  # the share of the rows at each end of a column that show its trend there
 MOST_COLUMNS = 40

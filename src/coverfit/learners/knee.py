@@ -13,7 +13,7 @@ from coverfit.learners.boosters import as_dataset, as_matrix, fitted_to_size
 from coverfit.learners.folds import Fold
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample
-from coverfit.model.encoding import Features
+from coverfit.tables.encoding import Features
 
 SPAN = 30.0  # the least ratio between the noise of the largest rows and that of the smallest
 FEWEST_ROWS = 60

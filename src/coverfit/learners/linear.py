@@ -8,10 +8,10 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, lsmr
 from torch import Tensor
 
+from coverfit.graphs.formulas.predictions import Linear, level_codes
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.under_count import Budget, as_batch, train
-from coverfit.model.formulas.predictions import Linear, level_codes
-from coverfit.model.formulas.scalers import Scaler
 from coverfit.nn.implicit import Batch, Objective
 
 STEPS = 400

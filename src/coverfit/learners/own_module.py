@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.task import Sample, Task, seeded
 from coverfit.learners.under_count import Budget, predict, train
-from coverfit.model.encoding import COMMON_CATEGORIES, Features
-from coverfit.model.formulas.scalers import Scaler
-from coverfit.model.table import Table
 from coverfit.nn.frozen import check_repeatable, copied, precision
 from coverfit.records import as_plain, from_plain
+from coverfit.tables.encoding import COMMON_CATEGORIES, Features
+from coverfit.tables.table import Table
 
 STEPS = 3000
 MOST_STEPS = 20_000

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coverfit.graphs.formulas.predictions import PlainNetwork, with_base
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.tabular_network import TabularNetwork, network_inputs
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.under_count import Budget, train
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.predictions import PlainNetwork, with_base
-from coverfit.model.formulas.scalers import Scaler
+from coverfit.tables.encoding import Features
 
 LEARNING_RATE = 0.005
 WHOLE_BATCH_ROWS = 512

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from coverfit.graphs.formulas.predictions import RIDGE_REACH, Ridge
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.task import Sample
-from coverfit.model.formulas.predictions import RIDGE_REACH, Ridge
-from coverfit.model.formulas.scalers import Scaler
 
 PENALTIES = np.logspace(-2, 4, 13)
 MOST_ROWS = 20_000

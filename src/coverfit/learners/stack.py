@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.graphs.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, opinions_of
+from coverfit.graphs.formulas.quantiles import NO_ATOM, Atom, mean_of
 from coverfit.learners.blend import best_blend, remembers
 from coverfit.learners.boosters import fit_centres, is_wide, trust_in
 from coverfit.learners.cheapest import fit_policy
@@ -15,8 +17,6 @@ from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distributi
 from coverfit.learners.folds import Fold, held_rows, make_folds
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, opinions_of
-from coverfit.model.formulas.quantiles import NO_ATOM, Atom, mean_of
 
 NETWORK = Recipe("Training networks", width=64, depth=3, frequencies=16, effort=7)
 JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)

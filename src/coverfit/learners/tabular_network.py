@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.networks import CATEGORY_SIZE, PERIODIC_SIZE, Network
-from coverfit.model.formulas.scalers import Scaler
+from coverfit.graphs.formulas.networks import CATEGORY_SIZE, PERIODIC_SIZE, Network
+from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.tables.encoding import Features
 
 ADAM_RATE = 0.015
 MATRIX_RATE = 0.05

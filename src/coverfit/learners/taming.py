@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.learners.task import Sample
-from coverfit.model.encoding import Features
-from coverfit.model.summaries import FEWEST_ROWS
-from coverfit.model.wild_values import are_wild
+from coverfit.tables.encoding import Features
+from coverfit.tables.summaries import FEWEST_ROWS
+from coverfit.tables.wild_values import are_wild
 
 
 def tamed(sample: Sample) -> Sample:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coverfit.model.encoding import Features
-from coverfit.model.formulas.scalers import LabelScale
-from coverfit.model.wild_values import are_wild
+from coverfit.graphs.formulas.scalers import LabelScale
 from coverfit.nn.losses import NAMES, Loss, check_finite, check_gradient, named_loss
 from coverfit.promise.promise import Promise
+from coverfit.tables.encoding import Features
+from coverfit.tables.wild_values import are_wild
 
 _LARGEST_EXPONENT = 30.0  # far beyond any useful relative error, and still finite in float32
 

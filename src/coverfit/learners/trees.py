@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtr
 
+from coverfit.graphs.formulas.forest import Forest
+from coverfit.graphs.formulas.predictions import Centres, Trees
+from coverfit.graphs.graph import Graph
 from coverfit.learners.boosters import cross_fit, fit_centres
 from coverfit.learners.boosting import Count, boost
 from coverfit.learners.cheapest import floor_scores
 from coverfit.learners.folds import Fold, held_rows, make_folds
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.forest import Forest
-from coverfit.model.formulas.predictions import Centres, Trees
-from coverfit.model.graph import Graph
 
 SPREAD_SETTINGS = {
     "objective": "gamma",

@@ -1,1 +1,1 @@
-"""All that a prediction needs. Nothing here imports PyTorch, LightGBM, scikit-learn or Polars."""
+"""A fitted model, and the three walks through it: predict, export and explain."""

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coverfit.errors import CoverfitError
-from coverfit.model.encoding import FittedColumn
 from coverfit.model.model import CELLS_AT_ONCE, Model
-from coverfit.model.sparse import SparseTable
-from coverfit.model.table import Column, Table
 from coverfit.promise.bounds import finish
+from coverfit.tables.encoding import FittedColumn
+from coverfit.tables.sparse import SparseTable
+from coverfit.tables.table import Column, Table
 
 PREDICTIONS = 270  # for each explained row, unless a single pair of walks takes more
 MOST_REFERENCES = 64

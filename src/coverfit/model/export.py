@@ -14,15 +14,15 @@ import onnx
 
 from coverfit.errors import CoverfitError
 from coverfit.files import replacing
-from coverfit.model.encoding import UTC_YEAR, FittedColumn
-from coverfit.model.groups import MISSING_GROUP
+from coverfit.graphs.tracing import Tape
 from coverfit.model.model import Model
-from coverfit.model.sparse import WHOLE_ROW
-from coverfit.model.table import Column
 from coverfit.model.traced_encoding import traced_blanks, traced_codes, traced_features
-from coverfit.model.tracing import Tape
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.certificate import Certificate
+from coverfit.tables.encoding import UTC_YEAR, FittedColumn
+from coverfit.tables.groups import MISSING_GROUP
+from coverfit.tables.sparse import WHOLE_ROW
+from coverfit.tables.table import Column
 
 OUTPUT = "bounds"
 LEAST_RUNTIME = "1.29"  # earlier ones give other bounds for trees, or lack a float64 cosine

@@ -9,17 +9,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from coverfit.adjustments.history import History
+from coverfit.adjustments.unlike_rows import Drift, Gaps, Newcomers, Trend, has_gap, plain_values
 from coverfit.errors import CoverfitError, RowsWarning
-from coverfit.model.encoding import Encoder, Features
-from coverfit.model.graph import Graph, Probe
-from coverfit.model.groups import Groups
-from coverfit.model.hashing import row_marks
-from coverfit.model.history import History
-from coverfit.model.table import Table
-from coverfit.model.unlike_rows import Drift, Gaps, Newcomers, Trend, has_gap, plain_values
+from coverfit.graphs.graph import Graph, Probe
 from coverfit.promise.bounds import Offsets, finish
 from coverfit.promise.promise import Promise
 from coverfit.records import UNSAVED
+from coverfit.tables.encoding import Encoder, Features
+from coverfit.tables.groups import Groups
+from coverfit.tables.hashing import row_marks
+from coverfit.tables.table import Table
 from coverfit.wording import listed, percent, setting
 
 CELLS_AT_ONCE = 4_000_000

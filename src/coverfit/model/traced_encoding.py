@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.model.encoding import Encoder, FittedColumn
-from coverfit.model.tracing import entries
-from coverfit.model.words import SEPARATORS
+from coverfit.graphs.tracing import entries
+from coverfit.tables.encoding import Encoder, FittedColumn
+from coverfit.tables.words import SEPARATORS
 
 
 def traced_features(encoder: Encoder, inputs: Mapping[str, Any]) -> dict[str, Any]:

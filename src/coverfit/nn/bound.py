@@ -16,13 +16,13 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError, ModelFileError
 from coverfit.files import replacing
-from coverfit.model.format1 import named_certificate
 from coverfit.nn import alignment
 from coverfit.nn.frozen import frozen_copy, output_of
 from coverfit.nn.loaders import Predict, first_float
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise, exact
 from coverfit.records import as_plain, from_plain
+from coverfit.storage.migrations.format1 import named_certificate
 
 _VERSION = 1
 _RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives

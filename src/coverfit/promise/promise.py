@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from coverfit.errors import CoverfitError, check_choice
-from coverfit.promise.notation import Notation
-from coverfit.promise.quantities import EXAMPLES, is_quantity, read_quantity
 from coverfit.records import UNSAVED
+from coverfit.units.notation import Notation
+from coverfit.units.quantities import EXAMPLES, is_quantity, read_quantity
 from coverfit.wording import amount, in_full, setting
 
 DEFAULT_COVER = 0.9

@@ -15,14 +15,14 @@ from matplotlib.ticker import MaxNLocator
 
 from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
 from coverfit.forecaster import Forecaster
-from coverfit.forecasting.model import ForecastModel, Picks
-from coverfit.forecasting.panel import LongTable, Panel
 from coverfit.promise.bounds import covers
 from coverfit.report import drawing
 from coverfit.report.banner import verdict_banner
 from coverfit.report.drawing import BLUE, GREY, INK, ORANGE
 from coverfit.report.page_parts import Section, title_of
 from coverfit.report.rendering import picture, write_page
+from coverfit.series.model import ForecastModel, Picks
+from coverfit.series.panel import LongTable, Panel
 from coverfit.studies.forecast_backtest import ForecastBacktest, backtest_forecaster
 from coverfit.wording import counted, percent, share_text
 

@@ -12,27 +12,27 @@ from typing import Any
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 
+from coverfit.adjustments.history import History
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.evaluation.periods import Clock
 from coverfit.fitting.cut_labels import DURATION_UNITS
-from coverfit.fitting.outcomes import check_updatable
 from coverfit.fitting.pipeline import fit_in_memory
-from coverfit.fitting.scoring import loss_of
 from coverfit.fitting.settings import Settings
 from coverfit.forecaster import Forecaster
 from coverfit.frames.observed import Observed
-from coverfit.model.encoding import as_times
-from coverfit.model.groups import Groups
-from coverfit.model.history import History
 from coverfit.nn.losses import Loss
+from coverfit.outcomes.scoring import loss_of
+from coverfit.outcomes.updating import check_updatable
 from coverfit.promise.bounds import covers
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import Promise, exact
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.studies.forecast_backtest import backtest_forecaster
+from coverfit.tables.encoding import as_times
+from coverfit.tables.groups import Groups
 from coverfit.wording import setting
 
 DAILY_FROM = 10  # days of replay; a shorter one is updated more often

@@ -7,11 +7,11 @@ from typing import Any
 import lightgbm
 import numpy as np
 
+from coverfit.graphs.formulas.forest import Forest, zeros
+from coverfit.graphs.graph import Formula, Graph
 from coverfit.learners.boosters import QUIET_SETTINGS, as_dataset
 from coverfit.learners.folds import latest_rows, shuffled_places
 from coverfit.learners.task import Sample, Task
-from coverfit.model.formulas.forest import Forest, zeros
-from coverfit.model.graph import Formula, Graph
 from coverfit.promise.order import quantile
 
 STOPPING_SHARE = 0.15

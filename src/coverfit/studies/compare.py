@@ -16,12 +16,12 @@ from coverfit.evaluation.coverage import RISK, STRETCHES, stretches
 from coverfit.evaluation.measuring import room_of
 from coverfit.fitting.examination import examine
 from coverfit.fitting.pipeline import fit_in_memory
-from coverfit.fitting.scoring import at_equal_coverage, loss_of
 from coverfit.fitting.settings import Settings
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import shuffled_places
 from coverfit.model.model import Model
 from coverfit.nn.losses import Loss, loss_name
+from coverfit.outcomes.scoring import at_equal_coverage, loss_of
 from coverfit.promise.bounds import covers
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import is_listed, listed_shares

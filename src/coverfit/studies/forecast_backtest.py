@@ -12,15 +12,15 @@ import numpy as np
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.scoring import loss_in_own_units
 from coverfit.forecaster import Forecaster
 from coverfit.forecasting.fit import fit_panel, read_history
-from coverfit.forecasting.frames import frame_of
-from coverfit.forecasting.model import ForecastModel, Forecasts, Picks
 from coverfit.forecasting.outcomes import MOST_UPDATES, TAIL, following, judged, later_forecasts
-from coverfit.forecasting.panel import LongTable, Panel
 from coverfit.forecasting.plan import Plan
+from coverfit.outcomes.scoring import loss_in_own_units
 from coverfit.promise.bounds import covers
+from coverfit.series.frames import frame_of
+from coverfit.series.model import ForecastModel, Forecasts, Picks
+from coverfit.series.panel import LongTable, Panel
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.wording import counted, listed, percent, setting
 

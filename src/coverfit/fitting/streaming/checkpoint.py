@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from coverfit.errors import CoverfitError, log
-from coverfit.model.file import read_state, write_state
 from coverfit.nn import processes
 from coverfit.nn.implicit import ImplicitSolver
+from coverfit.storage.file import read_state, write_state
 
 
 @dataclass

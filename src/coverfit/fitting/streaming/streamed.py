@@ -26,17 +26,17 @@ from coverfit.fitting.streaming.checkpoint import Checkpoint
 from coverfit.fitting.streaming.spill import RowSpill
 from coverfit.fitting.streaming.training import train_streaming
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.predictions import traced
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Progress, Task
 from coverfit.learners.under_count import MOST_STOPPING_ROWS, STOPPING_SHARE
-from coverfit.model.encoding import Encoder, as_times
-from coverfit.model.formulas.predictions import traced
-from coverfit.model.groups import Groups
-from coverfit.model.hashing import hashed, row_marks
 from coverfit.model.model import Predictor
-from coverfit.model.table import Table
 from coverfit.nn import processes
 from coverfit.promise.order import Reduce
+from coverfit.tables.encoding import Encoder, as_times
+from coverfit.tables.groups import Groups
+from coverfit.tables.hashing import hashed, row_marks
+from coverfit.tables.table import Table
 from coverfit.wording import setting
 
 SAMPLE_ROWS = 400_000

@@ -1,0 +1,1 @@
+"""All that moves a raw bound between the graph and the offset, behind one interface."""

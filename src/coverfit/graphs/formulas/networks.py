@@ -1,0 +1,104 @@
+"""A trained tabular network, and the two things that one estimates: a distribution, and a policy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coverfit.graphs.formulas.forest import zeros
+from coverfit.graphs.formulas.quantiles import MIDDLE, NO_ATOM, Atom, at_scores, log_gaps, mean_quantiles
+from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.graphs.tracing import entries
+from coverfit.tables.encoding import Features
+
+CATEGORY_SIZE = 8
+PERIODIC_SIZE = 3
+POLICY_OUTLINE = (-2.4, -1.2, -0.6, 0.0, 0.6, 1.2, 1.8, 2.6)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Independent members side by side. `learners.tabular_network` trains it, and names the parameters."""
+
+    scaler: Scaler
+    parameters: dict[str, np.ndarray]  # float64, each with the members as its first axis
+
+    @classmethod
+    def of(cls, scaler: Scaler, parameters: Mapping[str, np.ndarray]) -> Network:
+        members = len(parameters["gains"])
+
+        def by_member(name: str, values: np.ndarray) -> np.ndarray:
+            flat = name in ("frequencies", "phases", "mixes", "table")
+            return values.reshape(members, len(values) // members, *values.shape[1:]) if flat else values
+
+        return cls(
+            scaler, {name: by_member(name, values).astype(np.float64) for name, values in parameters.items()}
+        )
+
+    def only(self, members: Sequence[int]) -> Network:
+        return Network(self.scaler, {name: values[list(members)] for name, values in self.parameters.items()})
+
+    def __call__(self, features: Features) -> np.ndarray:
+        """`(members, outputs, rows)`. With the rows last, every layer is one batched product."""
+        own = self.parameters
+        members, layers = len(own["gains"]), sum(name.startswith("weights") for name in own)
+        parts = []
+        if self.scaler.width:
+            parts.append(self.scaler.squashed(features.numbers).transpose(1, 0))
+        if own["frequencies"].size:
+            waves = np.cos(own["frequencies"] * parts[0][:, None] + own["phases"])
+            parts.append((own["mixes"] @ waves).reshape(members, self.scaler.width * PERIODIC_SIZE, -1))
+        if features.cardinalities:
+            codes = features.categories + np.cumsum([0, *features.cardinalities[:-1]])
+            vectors = entries(own["table"].transpose(1, 0, 2), codes).transpose(2, 1, 3, 0)
+            parts.append(vectors.reshape(members, len(features.cardinalities) * CATEGORY_SIZE, -1))
+        # SiLU(x) is h + h tanh(h) with h = x / 2, and ONNX Runtime has a fast float64 tanh.
+        firsts = np.split(
+            own["weights.0"] * own["gains"] / 2, np.cumsum([part.shape[-2] for part in parts]), 2
+        )
+        half = own["biases.0"] / 2 if parts else own["biases.0"] / 2 + zeros(features)
+        for weight, part in zip(firsts, parts, strict=False):
+            half = half + weight @ part
+        for layer in range(1, layers):
+            factor = 0.5 if layer < layers - 1 else 1.0
+            half = (
+                factor * own[f"weights.{layer}"] @ (half + half * np.tanh(half))
+                + factor * own[f"biases.{layer}"]
+            )
+        return half
+
+
+@dataclass(frozen=True)
+class Distribution:
+    network: Network
+    unit: float  # the labels' typical distance from the anchors
+
+    def __call__(self, features: Features, anchors: np.ndarray | None = None) -> np.ndarray:
+        """Quantiles `(rows, levels)`."""
+        return mean_quantiles(self.network(features), anchors, self.unit)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Maps the outline of a row's distribution to the normal scores at which its bounds lie."""
+
+    network: Network
+    usual: np.ndarray  # (ends, shares) the scores that an output of 0 stands for
+    floors: np.ndarray  # (shares,)
+    signs: Sequence[float]
+    grouped: bool  # prices differ by group, so the policy also reads the features
+    atom: Atom = NO_ATOM
+
+    def __call__(self, quantiles: np.ndarray, features: Features) -> np.ndarray:
+        """Map quantiles `(rows, levels)` to bounds `(rows, ends, shares)`."""
+        outputs = self.network(outline_of(quantiles, features, self.grouped))[0].transpose(1, 0)
+        scores = np.maximum(self.usual + outputs.reshape(-1, *self.usual.shape), self.floors)
+        return self.atom.opened(at_scores(quantiles, scores * np.array(self.signs)[:, None]), self.atom.depth)
+
+
+def outline_of(quantiles: np.ndarray, features: Features, grouped: bool) -> Features:
+    """What a policy reads."""
+    kept = features if grouped else features.without_columns()
+    return kept.with_numbers(quantiles[:, MIDDLE], log_gaps(quantiles, POLICY_OUTLINE))

@@ -1,0 +1,214 @@
+"""Each learner's whole prediction.
+
+A call takes the features and `base`, a user's regressor's predictions `(rows,)` or None. It gives bounds
+`(rows, ends, shares)`. Both are on the scale of `LabelScale`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from coverfit.graphs.formulas.forest import Forest, zeros
+from coverfit.graphs.formulas.networks import Distribution, Network, Policy
+from coverfit.graphs.formulas.quantiles import log_gaps, mean_of
+from coverfit.graphs.formulas.scalers import Contrasts, LabelScale, Scaler
+from coverfit.graphs.graph import Formula, Graph
+from coverfit.graphs.tracing import entries
+from coverfit.tables.encoding import Features
+
+RIDGE_REACH = 4.0  # standard deviations, beyond which a number counts no further
+PINNED_STEPS = 2.0**14  # in one spread of the labels
+JOIN_OUTLINE = (-1.6, 0.0, 1.0, 2.0)
+
+
+def traced(formula: Formula, scale: LabelScale, like: Features, *, with_base: bool = False) -> Graph:
+    """The graph from features, and a regressor's predictions in the label's units, to raw bounds."""
+
+    def raw(features: Features, own: Any) -> np.ndarray:
+        return scale.raw(formula(features, None if own is None else scale.guess(own)))
+
+    return Graph.of(raw, like, () if with_base else None)
+
+
+def passing_on(scale: LabelScale, like: Features, shape: tuple[int, ...]) -> Graph:
+    """The graph for a user's module, whose output is already scaled bounds."""
+    return Graph.of(lambda _, own: scale.raw(own), like, shape)
+
+
+@dataclass(frozen=True)
+class Centres:
+    """Trees on `asinh((label - median) / scale)`, so that a few huge labels do not take all the splits."""
+
+    forest: Forest
+    median: float
+    scale: float
+
+    def __call__(self, features: Features) -> np.ndarray:
+        return self.as_labels(self.forest(features)[:, 0])
+
+    def as_labels(self, scores: np.ndarray) -> np.ndarray:
+        return self.median + self.scale * (np.exp(scores) - np.exp(-scores)) / 2
+
+
+@dataclass(frozen=True)
+class Ridge:
+    scaler: Scaler
+    coefficients: np.ndarray  # (1 + number columns,) the intercept first
+
+    def __call__(self, features: Features) -> np.ndarray:
+        return (self.scaler.scaled(features.numbers, RIDGE_REACH) * self.coefficients[1:]).sum(
+            1
+        ) + self.coefficients[0]
+
+
+@dataclass(frozen=True)
+class Join:
+    """A second distribution, around a mix of the first one's mean, trees, a ridge and perhaps a base."""
+
+    trees: Centres
+    ridge: Ridge
+    distribution: Distribution
+    blend: np.ndarray  # (models,) their usual shares
+    blind: bool  # it reads the other models only, and no column
+    atom: float = -np.inf
+    head_start: float = 0.0  # the share of the networks' mean that the trees were boosted from
+
+    @property
+    def uses_base(self) -> bool:
+        return len(self.blend) > 3
+
+    def __call__(self, features: Features, quantiles: np.ndarray, base: np.ndarray | None) -> np.ndarray:
+        mean = mean_of(quantiles, self.atom)[:, 0]
+        models = [mean, self.head_start * mean + self.trees(features), self.ridge(features)]
+        anchors = np.column_stack(models if base is None else [*models, base])
+        return self.distribution(opinions_of(features, quantiles, anchors, self.blend, self.blind), anchors)
+
+
+def opinions_of(
+    features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, blind: bool
+) -> Features:
+    """What the joining network reads. Where the models disagree, a row is uncertain."""
+    if blind:
+        features = features.without_columns()
+    consensus = anchors @ blend[:, None]
+    dissent = anchors - consensus
+    discord = np.log(np.sqrt((dissent * dissent) @ blend[:, None]) + 1e-3)
+    return features.with_numbers(consensus, dissent[:, 1:], discord, log_gaps(quantiles, JOIN_OUTLINE))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Estimate each row's distribution, then take its cheapest bound. `learner="network"` has no join."""
+
+    distribution: Distribution
+    policy: Policy
+    join: Join | None = None
+    wide: bool = False  # so many numbers that only the trees and the ridge read them
+    contrasts: Contrasts | None = None
+
+    def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
+        quantiles = self.distribution(for_networks(features, self.wide, self.contrasts))
+        return self.policy(quantiles if self.join is None else self.join(features, quantiles, base), features)
+
+
+def for_networks(features: Features, wide: bool, contrasts: Contrasts | None) -> Features:
+    if wide:
+        return features.without_numbers()
+    return features if contrasts is None else features.with_numbers(contrasts(features.numbers))
+
+
+@dataclass(frozen=True)
+class Trees:
+    """An end lies at `centre + sign * spread * max(score + offset, floor)`."""
+
+    centres: Centres
+    log_spreads: Forest | None
+    unit: float  # multiplies the spreads
+    scores: Forest | None  # None where no round of boosting paid
+    offsets: np.ndarray  # (shares,)
+    floors: np.ndarray  # (ends, shares)
+    signs: Sequence[float]
+
+    def __call__(self, features: Features, base: None = None) -> np.ndarray:
+        centres = self.centres(features)
+        features = features.with_numbers(centres)
+        logarithms = zeros(features) if self.log_spreads is None else self.log_spreads(features)[:, 0]
+        spreads, scores = self.unit * np.exp(logarithms), self.offsets
+        if self.scores is not None:
+            scores = self.scores(features.with_numbers(spreads)).reshape(-1, *self.floors.shape) + scores
+        steps = np.array(self.signs)[:, None] * spreads[:, None, None]
+        return centres[:, None, None] + steps * np.maximum(scores, self.floors)
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A formula with some number columns held at fixed values, so that it cannot break an order in them."""
+
+    formula: Formula
+    values: np.ndarray  # (number columns,) NaN for those that stay free
+
+    def __call__(self, features: Features, base: None = None) -> np.ndarray:
+        numbers = np.where(np.isnan(self.values), features.numbers, self.values)
+        # A row's place in its batch can move the last bits, which must not pass for a step in the order.
+        return np.rint(self.formula(replace(features, numbers=numbers), None) * PINNED_STEPS) / PINNED_STEPS
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """A forest for each end and share. It reads `base`, or else reads and adds to the bound of `start`."""
+
+    forests: Sequence[Forest]
+    shape: tuple[int, int]
+    start: Pinned | None = None
+
+    def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
+        if self.start is None:
+            features = features if base is None else features.with_numbers(base)
+            bounds = [forest(features)[:, 0] for forest in self.forests]
+        else:
+            starts = self.start(features).reshape(-1, len(self.forests))
+            bounds = [
+                starts[:, place] + forest(features.with_numbers(starts[:, place]))[:, 0]
+                for place, forest in enumerate(self.forests)
+            ]
+        return np.column_stack(bounds).reshape(-1, *self.shape)
+
+
+@dataclass(frozen=True)
+class Linear:
+    scaler: Scaler
+    slopes: np.ndarray  # (number columns + flagged, ends, shares)
+    levels: np.ndarray  # (1 + all categories, ends, shares): the intercept, then a level for each category
+
+    def __call__(self, features: Features, base: None = None) -> np.ndarray:
+        raw = zeros(features)[:, None, None] + self.levels[0]
+        if len(self.slopes):
+            products = self.scaler.with_flags(features.numbers) @ self.slopes.reshape(len(self.slopes), -1)
+            raw = raw + products.reshape(-1, *self.slopes.shape[1:])
+        if features.cardinalities:
+            raw = raw + entries(self.levels, level_codes(features)).sum(1)
+        return raw
+
+
+def level_codes(features: Features) -> np.ndarray:
+    """Each row's positions in a `Linear`'s levels, `(rows, text columns)`."""
+    return features.categories + np.cumsum([1, *features.cardinalities])[:-1]
+
+
+@dataclass(frozen=True)
+class PlainNetwork:
+    network: Network
+    ends: int
+
+    def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
+        outputs = self.network(with_base(features, base))[0].transpose(1, 0)
+        bounds = outputs.reshape(-1, self.ends, outputs.shape[1] // self.ends)
+        return bounds if base is None else bounds + base[:, None, None]
+
+
+def with_base(features: Features, base: np.ndarray | None) -> Features:
+    return features if base is None else replace(features, numbers=np.column_stack([features.numbers, base]))

@@ -1,0 +1,101 @@
+"""What surrounds a flexible learner: the effects of IDs before it, and trends beyond its range after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from coverfit.graphs.graph import Formula
+from coverfit.graphs.tracing import entries
+from coverfit.tables.encoding import COMMON_CATEGORIES, Features
+
+MOST_REACH = 10.0  # in widths of the fitted range; no trend goes on farther
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What the labels say of each value of one column."""
+
+    column: int  # among the categories, or among the numbers if there are `keys`
+    keys: np.ndarray | None  # ascending: the numbers that have codes 1, 2, ...
+    table: np.ndarray  # (codes, 2): the effect on the label, and how far it can be trusted
+
+    def codes(self, features: Features) -> np.ndarray:
+        if self.keys is None:
+            return features.categories[:, self.column]
+        return codes_among(self.keys, features.numbers[:, self.column])
+
+
+def codes_among(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each value's place from 1 among ascending `keys`, or 0. A binary search that can be traced."""
+    bits = len(keys).bit_length()
+    padded = np.r_[np.nan, keys, np.full(2**bits, np.nan)]
+    places: Any = 0 * np.isnan(values).astype(np.int64)
+    for bit in reversed(range(bits)):
+        places = np.where(entries(padded, places + 2**bit) <= values, places + 2**bit, places)
+    return np.where(entries(padded, places) == values, places, 0)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Adds each ID's effect to the numbers, and hides what a learner would only learn by heart."""
+
+    effects: Sequence[Effect]
+    hidden_numbers: Sequence[int]
+    hidden_categories: Sequence[int]
+
+    def __call__(self, features: Features) -> Features:
+        return self.joined(features, [entries(each.table, each.codes(features)) for each in self.effects])
+
+    def joined(self, features: Features, found: Sequence[np.ndarray]) -> Features:
+        """The number columns keep their places."""
+        numbers, categories = features.numbers, features.categories
+        if not self.effects:
+            return features
+        if self.hidden_numbers:
+            shown = np.ones(numbers.shape[1])
+            shown[list(self.hidden_numbers)] = np.nan
+            numbers = numbers * shown
+        sizes = np.minimum(features.cardinalities, COMMON_CATEGORIES + 1).astype(np.int64)
+        sizes[list(self.hidden_categories)] = 1
+        categories = np.where(categories < sizes, categories, 0) if len(sizes) else categories
+        return Features(np.column_stack([numbers, *found]), categories, tuple(sizes.tolist()))
+
+
+@dataclass(frozen=True)
+class Extension:
+    """How the label goes on below and above the fitted range of some number columns."""
+
+    columns: list[int]
+    lows: np.ndarray
+    highs: np.ndarray
+    below: np.ndarray  # (columns, ends): how far an end moves for each width of the range that a value is out
+    above: np.ndarray
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        """`(rows, ends)`."""
+        places = (numbers[:, self.columns] - self.lows) / (self.highs - self.lows)
+        places = np.where(np.isnan(places), 0.0, places)
+        return np.clip(-places, 0, MOST_REACH) @ self.below + np.clip(places - 1, 0, MOST_REACH) @ self.above
+
+
+@dataclass(frozen=True)
+class Surrounded:
+    """`inner` only ever sees numbers within the fitted range, where it has learned something."""
+
+    inner: Formula
+    effects: Effects
+    lows: np.ndarray  # (number columns,) with the effects'
+    highs: np.ndarray
+    extension: Extension | None
+
+    def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
+        seen = self.effects(features)
+        inside = np.where(
+            seen.numbers < self.lows, self.lows, np.where(seen.numbers > self.highs, self.highs, seen.numbers)
+        )
+        bounds = self.inner(Features(inside, seen.categories, seen.cardinalities), base)
+        return bounds if self.extension is None else bounds + self.extension(features.numbers)[:, :, None]

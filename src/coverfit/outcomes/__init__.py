@@ -1,0 +1,1 @@
+"""What a fitted model does with labelled rows: score, check, update and replay."""

@@ -1,0 +1,113 @@
+"""A model's loss in the label's own units, and its evaluation on rows with outcomes."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from coverfit.errors import CoverfitWarning
+from coverfit.evaluation.evaluation import Evaluation
+from coverfit.evaluation.measuring import measure
+from coverfit.evaluation.slices import cuts_of
+from coverfit.frames.observed import Observed
+from coverfit.model.model import Model
+from coverfit.nn.losses import Loss, named_loss, own_loss
+from coverfit.promise.bounds import finish
+from coverfit.promise.calibration import calibrate
+from coverfit.promise.censoring import with_whole_labels
+from coverfit.promise.certificate import Certificate
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
+from coverfit.storage.parameters import Absent
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Column, Table
+
+
+def loss_in_own_units(
+    loss: Any, side: str, shares: tuple[float, ...], spread: float, labels: np.ndarray
+) -> Loss:
+    """The `loss` parameter as a `Loss`. Huber's loss turns linear at the labels' `spread`."""
+    if isinstance(loss, str):
+        return named_loss(loss, side, shares, huber_delta=spread)
+    return own_loss(loss, torch.tensor(labels))
+
+
+def loss_of(model: Model, loss: Any, labels: np.ndarray) -> Loss:
+    """The `loss` parameter of a fitted model, in the label's own units."""
+    if isinstance(loss, Absent):
+        raise loss.error()
+    model.promise.check_labels(float(labels.min()))
+    return loss_in_own_units(loss, model.promise.side, model.shares, model.label_spread, labels)
+
+
+def loss_at_equal_coverage(model: Model, loss: Any, observed: Observed) -> float:
+    """The mean over rows and shares, after one shift for each share that makes it exact on these rows."""
+    row_loss = loss_of(model, loss, observed.labels)
+    bounds = at_equal_coverage(model.promise, model.shares, model.unfinished(observed.table), observed)
+    return float(np.average(row_loss.on_arrays(bounds, observed.labels).mean(1), weights=observed.weights))
+
+
+def at_equal_coverage(
+    promise: Promise, shares: tuple[float, ...], raw: np.ndarray, observed: Observed
+) -> np.ndarray:
+    """Final bounds from `raw` ones, shifted so that they cover exactly `shares` of these rows.
+
+    A limit that these labels overstep is dropped, since the share could then be out of reach.
+    """
+    reaching = promise.reaching(float(observed.labels.min()), float(observed.labels.max()))
+    exact = replace(reaching, shares=shares, count=None, holds_on="training", confidence=None, by=())
+    offsets = calibrate(exact, [Rows(raw, observed.labels, None, observed.weights)]).offsets
+    return finish(exact, raw, offsets.of_rows(None))
+
+
+def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: Observed) -> Evaluation:
+    table, row_loss = observed.table, _usable_loss(model, loss, observed.labels)
+    # The groups of these rows, so that one not seen in fitting is still shown by name.
+    groups = Groups.fit(table, model.promise.by)
+    rows = observed.rows(model.bounds(table), groups)._replace(
+        subjects=model.subjects_of(table), censored=observed.censored
+    )
+    rows = with_whole_labels(model.promise, rows, raw=False)[0]
+    return measure(
+        model.promise,
+        model.promise.shares or (int(model.promise.count or 0) / certificate.rows,),
+        rows,
+        losses=None if row_loss is None else row_loss.on_arrays(rows.bounds, rows.labels),
+        groups=groups,
+        times=_times(model, table),
+        cuts=list(cuts_of(table, model.encoder)),
+        statement=certificate.statement,
+        censored=0 if observed.censored is None else int(observed.censored.sum()),
+        target=model.target,
+        loss_name=None if row_loss is None else row_loss.name,
+        promised_groups=frozenset(
+            (str(tally.column), str(tally.group)) for tally in certificate.groups if not tally.pooled
+        ),
+    )
+
+
+def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:
+    """None where there is no loss to show. The counts do not need one."""
+    if isinstance(loss, Absent):
+        return None
+    if model.promise.logarithmic and (rows := int((labels <= 0).sum())):
+        message = (
+            f"The relative loss is left out, since {rows:,} of {len(labels):,} outcomes are not positive."
+        )
+        warnings.warn(message, CoverfitWarning, stacklevel=4)
+        return None
+    return loss_of(model, loss, labels)
+
+
+def _times(model: Model, table: Table) -> Column | None:
+    """The model's time column, or else its first date column."""
+    if model.time is not None:
+        return model.encoder.times(table, model.time)
+    dates = (
+        column.dates(table.column(column.name)) for column in model.encoder.fitted if column.kind == "date"
+    )
+    return next(dates, None)

@@ -1,0 +1,1 @@
+"""Histories of many series as rows for a model: periods, smoothed baselines and features."""

@@ -1,0 +1,1 @@
+"""Typed columns, and their encoding as the features that a learner sees."""

@@ -1,0 +1,1 @@
+"""Durations and sizes, as people and schedulers write them."""
