@@ -20,10 +20,10 @@ from benchmarks.earlier import with_release
 from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor
 from coverfit.evaluation.periods import Clock, Length
+from coverfit.frames.observed import Observed
 from coverfit.frames.tables import as_table
+from coverfit.outcomes.replay import replay
 from coverfit.promise.bounds import covers, finish, needs
-from coverfit.promise.rows import Rows
-from coverfit.studies.backtest import replay
 from coverfit.tables.encoding import as_times
 
 SETS = {
@@ -53,19 +53,20 @@ class Trial:
             estimator.model_.promise,
             estimator.certificate_.rows,
         )
-        self.clock, self.times = clock.since(first), self.model.clock(as_table(X[first:]))
+        self.clock = clock.since(first)
         unseen = slice(first - self.counted, None)
-        rows = Rows(self.model.raw(as_table(X[unseen])), y[unseen])
+        rows = Observed.of(X[unseen], y[unseen]).outcomes(self.model)
         self.needs = needs(self.promise, rows.bounds[:, :, 0], rows.labels)
         self.later = rows.take(slice(self.counted, None))
+        self.times = self.later.times
 
     def fixed(self) -> np.ndarray:
-        return self.model.history.current.bounds(self.promise, self.later, self.times)
+        return self.model.history.current.bounds(self.promise, self.later)
 
     def updated(self, every: str = "day", delay: int = 0) -> np.ndarray:
         schedule = list(zip(*self.clock.periods(Length(1, every)), strict=True))
         ready = self.clock.later_by(Length(delay, "day"))
-        return replay(self.promise, self.model.history, self.later, self.times, schedule, ready)
+        return replay(self.model, self.later, schedule, ready)
 
     def mapie(self, gain: float) -> np.ndarray:
         """MAPIE's intervals have two ends. Around 0, on needs lifted above 0, only the upper can miss."""

@@ -10,23 +10,22 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
 from coverfit.frames.observed import Observed
-from coverfit.frames.tables import as_table
+from coverfit.frames.tables import table_for
 from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
 from coverfit.model.model import Model
 from coverfit.promise.certificate import Certificate
-from coverfit.records import as_plain, from_plain
-from coverfit.storage.file import Saved, Saving
-from coverfit.storage.parameters import load_parameters, save_parameters
+from coverfit.storage.parameters import save_parameters
+from coverfit.storage.records import Saved, from_record, to_record
+from coverfit.storage.saving import Saving
 from coverfit.tables.encoding import Encoder
-from coverfit.tables.sparse import SparseLine
-from coverfit.tables.table import Table
 
 if TYPE_CHECKING:
     from coverfit.evaluation.evaluation import Evaluation
@@ -103,7 +102,7 @@ class BoundModel(Saving):
         fit = fit_in_memory(
             settings,
             given,
-            Observed.of_argument("calibration", calibration, given.table.names, notation=given.notation),
+            Observed.of_argument("calibration", calibration, given),
         )
         return self._adopt(fit.model, fit.certificate, parameters)
 
@@ -138,12 +137,12 @@ class BoundModel(Saving):
         `as_numbers` as seconds and bytes.
         """
         model = self._fitted()
-        return model.predict(_table(model, X), as_numbers)
+        return model.predict(table_for(model, X), as_numbers)
 
     def explain(self, X: Any) -> Explanation:
         """Each column's Shapley value for each row. With `.base` they add up to the unrounded bound."""
         model = self._fitted()
-        return explain(model, _table(model, X))
+        return explain(model, table_for(model, X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Minus the loss once the bounds are moved to cover exactly the share of these rows.
@@ -168,9 +167,11 @@ class BoundModel(Saving):
 
     def check_batches(self, batches: Iterable[Any]) -> Verdict:
         """`check` for any number of `(X, y)` or `(X, y, sample_weight)`, which are read once."""
-        from coverfit.outcomes.updating import verdict_on
+        from coverfit.outcomes.checking import verdict_on
+        from coverfit.outcomes.updating import observed_batches
 
-        return verdict_on(self._fitted(), self.certificate_, batches)
+        model = self._fitted()
+        return verdict_on(model, self.certificate_, observed_batches(model, batches))
 
     def update(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Self:
         """Move the offsets after new outcomes, without refitting. Needs `time`."""
@@ -188,15 +189,14 @@ class BoundModel(Saving):
         """Write one file, whole or not at all. It holds no training rows and no code."""
         predictor = self._fitted().predictor
         own = predictor.own.saved() if predictor.own is not None and predictor.graph.reads_own else None
-        parameters, probe = save_parameters(self._parameters), predictor.probe()
+        parameters = save_parameters(self._parameters)
         with self._lock:
-            self._write(
-                path, as_plain(Saved(self.model_, self.certificate_, parameters, own, self.layout_, probe))
-            )
+            self._write(path, Saved(self.model_, self.certificate_, parameters, own, self.layout_))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file that gives the same bounds without coverfit."""
-        export_model(self._fitted(), self.certificate_, path)
+        model = self._fitted()
+        export_model(model, from_record(to_record(self.certificate_)), path)  # no more than a file holds
 
     @property
     def encoder_(self) -> Encoder:
@@ -222,11 +222,11 @@ class BoundModel(Saving):
 
     @property
     def bound_names_(self) -> list[str]:
-        return self.model_.bound_names
+        return self.model_.promise.bound_names
 
     @property
     def target_name_(self) -> str | None:
-        return self.model_.target
+        return self.model_.roles.target
 
     @property
     def outcomes_(self) -> int:
@@ -250,8 +250,26 @@ class BoundModel(Saving):
         self._files = {}
         self.n_features_in_ = len(model.columns)
         self.__dict__.pop("feature_names_in_", None)
-        if model.named:
+        if model.roles.named:
             self.feature_names_in_ = np.array(model.columns, object)
+        return self
+
+    def _restore(self, saved: Saved, learner: Any) -> Self:
+        assert isinstance(saved.model, Model)
+        own, predictor = saved.own, saved.model.predictor
+        if own is not None and own["kind"] == "sparse":
+            predictor = replace(predictor, own=own["line"])
+        elif own is not None and own["kind"] == "module":
+            from coverfit.learners.own_module import OwnModule
+
+            predictor = replace(predictor, own=OwnModule.restored(own, learner))
+        elif own is not None:
+            from coverfit.fitting.own_regressor import OwnRegressor
+
+            predictor = replace(predictor, own=OwnRegressor.restored(own, learner, predictor.encoder))
+        parameters = {name: getattr(self, name) for name in signature(type(self)).parameters}
+        self._adopt(replace(saved.model, predictor=predictor), saved.certificate, parameters)
+        self.layout_ = saved.layout
         return self
 
     def _fitted(self) -> Model:
@@ -269,10 +287,7 @@ class BoundModel(Saving):
 
     def _observed(self, X: Any, y: Any, sample_weight: Any = None, censored: Any = None) -> Observed:
         model = self._fitted()
-        observed = Observed.of(
-            X, y, sample_weight, model.columns, censored, model.unread, notation=model.promise.notation
-        )
-        return observed.blanked(model.encoder)
+        return Observed.for_model(model, (X, y, sample_weight, censored)).with_weight()
 
 
 class LoadedModel(BoundModel):
@@ -300,26 +315,3 @@ class LoadedModel(BoundModel):
         estimator = import_module("coverfit.estimator").BoundRegressor()
         vars(estimator).update(vars(self))
         return estimator
-
-
-def _table(model: Model, X: Any) -> Table:
-    return model.encoder.blanked(as_table(X, model.columns, model.unread))
-
-
-def restored(kind: type[BoundModel], saved: Saved, learner: Any, loss: Any) -> BoundModel:
-    parameters, predictor = load_parameters(saved.parameters, learner, loss), saved.model.predictor
-    if saved.own is not None and saved.own["kind"] == "sparse":
-        predictor = replace(predictor, own=from_plain(saved.own["line"], SparseLine))
-    elif saved.own is not None and saved.own["kind"] == "module":
-        from coverfit.learners.own_module import OwnModule
-
-        predictor = replace(predictor, own=OwnModule.restored(saved.own, learner))
-    elif saved.own is not None:
-        from coverfit.fitting.own_regressor import OwnRegressor
-
-        predictor = replace(predictor, own=OwnRegressor.restored(saved.own, learner, predictor.encoder))
-    estimator = kind(**parameters)._adopt(
-        replace(saved.model, predictor=predictor), saved.certificate, parameters
-    )
-    estimator.layout_ = saved.layout
-    return estimator

@@ -1,31 +1,29 @@
-"""Bounds for the coming periods of many series."""
+"""Bounds for the coming periods of many series. Loading and predicting import nothing that trains."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from coverfit.errors import CoverfitError, CoverfitWarning, ModelFileError
-from coverfit.evaluation.verdict import Verdict
-from coverfit.forecasting.fit import fit_panel, read_history
-from coverfit.forecasting.outcomes import updated, verdict_on
-from coverfit.forecasting.plan import Plan
-from coverfit.graphs.graph import Probe
+from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.promise.arguments import is_listed
 from coverfit.promise.certificate import Certificate
-from coverfit.promise.promise import is_listed
-from coverfit.records import as_plain, from_plain
+from coverfit.series.examples import Picks
 from coverfit.series.frames import frame_of
-from coverfit.series.model import ForecastModel, Picks
+from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable
-from coverfit.storage.file import Saving
-from coverfit.storage.parameters import load_parameters, save_parameters
+from coverfit.storage.parameters import save_parameters
+from coverfit.storage.records import Saved
+from coverfit.storage.saving import Saving
 from coverfit.wording import MOST_NAMES, listed
+
+if TYPE_CHECKING:
+    from coverfit.evaluation.verdict import Verdict
 
 
 class Forecaster(Saving, BaseEstimator):
@@ -98,6 +96,9 @@ class Forecaster(Saving, BaseEstimator):
 
         `censored` is true where the real label is at least the given one, as when a product was sold out.
         """
+        from coverfit.forecasting.fit import fit_panel, read_history
+        from coverfit.forecasting.plan import Plan
+
         parameters = self.get_params(deep=False)
         plan, given = Plan.of(parameters), LongTable.of(X, y, censored)
         reading, panel = read_history(plan, given)
@@ -126,16 +127,20 @@ class Forecaster(Saving, BaseEstimator):
             )
         series, periods = panel.values.shape
         picks = Picks.every_step(np.arange(series), np.full(series, periods - 1), model.reading.horizon)
-        bounds = model.in_order(model.bounds(model.forecasts(panel, given.table, picks)))
+        bounds = model.bounds(model.forecasts(panel, given.table, picks))
         return frame_of(model, given.table, panel, picks, bounds, as_numbers=as_numbers)
 
     def check(self, X: Any, y: Any, *, censored: Any = None) -> Verdict:
         """Whether the periods since the last fit or update show the promise to be broken, at any step."""
+        from coverfit.forecasting.outcomes import verdict_on
+
         model, given = self._given(X, y, censored)
         return verdict_on(model, self.certificate_, given)
 
     def update(self, X: Any, y: Any, *, censored: Any = None) -> Self:
         """Move the offsets by the periods since the last fit or update. Each period counts once."""
+        from coverfit.forecasting.outcomes import updated
+
         with self._lock:
             self.model_ = updated(*self._given(X, y, censored))
         return self
@@ -147,16 +152,21 @@ class Forecaster(Saving, BaseEstimator):
         parameters = save_parameters(self._parameters | lists)
         parameters.pop("monotone", None)
         with self._lock:
-            probe = self.model_.predictor.probe()
-            self._write(path, as_plain(_Saved(self.model_, self.certificate_, parameters, probe)))
+            self._write(path, Saved(self.model_, self.certificate_, parameters))
 
     @property
     def bound_names_(self) -> list[str]:
-        return list(self.model_.bound_names)
+        return self.model_.promise.bound_names
 
     @property
     def outcomes_(self) -> int:
-        return self.model_.outcomes
+        return self.model_.model.outcomes
+
+    def _restore(self, saved: Saved, learner: Any) -> Self:
+        assert isinstance(saved.model, ForecastModel)
+        self.model_, self.certificate_ = saved.model, saved.certificate
+        self._parameters = self.get_params(deep=False)
+        return self
 
     def _given(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, LongTable]:
         check_is_fitted(self)
@@ -166,24 +176,3 @@ class Forecaster(Saving, BaseEstimator):
 
 
 _LISTS = ("series", "season", "known_ahead")
-
-
-@dataclass(frozen=True)
-class _Saved:
-    forecaster: ForecastModel
-    certificate: Certificate
-    parameters: dict[str, Any]
-    probe: Probe | None = None
-
-
-def restored(path: str | os.PathLike[str], state: Any, learner: Any, loss: Any) -> Forecaster:
-    try:
-        saved = from_plain(state, _Saved)
-    except (ValueError, TypeError, LookupError) as error:
-        raise ModelFileError(f"{path} does not hold a whole forecaster. Fit it again.") from error
-    saved.forecaster.predictor.graph.check(saved.probe)
-    parameters = load_parameters(saved.parameters, learner, loss)
-    forecaster = Forecaster(**parameters)
-    forecaster.model_, forecaster.certificate_ = saved.forecaster, saved.certificate
-    forecaster._parameters = parameters
-    return forecaster

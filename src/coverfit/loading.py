@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from coverfit.bound_model import BoundModel, LoadedModel, restored
-from coverfit.storage.file import Saved, Saving, read_state
+from coverfit.bound_model import BoundModel, LoadedModel
+from coverfit.model.model import Model
+from coverfit.storage.parameters import load_parameters
+from coverfit.storage.saving import read
+
+if TYPE_CHECKING:
+    from coverfit.forecaster import Forecaster
 
 
 def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) -> Any:
@@ -16,15 +21,12 @@ def load(path: str | os.PathLike[str], learner: Any = None, loss: Any = None) ->
     `learner` is your own module or fitted regressor, if the model has one. `loss` is your own loss function,
     which only `score` and the loss in `evaluate` need.
     """
-    version, state, checksum = read_state(path)
-    if isinstance(state, dict) and "forecaster" in state:
-        from coverfit import forecaster
-
-        model: Saving = forecaster.restored(path, state, learner, loss)
-    else:
-        kind: type[BoundModel] = LoadedModel
-        if "sklearn" in sys.modules:
-            from coverfit.estimator import BoundRegressor as kind
-        model = restored(kind, Saved.of(path, version, state), learner, loss)
-    model._files = {os.path.realpath(path): checksum}
+    saved, files = read(path)
+    kind: type[BoundModel | Forecaster] = LoadedModel
+    if not isinstance(saved.model, Model):
+        from coverfit.forecaster import Forecaster as kind
+    elif "sklearn" in sys.modules:
+        from coverfit.estimator import BoundRegressor as kind
+    model = kind(**load_parameters(saved.parameters, learner, loss))._restore(saved, learner)
+    model._files = files
     return model

@@ -76,7 +76,6 @@ def test_parquet_output_keeps_every_digit(run, model_file, parcels):
     assert pl.read_parquet("out.parquet").select("key", "price").row(0) == ("1234567.123456789012", 1.1)
 
 
-@pytest.mark.xfail(strict=True, reason="The command spells settings in the file's certificate as options.")
 def test_export_writes_what_python_writes(run, folder, model_file):
     run(f"export '{model_file}' -o days.onnx")
     coverfit.load(model_file).export("python.onnx")

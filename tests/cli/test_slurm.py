@@ -167,3 +167,11 @@ def test_a_state_says_nothing_of_other_targets(run):
     assert "State" in coverfit.load("model").encoder_.columns and "RUNNING" in states
     run("fit sacct.txt -t Elapsed --drop MaxRSS,JobID --cover 70% --learner linear -o model")
     assert coverfit.load("model").encoder_.columns == ("AllocCPUS",)
+
+
+@pytest.mark.parametrize(("option", "least"), [("", 1), ("--round-to 15min", 900)])
+def test_no_job_asks_for_0_which_is_no_limit(run, option, least):
+    rows = [f"{job}|{job}|{max(job - 150, 0):02}:00:01" for job in range(200)]
+    sheet(" / ".join(["JobID|AllocCPUS|Elapsed", *rows]))
+    run(f"fit sacct.txt -t Elapsed --features AllocCPUS --cover 50% --learner linear {option} -o model")
+    assert min(map(sbatch_seconds, bounds(run, "model"))) == least

@@ -49,7 +49,7 @@ def test_nights_do_not_pay_for_misses_by_day():
 def test_a_wild_label_is_named_by_its_row(parcels):
     X, y = parcels(200)
     model = BoundRegressor(learner="linear", time="sent").fit(X, np.where(np.arange(200) == 17, 999_999, y))
-    assert "mistakes: 999999 in row 17 " in str(model.certificate_)
+    assert "Wild labels: 999999 in row 17 " in str(model.certificate_)
 
 
 @pytest.mark.parametrize("learner", ["auto", "trees"])

@@ -115,7 +115,7 @@ def test_the_learner_never_sees_the_latest_rows(parcels):
     latest = X.sent.rank() > 80
     first, second = (linear(time="sent").fit(X, labels) for labels in (y, np.where(latest, y * 3, y)))
     assert first.certificate_.rows == 20 and "needs update" in str(first.certificate_)
-    assert np.array_equal(*(each.model_.raw(as_table(X)) for each in (first, second)))
+    assert np.array_equal(*(each.model_.predictor.raw(as_table(X)) for each in (first, second)))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch import nn
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
+from coverfit.adjustments.newcomers import Newcomers
 
 
 class Level(nn.Module):
@@ -70,7 +71,7 @@ def test_new_subjects_get_the_share_and_known_ones_a_tighter_bound(tmp_path, hid
 def test_many_small_subjects_need_no_second_model():
     X, y = visits(np.random.default_rng(0).integers(0, 1700, 3000))
     model = interval(learner=KNeighborsRegressor(1), calibration_size=0.3).fit(X[list("abcd")], y)
-    assert model.model_.newcomers.graph is None
+    assert model.model_.find(Newcomers).graph is None
     assert 0.85 < coverage(model, *visits(np.arange(1700, 2000), 1)) < 0.96
 
 
@@ -156,7 +157,7 @@ def test_copies_stay_together(noise):
     )
     model = interval(learner=KNeighborsRegressor(1)).fit(*twice)
     assert 0.84 < coverage(model, *plain(3000, 2)) < 0.96
-    assert "Copies are kept together" in str(model.certificate_) and model.model_.newcomers is None
+    assert "Copies are kept together" in str(model.certificate_) and model.model_.find(Newcomers) is None
 
 
 def test_a_comparison_tests_on_rows_without_a_copy_among_the_fitted_ones():
@@ -226,7 +227,7 @@ def test_the_automatic_limit_does_not_look_at_the_calibration_labels():
         for labels in (y[30:], np.r_[-1, y[31:]], -y[30:])
     ]
     # Where a limit would put the share out of reach, there is none.
-    assert [model.certificate_.promise.limits[0] for model in fits] == [0, 0, -np.inf]
+    assert [model.certificate_.promise.grid.limits[0] for model in fits] == [0, 0, -np.inf]
 
 
 def test_a_small_table_is_fitted_and_counted_by_folds():

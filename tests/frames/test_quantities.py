@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from coverfit.errors import CoverfitError, InfeasibleError
 from coverfit.promise.bounds import covers, finish, needs
 from coverfit.promise.calibration import calibrate
+from coverfit.promise.grid import Grid
+from coverfit.promise.link import IDENTITY, LOG
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.tables.table import Column
@@ -110,7 +112,9 @@ def test_bounds_look_like_their_column(texts, value, written):
 def test_a_row_is_covered_exactly_from_its_need_on(side, logarithmic, round_to):
     random = np.random.default_rng(0)
     notation = read(["1m 23s", "345ms", "2.3s"]).notation
-    promise = Promise.of(side=side, logarithmic=logarithmic).for_labels(notation, round_to, None)
+    promise = Promise.of(side=side).with_values(
+        Grid.for_labels(notation, round_to, None), LOG if logarithmic else IDENTITY
+    )
     labels = notation.snap(np.exp(random.uniform(-3, 9, 500)), 1)
     labels[:3] = 1, 10, 60
     raw = np.sort(random.uniform(-2, 8, (500, len(promise.signs), 1)), 1)
@@ -124,18 +128,18 @@ def test_a_row_is_covered_exactly_from_its_need_on(side, logarithmic, round_to):
 
 def test_the_largest_allowed_value_limits_the_promise():
     rows = [Rows(np.zeros((100, 1, 1)), np.arange(100.0), None, None)]
-    promise = Promise.of(0.6, holds_on="training", round_to=[64, 2, 8])
+    promise = Promise.of(0.6, holds_on="training").with_values(Grid.of([64, 2, 8], None))
     assert finish(promise, rows[0].bounds, calibrate(promise, rows).offsets.of_rows(None)).max() == 64
     with pytest.raises(InfeasibleError):
-        calibrate(Promise.of(0.9, round_to=[64, 2, 8]), rows)
+        calibrate(Promise.of(0.9).with_values(Grid.of([64, 2, 8], None)), rows)
 
 
 def test_steps_and_limits_are_read_as_the_labels_are():
     slurm, kubernetes = read(["1G"]).notation, read(["1Gi"]).notation
-    assert Promise().for_labels(slurm, "1G", None).round_to == G
-    assert Promise().for_labels(kubernetes, "1G", (0, "2Gi")).limits == (0, 2e9)
+    assert Grid.for_labels(slurm, "1G", None).step == G
+    assert Grid.for_labels(kubernetes, "1G", (0, "2Gi")).limits == (0, 2e9)
     clock = read(["1:00:00"]).notation
-    assert Promise().for_labels(clock, dt.timedelta(minutes=15), ("10min", None)).limits[0] == 900
+    assert Grid.for_labels(clock, dt.timedelta(minutes=15), ("10min", None)).limits[0] == 900
     for notation, step in ((clock, 15), (clock, "1Gi"), (None, "15min"), (clock, "12:30")):
         with pytest.raises(CoverfitError, match=r"labels are|may be hours"):
-            Promise().for_labels(notation, step, None)
+            Grid.for_labels(notation, step, None)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_column
 from coverfit.frames.tables import as_table
-from coverfit.model import encoding, groups
-from coverfit.records import as_plain, from_plain
+from coverfit.storage.records import from_record, to_record
+from coverfit.tables import encoding, groups
 from coverfit.tables.encoding import CYCLES, Encoder, FittedColumn, as_times
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Column
@@ -44,7 +44,8 @@ def transform(encoder, frame):
 
 
 def unseen(encoder, frame):
-    return encoder.unseen(as_table(frame))
+    unknown = {each.name: each.codes(as_table(frame).column(each.name)) == 0 for each in encoder.categorical}
+    return {name: mask.sum() for name, mask in unknown.items() if encoder.column(name).has_unseen(mask)}
 
 
 def time_values(frame, column):
@@ -70,9 +71,9 @@ def test_each_kind_of_column():
 
 def test_the_state_is_json_and_holds_no_rare_value():
     encoder = fit(MIXED)
-    text = json.dumps(as_plain(encoder), allow_nan=False)
+    text = json.dumps(to_record(encoder), allow_nan=False)
     assert "secret" not in text
-    assert from_plain(json.loads(text), Encoder) == encoder
+    assert from_record(json.loads(text)) == encoder
 
 
 def test_columns_are_matched_by_name():
@@ -182,7 +183,7 @@ def test_groups_agree_however_their_values_are_stored():
     for zones in ([10, None, 3], ["10", None, "3"], [Decimal("10.00"), None, Decimal("3.00")]):
         codes = fitted.codes(as_table(pl.DataFrame({"kind": ["a", "b", None], "zone": zones})))
         assert codes.tolist() == [[2, 0], [3, 1], [-1, -1]]
-    assert from_plain(json.loads(json.dumps(as_plain(fitted))), Groups) == fitted
+    assert from_record(json.loads(json.dumps(to_record(fitted)))) == fitted
 
 
 def test_no_groups_and_too_many(monkeypatch):

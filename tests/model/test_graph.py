@@ -47,9 +47,9 @@ def with_outside_attribute(graph):
     ],
 )
 def test_a_file_whose_graph_is_more_than_data_is_refused(tmp_path, alter, message):
-    state = read_state(FORMATS / "2/linear.coverfit").state
+    state = read_state(FORMATS / "3/linear.coverfit").state
     graph = state["model"]["predictor"]["graph"]
-    model = Graph(**graph).proto()
+    model = Graph(graph["packed"]).proto()
     alter(model.graph)
     graph["packed"] = np.frombuffer(zlib.compress(model.SerializeToString()), np.uint8)
     write_state(tmp_path / "model", state)

@@ -10,8 +10,9 @@ from torch import nn
 
 from coverfit import CoverfitError, ModelFileError
 from coverfit.nn import Bound, calibrate
-from coverfit.nn.bound import Rules
+from coverfit.nn.bound import nested
 from coverfit.promise.bounds import finish
+from coverfit.promise.grid import Grid
 from coverfit.promise.promise import Promise
 
 
@@ -41,11 +42,11 @@ def bound(rows, groups):
     limits=st.sampled_from([None, (0, None), (-1.5, 2.2)]),
     seed=st.integers(0, 1000),
 )
-def test_the_rules_in_pytorch_are_those_of_the_counting_layer(side, round_to, limits, seed):
-    promise = Promise.of([0.5, 0.7, 0.9], side=side, round_to=round_to, limits=limits)
+def test_tensors_are_finished_as_arrays_are(side, round_to, limits, seed):
+    promise = Promise.of([0.5, 0.7, 0.9], side=side).with_values(Grid.of(round_to, limits))
     random = np.random.default_rng(seed)
     raw, offsets = (random.normal(0, 2, shape).round(1) for shape in ((50, *promise.shape), (50, 3)))
-    found = Rules(promise).nested(torch.tensor(raw), torch.tensor(offsets), range(3))
+    found = nested(promise, torch.tensor(raw), torch.tensor(offsets), range(3))
     assert np.array_equal(found, finish(promise, raw, offsets))
 
 

@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.promise.bounds import finish, to_raw
+from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
-from coverfit.promise.certificate import Certificate, certify
+from coverfit.promise.certificate import certify
+from coverfit.promise.grid import Grid
+from coverfit.promise.link import LOG, Link
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.records import as_plain, from_plain
+from coverfit.storage.records import from_record, to_record
 
 
 def run(promise, labels, raw=None, groups=None, weights=None, loss=None, pieces=1):
@@ -53,7 +55,7 @@ def test_the_count_is_the_least_reachable_one_at_or_above_the_rank(
 ):
     table = np.array(rows)
     labels = table[:, 0]
-    promise = Promise.of([p / 100 for p in percents], None, side, holds_on, round_to=step, limits=limits)
+    promise = Promise.of([p / 100 for p in percents], None, side, holds_on).with_values(Grid.of(step, limits))
     raw = np.repeat(table[:, 1 : 1 + promise.shape[0], None], len(percents), 2)
     raw = raw + np.arange(len(percents)) * table[:, 2, None, None]
     ranks = [math.ceil(Fraction(p, 100) * (len(rows) + (holds_on == "new"))) for p in sorted(percents)]
@@ -75,7 +77,7 @@ def test_the_count_is_the_least_reachable_one_at_or_above_the_rank(
     for end, sign in enumerate(promise.signs):
         assert (sign * np.diff(bounds[:, end]) >= 0).all()
     assert (bounds[:, 0] <= bounds[:, -1]).all()
-    assert (promise.limits[0] <= bounds).all() and (bounds <= promise.limits[1]).all()
+    assert (promise.grid.limits[0] <= bounds).all() and (bounds <= promise.grid.limits[1]).all()
     assert step is None or (bounds % step == 0).all()
 
 
@@ -145,7 +147,7 @@ def test_training_counts_are_exact_per_group_in_one_batch_or_many():
     assert np.bincount(groups[:, 0], bounds.ravel() >= labels).tolist() == [71, 21, 3]
     assert [tally.covered for tally in certificate.groups] == [71, 21, 3]
     assert np.array_equal(run(promise, labels, groups=groups, pieces=4)[0], bounds)
-    assert from_plain(as_plain(certificate), Certificate) == certificate
+    assert from_record(to_record(certificate)) == certificate
 
 
 def test_small_and_unseen_groups_take_the_larger_of_the_pool_and_all_rows():
@@ -189,13 +191,13 @@ def test_new_row_weights_leave_room_for_the_heaviest_row():
 
 def test_rounded_bounds_are_clean_decimals():
     labels = np.arange(1, 20) / 10
-    bounds, certificate, _ = run(Promise.of(count=3, holds_on="training", round_to=0.1), labels)
+    bounds, certificate, _ = run(Promise.of(count=3, holds_on="training").with_values(Grid(0.1)), labels)
     assert (bounds[0, 0, 0], certificate.covered) == (0.3, 3)
 
 
 def test_a_limit_alone_can_keep_the_promise():
     raw = np.linspace(-1, 5, 100)[:, None, None]
-    bounds, certificate, _ = run(Promise.of(limits=(0, None)), [0] * 95 + [9] * 5, raw)
+    bounds, certificate, _ = run(Promise().within((0, np.inf)), [0] * 95 + [9] * 5, raw)
     assert bounds.max() < 1e-9 and bounds.min() == 0
     assert "A limit alone" in str(certificate)
 
@@ -203,7 +205,7 @@ def test_a_limit_alone_can_keep_the_promise():
 def test_logarithmic_offsets_scale_the_bound():
     labels = np.geomspace(10, 1e6, 99)
     raw = np.log(labels) + np.linspace(-1, 1, 99)
-    bounds, certificate, _ = run(Promise.of(side="lower", logarithmic=True), labels, raw[:, None, None])
+    bounds, certificate, _ = run(Promise(side="lower", link=LOG), labels, raw[:, None, None])
     assert certificate.covered == 90
     assert np.ptp(bounds.ravel() / np.exp(raw)) < 1e-12
 
@@ -237,13 +239,13 @@ def test_needs_closer_than_the_noise_do_not_chain_into_one_tie():
     assert 1000 <= (1000 + offsets.of_rows(None)[0] >= labels).sum() <= 1002
 
 
-@pytest.mark.parametrize("scale", [{"logarithmic": True}, {"knee": 1.0}])
+@pytest.mark.parametrize("scale", [LOG, Link("asinh")])
 @pytest.mark.parametrize("side", ["upper", "lower", "both"])
 def test_a_step_above_the_small_labels_does_not_multiply_the_large_bounds(scale, side):
     levels = np.tile([1.0, 1000.0], 200)
     labels = levels * np.random.default_rng(0).lognormal(0, 0.1, 400)
-    promise = Promise(side=side, round_to=50.0, **scale)
-    raw = np.repeat(to_raw(promise, levels)[:, None, None], promise.shape[0], 1)
+    promise = Promise(side=side).with_values(Grid(50.0), scale)
+    raw = np.repeat(scale.to_raw(levels)[:, None, None], promise.shape[0], 1)
     bounds, certificate, _ = run(promise, labels, raw)
     assert certificate.covered == inside(side, bounds[..., 0], labels).sum() >= 361
     assert not (bounds % 50).any() and np.abs(bounds[1] - 1000).max() <= 200

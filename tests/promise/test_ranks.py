@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coverfit.errors import CoverfitError
+from coverfit.promise.grid import Grid
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed, rows_to_cover
 
@@ -57,8 +58,9 @@ def test_rows_needed(share, risk, rows):
 )
 def test_meaningless_promises_are_refused(arguments, message):
     with pytest.raises(CoverfitError, match=message):
+        Grid.of(arguments.pop("round_to", None), arguments.pop("limits", None))
         Promise.of(**arguments)
 
 
 def test_limits_snap_inward_to_the_grid():
-    assert Promise.of(limits=(0.25, 0.7), round_to=0.1).limits == (0.3, 0.7)
+    assert Grid.of(0.1, (0.25, 0.7)).limits == (0.3, 0.7)

@@ -84,7 +84,7 @@ def test_baselines_keep_the_groups_and_the_test_takes_the_latest_rows():
     assert (found.fitted_rows, found.test_rows) == (600, 200)
     scores = found.contests[0.9].scores
     assert {score.coverage for score in scores.values()} == {0}  # none has seen the jump
-    assert scores["constant"].loss < 3
+    assert scores["constant"].loss < 10  # one constant for both shops would be 50 off on average
 
 
 def test_weights_and_rounding_reach_every_method():
@@ -109,8 +109,10 @@ def test_equally_good_models_are_seldom_told_apart(model):
     """Each model errs by a column of noise of its own, so neither is better."""
 
     def erring_by(column):
-        predictor = SimpleNamespace(raw=lambda table: table.column(column).values[:, None, None])
-        return replace(model.model_, predictor=predictor, gaps=None)
+        predictor = SimpleNamespace(
+            encoder=None, raw=lambda table: table.column(column).values[:, None, None]
+        )
+        return replace(model.model_, predictor=predictor, adjustments=())
 
     models = {"coverfit": erring_by("first"), "other": erring_by("second")}
     random, winners = np.random.default_rng(0), []

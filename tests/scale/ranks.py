@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from coverfit import BoundRegressor
 from coverfit.nn import CoverLoss, CoverMetric, calibrate, each_row_once
-from coverfit.records import as_plain
+from coverfit.storage.records import to_record
 
 ROWS = 203
 
@@ -41,7 +41,7 @@ def results(loader_of):
     found = []
     for promise in PROMISES:
         bound = calibrate(model, loader_of(columns[: 2 + ("groups" in promise)]), **promise)
-        found.append((bound.offset.tolist(), as_plain(bound.certificate)))
+        found.append((bound.offset.tolist(), to_record(bound.certificate)))
     return found
 
 

@@ -9,6 +9,7 @@ from scipy import signal, stats
 from torch import nn
 
 from coverfit import BoundRegressor, CoverfitError, TooFewRowsError, backtest
+from coverfit.adjustments.unlike_rows import Trend
 
 
 def series(days, per_day=1, seed=0):
@@ -38,7 +39,7 @@ def test_a_fit_continues_steady_growth(growth):
 def test_a_season_is_not_taken_for_a_trend():
     X, day, noise = series(300)
     model = BoundRegressor(time="day", learner="linear").fit(X, 100 - 30 * np.cos(day / 58) + noise)
-    assert model.model_.predictor.trend is None
+    assert model.model_.find(Trend) is None
 
 
 def test_without_time_later_rows_are_refused_only_where_the_labels_drift():

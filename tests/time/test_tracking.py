@@ -7,6 +7,8 @@ from scipy import stats
 from coverfit.adjustments.tracking import Tracker
 from coverfit.promise.bounds import covers, finish
 from coverfit.promise.calibration import calibrate
+from coverfit.promise.grid import Grid
+from coverfit.promise.link import LOG
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
@@ -91,13 +93,13 @@ def test_a_wild_label_moves_the_offset_little():
     [
         Promise((0.99,), side="lower"),
         Promise((0.5, 0.8, 0.95), side="both"),
-        Promise((0.6, 0.9), round_to=0.1, limits=(0.0, np.inf)),
-        Promise(logarithmic=True),
+        Promise((0.6, 0.9), grid=Grid.of(0.1, (0, None))),
+        Promise(link=LOG),
     ],
     ids=["lower", "intervals", "rounded and limited", "relative"],
 )
 def test_every_kind_of_promise_is_tracked(promise):
-    shape = np.exp if promise.logarithmic else np.asarray
+    shape = np.exp if promise.link.is_log else np.asarray
     labels = shape(noise(20_000) * np.linspace(1, 3, 20_000))
     bounds = served(promise, started(promise, shape(NORMAL)), labels, 200)
     assert covers(promise, bounds, labels).mean(0) == pytest.approx(promise.shares, abs=0.012)
@@ -114,7 +116,7 @@ def test_tied_labels_keep_their_bound():
 
 @pytest.mark.parametrize("beyond", [-9.0, 9.0])
 def test_a_long_stay_at_a_limit_is_soon_forgotten(beyond):
-    promise = Promise(limits=(-4.0, 4.0))
+    promise = Promise().within((-4.0, 4.0))
     labels = np.r_[np.full(20_000, beyond), noise(10_000)]
     bounds = served(promise, started(promise), labels, 100)
     assert stats.norm.cdf(bounds[-3000:]).mean() == pytest.approx(0.9, abs=0.03)

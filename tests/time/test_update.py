@@ -15,8 +15,8 @@ import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning
 from coverfit.adjustments import ledger
 from coverfit.frames.tables import as_table
-from coverfit.records import as_plain
 from coverfit.storage.file import read_state
+from coverfit.storage.records import to_record
 
 
 def give(model, rows):
@@ -197,7 +197,7 @@ def test_the_ledger_of_single_outcomes_is_the_same_whatever_their_values(model, 
     for row in orders[1000:1020].iter_slices(1):
         give(model, row)
         give(other, row.with_columns(pl.col("size", "minutes") + 1))
-    np.testing.assert_equal(*(as_plain(each.model_.history.ledger) for each in (model, other)))
+    np.testing.assert_equal(*(to_record(each.model_.history.ledger) for each in (model, other)))
 
 
 def test_a_file_of_format_1_loses_its_hashes_when_saved_again(tmp_path):

@@ -103,7 +103,7 @@ def test_loose_means_that_a_tighter_bound_would_do():
     counts = [random.poisson(2, 5000) * 1.0 for _ in range(2)]
     assert not verdict_of(*counts).loose
     claims = [np.maximum(errors(random, 2000) - shift, 0) for shift in (1.5, 4)]
-    assert not verdict_of(*claims, Promise(limits=(0.0, np.inf))).loose
+    assert not verdict_of(*claims, Promise().within((0.0, np.inf))).loose
     groups = [random.integers(0, 2, (5000, 2)) for _ in range(2)]
     verdict = verdict_of(
         *(errors(random, 5000) + codes @ [2, 2] for codes in groups), Promise(by=("a", "b")), groups

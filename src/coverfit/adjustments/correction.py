@@ -17,43 +17,60 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from coverfit.promise.arrays import entries
 from coverfit.promise.margins import coarse
 from coverfit.promise.rows import Rows
 
-# For each regression: its half-life in spans of the calibration rows, and whether it follows a trend.
-HALF_LIVES = np.array([2, 2, 1 / 2, 1 / 8, 1 / 32, 1 / 128, 2, 1 / 2, 1 / 8])
-TRENDS = np.array([0, 0, 0, 0, 0, 0, 1, 1, 1])
 _STILL, _STEADY = 0, 1  # the regression that is always 0, and the one that the others fade to
-PRIOR_ROWS = (0.5, 1.0, 0.02)  # the ridge's penalties on the three terms
-FADING = 4.0  # half-lives, after which a regression says little about a row
-JUDGING_HALF_LIFE = 1 / 2
-SHARPNESS = (
-    4.0,
-    30.0,
-)  # a regression counts by its loss to this negative power: with few rows, and with many
-SCALE_HALF_LIVES = np.array([1 / 2, 1 / 8])  # the second corrects the first
-SCALE_DOUBT = 4.0
+JUDGING_HALF_LIFE = 1 / 2  # of the regressions' losses
 WILD = 6.0  # usual errors; a wild label must not move the bound far
-LONGEST_TREND = 2.0  # spans
 
 
 @dataclass(frozen=True)
-class Correction:
-    """Its size depends on the groups alone. Cells are numbered as the tracker's are."""
+class Tuning:
+    """Chosen on the drift benchmarks. Times are in spans of the calibration rows."""
+
+    half_lives: tuple[float, ...] = (2, 2, 1 / 2, 1 / 8, 1 / 32, 1 / 128, 2, 1 / 2, 1 / 8)  # by regression
+    trends: tuple[int, ...] = (0, 0, 0, 0, 0, 0, 1, 1, 1)  # whether it has the time as a term
+    penalties: tuple[float, ...] = (0.5, 1.0, 0.02)  # the ridge's, on the three terms
+    fading: float = 4.0  # half-lives, after which a regression says little about a row
+    sharpness: tuple[float, float] = (4.0, 30.0)  # its weight is its loss to minus this: few rows, and many
+    rows_per_sharpness: float = 10.0
+    scale_half_lives: tuple[float, ...] = (1 / 2, 1 / 8)  # the second corrects the first
+    scale_doubt: float = 4.0  # shrinks a change of scale that few rows could show by chance
+    scale_range: tuple[float, float] = (0.1, 100.0)
+    least_slope: float = -0.9
+    longest_trend: float = 2.0
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the fit fixes for good: the regressions' terms, and each group's cell."""
 
     line: tuple[float, float]  # the centre's intercept and slope in the mean of a row's raw bounds
     centres: tuple[float, float]  # their mean and spread
     span: float
-    now: float  # the latest time of an outcome
-    usual_ratio: float  # of an error's size to `reach`, in calibration
-    error: float  # the recent mean size of an error
+    usual_ratio: float  # of an error's size to `_reach`, in calibration
     keeps_order: bool  # the result never falls where the raw bounds rise
     cell_of: tuple[np.ndarray, ...]  # for each `by` column and group, with unseen groups last
     margins: np.ndarray  # (ends, shares): about what the offsets add, which is scaled with the rest
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Exponentially weighted least squares, with the regressions aggregated by their recent losses.
+
+    Its size depends on the groups alone. Cells are numbered as the tracker's are.
+    """
+
+    tuning: Tuning
+    frame: Frame
+    now: float  # the latest time of an outcome
+    error: float  # the recent mean size of an error
     products: np.ndarray  # (cells, regressions, 3, 4): sums of the terms times the terms and the error
     losses: np.ndarray  # (cells, regressions + 1), with the weight behind them last
     sizes: np.ndarray  # (cells, half-lives, 3): sums of the errors' sizes, their reach, and the weights
@@ -63,10 +80,8 @@ class Correction:
         cls, fitted: Rows, own: Sequence[np.ndarray], span: float, now: float, *, keeps_order: bool
     ) -> Correction:
         """No correction yet. `fitted` are rows of the fit with their raw bounds, and labels on that scale."""
-        middles, labels = (
-            _middles(fitted.bounds),
-            np.clip(fitted.labels, *np.quantile(fitted.labels, [0.001, 0.999])),
-        )
+        middles = _middles(fitted.bounds)
+        labels = np.clip(fitted.labels, *np.quantile(fitted.labels, [0.001, 0.999]))
         varies = middles.std() > 1e-6 * labels.std()
         slope = float(np.clip(np.cov(middles, labels)[0, 1] / middles.var(ddof=1), 0, 1.5)) if varies else 0.0
         intercept = float(labels.mean() - slope * middles.mean())
@@ -76,92 +91,83 @@ class Correction:
             start + np.r_[np.where(each, np.arange(len(each)), len(each)), len(each)]
             for start, each in zip(starts, own, strict=False)
         )
-        cells, count = starts[-1] + 1, len(HALF_LIVES)
         centres = float(labels.mean()), max(slope * float(middles.std()), error, 1e-300)
-        empty = (
-            np.zeros((cells, count, 3, 4)),
-            np.zeros((cells, count + 1)),
-            np.zeros((cells, len(SCALE_HALF_LIVES), 3)),
+        frame = Frame(
+            (intercept, slope), centres, span, 0.0, keeps_order, cell_of, np.zeros(fitted.bounds.shape[1:])
+        )
+        tuning, cells = Tuning(), starts[-1] + 1
+        products, losses = (
+            np.zeros((cells, len(tuning.trends), 3, 4)),
+            np.zeros((cells, len(tuning.trends) + 1)),
         )
         return cls(
-            (intercept, slope),
-            centres,
-            span,
-            now,
-            0.0,
-            error,
-            keeps_order,
-            cell_of,
-            np.zeros(fitted.bounds.shape[1:]),
-            *empty,
+            tuning, frame, now, error, products, losses, np.zeros((cells, len(tuning.scale_half_lives), 3))
         )
 
     def __call__(self, raw: np.ndarray, groups: np.ndarray | None, times: np.ndarray) -> np.ndarray:
         """Corrected raw bounds. A missing time counts as now. An export traces this."""
-        centres, ahead = self._centres(raw), self._ahead(times)
-        terms, scale = 0.0, 1.0
+        frame, centres, ahead = self.frame, self._centres(raw), self._ahead(times)
+        terms: Any = 0.0
+        scale: Any = 1.0
         for cells in self._cells(groups):
-            terms, scale = terms + self._mixed(cells, ahead), scale * _of(self._scales, cells)
-        return self._moved(
-            raw,
-            centres,
-            ahead,
-            cast(np.ndarray, terms),
-            1 + (scale - 1) * _fading(ahead, SCALE_HALF_LIVES[0]),
-        )
+            terms, scale = terms + self._mixed(cells, ahead), scale * entries(self._scales, cells)
+        scale = 1 + (scale - 1) * self._fading(ahead, self.tuning.scale_half_lives[0])
+        slope = np.maximum(terms[:, 1] / frame.centres[1], self.tuning.least_slope)
+        scale = np.minimum(scale, 1 + slope) if frame.keeps_order else scale
+        shift = terms[:, 0] + slope * (centres - frame.centres[0]) + terms[:, 2] * ahead
+        distances = raw + frame.margins - centres[:, None, None]
+        return raw + shift[:, None, None] + (scale - 1)[:, None, None] * distances
 
-    def after(self, rows: Rows, times: np.ndarray) -> Correction:
-        """The state after a batch with uncorrected raw bounds, and labels on their scale."""
+    def after(self, rows: Rows, times: np.ndarray, resolution: np.ndarray) -> Correction:
+        """The state after a batch with uncorrected raw bounds, and labels on their scale.
+
+        Each row's error is rounded to its `resolution`.
+        """
+        span, tuning, half_lives = self.frame.span, self.tuning, np.array(self.tuning.half_lives)
         # One mistyped year must not make every other outcome ancient.
-        times = np.minimum(times, np.median(times) + 2 * self.span)
-        now = float(times.max()) if not self.now - 20 * self.span < times.max() < self.now else self.now
-        passed, ages = max(now - self.now, 0) / self.span, (now - times) / self.span
-        centres, ahead = self._centres(rows.bounds), self._ahead(times)
+        times = np.minimum(times, np.median(times) + 2 * span)
+        now = float(times.max()) if not self.now - 20 * span < times.max() < self.now else self.now
+        products, losses, sizes = self._aged(max(now - self.now, 0) / span)
+        centres, ahead, ages = self._centres(rows.bounds), self._ahead(times), (now - times) / span
         weights = np.ones(len(times)) if rows.weights is None else rows.weights / rows.weights.mean()
-        before = self._terms(centres, ahead)
-        terms = np.column_stack([before[:, :2], -np.minimum(ages, LONGEST_TREND * 4)])
-        moved = np.array(
-            [[1, 0, 0], [0, 1, 0], [-passed, 0, 1]]
-        )  # the terms of earlier rows, as seen from now
-        products = (
-            moved
-            @ np.concatenate([self.products[..., :3] @ moved.T, self.products[..., 3:]], -1)
-            * (0.5 ** (passed / HALF_LIVES))[:, None, None]
-        )
-        losses, sizes = (
-            self.losses * 0.5 ** min(passed / JUDGING_HALF_LIFE, 1),
-            self.sizes * (0.5 ** (passed / SCALE_HALF_LIVES))[:, None],
-        )
-        left, expected = rows.labels - centres, self._reach(rows.bounds, centres)
-        error = self.error
-        for stage, cells in enumerate(self._cells(rows.groups)):
-            cells = np.zeros(len(times), np.int64) + cells
+        before, fading = self._terms(centres, ahead), self._fading(ahead[:, None], half_lives)
+        terms = np.column_stack([before[:, :2], -np.minimum(ages, 4 * tuning.longest_trend)])
+
+        def sums(cells: np.ndarray, values: np.ndarray, half_life: float = np.inf) -> np.ndarray:
+            weighted = (weights * 0.5 ** (ages / half_life))[:, None] * values
+            return np.column_stack([np.bincount(cells, column, len(losses)) for column in weighted.T])
+
+        left, expected, error = rows.labels - centres, self._reach(rows.bounds, centres), self.error
+        for stage, cells in enumerate(self._cells(rows.groups)):  # each fits what those before it leave
+            cells, ones = np.zeros(len(times), np.int64) + cells, np.ones(len(times))
             errors = left - (self._mixed(cells, ahead) * before).sum(1)
             middle = np.median(errors) if len(errors) > 4 else 0.0
             tamed = middle + np.clip(errors - middle, -WILD * self.error, WILD * self.error)
-            tamed = tamed if stage else coarse(tamed, self.error / 2)
+            tamed = tamed if stage else coarse(tamed, np.clip(resolution, self.error / 100, self.error / 2))
             left = left + tamed - errors
             alone = np.einsum("rkt,rt->rk", self._coefficients[cells], before)
-            fading = _fading(ahead[:, None], HALF_LIVES)
             misses = left[:, None] - (fading * alone + (1 - fading) * alone[:, [_STEADY]])
-            losses = losses + _sums(
-                cells, weights[:, None] * np.column_stack([misses**2, np.ones(len(left))]), len(losses)
-            )
+            losses += sums(cells, np.column_stack([misses**2, ones]))
             outer = (terms[:, :, None] * np.column_stack([terms, left])[:, None]).reshape(len(left), -1)
-            for index, half_life in enumerate(HALF_LIVES):
-                products[:, index] += _sums(
-                    cells, (weights * 0.5 ** (ages / half_life))[:, None] * outer, len(losses)
-                ).reshape(-1, 3, 4)
-            observed = np.column_stack([np.abs(tamed), expected, np.ones(len(left))])
-            for index, half_life in enumerate(SCALE_HALF_LIVES):
-                sizes[:, index] += _sums(
-                    cells, (weights * 0.5 ** (ages / half_life))[:, None] * observed, len(sizes)
-                )
+            for index, half_life in enumerate(half_lives):
+                products[:, index] += sums(cells, outer, half_life).reshape(-1, 3, 4)
+            for index, half_life in enumerate(tuning.scale_half_lives):
+                sizes[:, index] += sums(cells, np.column_stack([np.abs(tamed), expected, ones]), half_life)
             if not stage:
                 error += min(len(left) / 30, 0.5) * (float(np.abs(tamed).mean()) - error)
                 expected = expected * self._scales[-1]
             left = tamed
         return replace(self, now=now, error=error, products=products, losses=losses, sizes=sizes)
+
+    def _aged(self, passed: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The products, losses and sizes so many spans later, with the time counted from then."""
+        moved = np.array([[1, 0, 0], [0, 1, 0], [-passed, 0, 1]])
+        products = moved @ np.concatenate([self.products[..., :3] @ moved.T, self.products[..., 3:]], -1)
+        return (
+            products * (0.5 ** (passed / np.array(self.tuning.half_lives)))[:, None, None],
+            self.losses * 0.5 ** min(passed / JUDGING_HALF_LIFE, 1),
+            self.sizes * (0.5 ** (passed / np.array(self.tuning.scale_half_lives)))[:, None],
+        )
 
     def ratio_of(self, rows: Rows, corrected: np.ndarray) -> float:
         """The `usual_ratio` of rows that were `corrected` without a scale."""
@@ -175,87 +181,62 @@ class Correction:
     @cached_property
     def _coefficients(self) -> np.ndarray:
         """`(cells, regressions, 3)`."""
-        used = (
-            np.column_stack([np.ones((len(TRENDS), 2)), TRENDS]) * (np.arange(len(TRENDS)) != _STILL)[:, None]
-        )
-        gram = self.products[..., :3] * used[:, :, None] * used[:, None] + np.diag(PRIOR_ROWS)
+        trends = np.array(self.tuning.trends)
+        used = np.column_stack([np.ones((len(trends), 2)), trends])
+        used[_STILL] = 0
+        gram = self.products[..., :3] * used[:, :, None] * used[:, None] + np.diag(self.tuning.penalties)
         return np.linalg.solve(gram, (self.products[..., 3] * used)[..., None])[..., 0]
 
     @cached_property
-    def _trust(self) -> np.ndarray:
+    def _weights(self) -> np.ndarray:
         """`(cells, regressions)`, with sums of 1."""
         losses, rows = self.losses[:, :-1] + 1e-300, self.losses[:, -1:]
-        trust = (losses.min(1, keepdims=True) / losses) ** np.clip(rows / 10, *SHARPNESS)
-        return trust / trust.sum(1, keepdims=True)
+        sharpness = np.clip(rows / self.tuning.rows_per_sharpness, *self.tuning.sharpness)
+        weights = (losses.min(1, keepdims=True) / losses) ** sharpness
+        return weights / weights.sum(1, keepdims=True)
 
     @cached_property
     def _scales(self) -> np.ndarray:
         logarithm = np.zeros(len(self.sizes))
         for found, expected, rows in self.sizes.transpose(1, 2, 0):
-            usual = expected * self.usual_ratio
-            change = (
-                np.log(np.clip(np.divide(found, usual, out=np.ones(len(rows)), where=usual > 0), 0.1, 100))
-                - logarithm
-            )
-            # A change that few rows could show by chance hardly counts.
-            logarithm += change * change**2 / (change**2 + SCALE_DOUBT / (rows + 1e-9))
+            usual = expected * self.frame.usual_ratio
+            ratio = np.divide(found, usual, out=np.ones(len(rows)), where=usual > 0)
+            change = np.log(np.clip(ratio, *self.tuning.scale_range)) - logarithm
+            logarithm += change * change**2 / (change**2 + self.tuning.scale_doubt / (rows + 1e-9))
         return np.exp(logarithm)
 
-    def _cells(self, groups: np.ndarray | None) -> list[Any]:
+    def _cells(self, groups: Any) -> list[Any]:
         """Each row's cell: that of all rows, then one for each `by` column."""
-        return [
-            len(self.losses) - 1,
-            *(_of(table, cast(np.ndarray, groups)[:, column]) for column, table in enumerate(self.cell_of)),
-        ]
+        by_column = (entries(table, groups[:, column]) for column, table in enumerate(self.frame.cell_of))
+        return [len(self.losses) - 1, *by_column]
 
     def _mixed(self, cells: Any, ahead: np.ndarray) -> np.ndarray:
         """Each row's coefficients, `(rows, 3)`."""
-        steady = self._coefficients[:, _STEADY]
-        apart = (self._coefficients - steady[:, None]) * self._trust[:, :, None]
-        fading = np.where(np.arange(len(HALF_LIVES)) == _STILL, 1.0, _fading(ahead[:, None], HALF_LIVES))
-        return _of(steady, cells) + (fading[:, :, None] * _of(apart, cells)).sum(1)
-
-    def _moved(
-        self, raw: np.ndarray, centres: np.ndarray, ahead: np.ndarray, terms: np.ndarray, scale: Any
-    ) -> np.ndarray:
-        slope = np.maximum(terms[:, 1] / self.centres[1], -0.9)
-        scale = np.minimum(scale, 1 + slope) if self.keeps_order else scale
-        shift = terms[:, 0] + slope * (centres - self.centres[0]) + terms[:, 2] * ahead
-        return (
-            raw
-            + shift[:, None, None]
-            + (scale - 1)[:, None, None] * (raw + self.margins - centres[:, None, None])
-        )
+        steady, half_lives = self._coefficients[:, _STEADY], np.array(self.tuning.half_lives)
+        apart = (self._coefficients - steady[:, None]) * self._weights[:, :, None]
+        fading = np.where(np.arange(len(half_lives)) == _STILL, 1.0, self._fading(ahead[:, None], half_lives))
+        return entries(steady, cells) + (fading[:, :, None] * entries(apart, cells)).sum(1)
 
     def _centres(self, raw: np.ndarray) -> np.ndarray:
-        return self.line[0] + self.line[1] * _middles(raw)
+        return self.frame.line[0] + self.frame.line[1] * _middles(raw)
 
     def _ahead(self, times: np.ndarray) -> np.ndarray:
-        return np.clip(
-            np.where(np.isnan(times), 0.0, (times - self.now) / self.span), -LONGEST_TREND, LONGEST_TREND
-        )
+        spans = np.where(np.isnan(times), 0.0, (times - self.now) / self.frame.span)
+        return np.clip(spans, -self.tuning.longest_trend, self.tuning.longest_trend)
+
+    def _fading(self, ahead: np.ndarray, half_life: Any) -> np.ndarray:
+        steps = np.maximum(ahead, 0) / (self.tuning.fading * half_life)
+        return 1 / (1 + steps * steps)
 
     def _terms(self, centres: np.ndarray, ahead: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(ahead)), (centres - self.centres[0]) / self.centres[1], ahead])
+        mean, spread = self.frame.centres
+        return np.column_stack([np.ones(len(ahead)), (centres - mean) / spread, ahead])
 
     def _reach(self, raw: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """How large an error the model expects of each row, up to a factor."""
-        return np.abs(raw[:, :, -1] + self.margins[:, -1] - centres[:, None]).mean(1) + 0.05 * self.centres[1]
+        distances = raw[:, :, -1] + self.frame.margins[:, -1] - centres[:, None]
+        return np.abs(distances).mean(1) + 0.05 * self.frame.centres[1]
 
 
 def _middles(raw: np.ndarray) -> np.ndarray:
     return raw.mean(2).mean(1)
-
-
-def _fading(ahead: np.ndarray, half_life: Any) -> np.ndarray:
-    steps = np.maximum(ahead, 0) / (FADING * half_life)
-    return 1 / (1 + steps * steps)
-
-
-def _of(table: np.ndarray, positions: Any) -> Any:
-    """`table[positions]`, also for positions that an export traces."""
-    return (positions.tape.constant(table) if hasattr(positions, "tape") else table)[positions]
-
-
-def _sums(cells: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    return np.column_stack([np.bincount(cells, column, count) for column in values.T])

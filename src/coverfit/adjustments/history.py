@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from coverfit.adjustments.adjustment import Adjustment, Inputs
 from coverfit.adjustments.correction import Correction
 from coverfit.adjustments.ledger import Ledger
 from coverfit.adjustments.tracking import Tracker
-from coverfit.promise.bounds import covers, finish, to_raw
+from coverfit.promise.bounds import covers, finished, widened
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
 MOST_SNAPSHOTS = 10
 MOST_SNAPSHOT_CELLS = 10_000  # over all snapshots, at about a kilobyte each
-FEWEST_SNAPSHOT_ROWS = 8  # between two snapshots, whose difference would give single outcomes away
-LAGS = 2.0 ** np.arange(
-    -7, 1
-)  # in spans: where the bands of a prediction's distance from the last outcome begin
+FEWEST_SNAPSHOT_ROWS = 8  # between two snapshots
 LAG_GAIN = 0.03
 TIE_RISK = 0.002  # that true labels tie with the bound for so long without exceeding it
+
+
+@dataclass(frozen=True)
+class LagMargins:
+    """What a row needs more when the latest outcome is older than usual. Lags are in spans."""
+
+    amounts: np.ndarray  # (bands, shares)
+    usual: float = 0.0  # the lag of the last batch's latest row
+    bands: tuple[float, ...] = tuple(2.0**power for power in range(-7, 1))  # where each begins
+    tolerance: float = 1.25  # times the usual lag, before a row counts as late
+
+    @classmethod
+    def zeros(cls, shares: int) -> LagMargins:
+        return cls(np.zeros((len(cls.bands), shares)))
+
+    def at(self, lags: np.ndarray) -> np.ndarray:
+        reached = lags[:, None] > np.maximum(self.bands, self.tolerance * self.usual)
+        return reached.astype(np.float64) @ np.diff(self.amounts, axis=0, prepend=0)
 
 
 @dataclass(frozen=True)
@@ -29,137 +47,145 @@ class Snapshot:
     """The state after some update."""
 
     tracker: Tracker
-    correction: Correction | None  # None in a model of format 1, and with `confidence`
-    lag_margins: (
-        np.ndarray
-    )  # (lags, shares): what a row needs more when the latest outcome is older than usual
-    usual_lag: float = 0.0  # of the last batch's latest row
+    correction: Correction | None  # None where only the offsets follow the outcomes
+    lags: LagMargins
     ties: int = 0  # labels on the bound since the last one beyond it
     update: int = 0
     rows: int = 0
 
     def corrected(
-        self, promise: Promise, raw: np.ndarray, groups: np.ndarray | None, times: np.ndarray
+        self, signs: tuple[float, ...], raw: np.ndarray, groups: np.ndarray | None, times: Any
     ) -> np.ndarray:
-        """Raw bounds as they stand now. An export traces this."""
         if self.correction is None:
             return raw
-        lags, steps = (
-            (times - self.correction.now) / self.correction.span,
-            np.diff(self.lag_margins, axis=0, prepend=0),
-        )
-        margins = (lags[:, None] > np.maximum(LAGS, 1.25 * self.usual_lag)).astype(np.float64) @ steps
-        return self.correction(raw, groups, times) + np.array(promise.signs)[:, None] * margins[:, None]
+        lags = (times - self.correction.now) / self.correction.frame.span
+        return widened(signs, self.correction(raw, groups, times), self.lags.at(lags))
 
-    def bounds(self, promise: Promise, rows: Rows, times: np.ndarray) -> np.ndarray:
-        return finish(
-            promise,
-            self.corrected(promise, rows.bounds, rows.groups, times),
-            self.tracker.offsets.of_rows(rows.groups),
-        )
+    def bounds(self, promise: Promise, rows: Rows) -> np.ndarray:
+        """Final bounds from uncorrected raw ones."""
+        raw = self.corrected(promise.signs, rows.bounds, rows.groups, rows.times)
+        return finished(promise, rows._replace(bounds=raw), self.tracker.offsets).bounds
 
 
 @dataclass(frozen=True)
-class History:
+class Dependence:
+    """How the calibration rows' errors hung together in time, which a later verdict allows for."""
+
+    clustering: np.ndarray  # of their misses; see `clustering_by_length`
+    days: tuple[float, float] | None = None  # how alike a day's errors were, and those of successive days
+    persistent: tuple[float, ...] = ()  # by share: their `day_clustering`, if successive days were alike
+
+
+@dataclass(frozen=True)
+class History(Adjustment):
+    """It comes last among a model's adjustments, and its tracker gives the model's offsets."""
+
+    column: str  # the time
     current: Snapshot
     ledger: Ledger
-    clustering: np.ndarray  # of the calibration rows' misses; see `clustering_by_length`
-    days: tuple[float, float] | None = None  # how alike a day's errors were, and those of successive days
+    dependence: Dependence
     longest_ties: int = 8  # the most that true labels would give in a row
     past: tuple[Snapshot, ...] = ()  # oldest first
-    spells: tuple[float, ...] = ()  # by share: the calibration rows' `day_clustering`, if days form spells
 
-    def after(self, promise: Promise, rows: Rows, times: np.ndarray) -> History:
-        """After one batch of outcomes with their uncorrected raw bounds. The ledger stays as it is."""
-        order = np.lexsort(
-            (rows.labels, times)
-        )  # so that not even rounding depends on the order they came in
-        rows, times, before = rows.take(order), times[order], self.current
-        ties = 0
-        if rows.censored is None:
-            sold_out, ties = self.piled_up(promise, rows, before.bounds(promise, rows, times), times)
-            rows = rows._replace(censored=sold_out)
-        correction, usual_lag = before.correction, before.usual_lag
-        if correction is not None and np.mean(times < correction.now) > 0.1:
-            # Where slow outcomes arrive late, their own times would make the latest rows look ever faster.
-            times = np.full(len(times), max(float(np.quantile(times, 0.99)), correction.now))
-        judged = rows._replace(
-            bounds=rows.bounds if correction is None else correction(rows.bounds, rows.groups, times)
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return () if self.current.correction is None else (self.column,)
+
+    def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
+        return (
+            self.current.corrected(rows.signs, raw, rows.groups, rows.column(self.column))
+            if self.reads
+            else raw
         )
-        error = (
-            float(before.tracker.cells[-1].distance[-1]) / 3 if correction is None else correction.error / 2
-        )
-        judged = with_whole_labels(promise, judged, raw=True, tail=error)[0]
-        rows, margins = judged._replace(bounds=rows.bounds), before.lag_margins
-        if correction is not None:
-            usual_lag = (
-                max(float(np.quantile(times, 0.99)) - correction.now, 0) / correction.span or usual_lag
-            )
-            margins = self._lag_margins(promise, rows, times, correction.error)
-            correction = correction.after(rows._replace(labels=to_raw(promise, rows.labels)), times)
-        current = Snapshot(
-            before.tracker.after(promise, judged),
-            correction,
-            margins,
-            usual_lag,
-            ties,
-            before.update + 1,
-            before.rows + len(times),
-        )
+
+    def after(self, promise: Promise, outcomes: Rows) -> History:
+        """The ledger stays as it is."""
+        rows, ties = self.with_sold_out(promise, outcomes)
+        assert outcomes.times is not None
+        order = np.lexsort((rows.labels, outcomes.times))  # so that not even rounding depends on their order
+        rows, times, before = rows.take(order), outcomes.times[order], self.current
+        correction, lags = before.correction, before.lags
+        if correction is None:
+            tail = float(before.tracker.cells[-1].distance[-1]) / 3
+            judged = with_whole_labels(promise, rows, raw=True, tail=tail)[0]
+        else:
+            latest = max(float(np.quantile(times, 0.99)), correction.now)
+            if np.mean(times < correction.now) > 0.1:
+                # Where slow outcomes arrive late, their own times would make later rows look ever faster.
+                times = np.full(len(times), latest)
+            judged = rows._replace(bounds=correction(rows.bounds, rows.groups, times), times=times)
+            judged = with_whole_labels(promise, judged, raw=True, tail=correction.error / 2)[0]
+            rows = judged._replace(bounds=rows.bounds)
+            usual = (latest - correction.now) / correction.frame.span or lags.usual
+            lags = replace(lags, amounts=self._lag_amounts(promise, rows, correction.error), usual=usual)
+            raw_labels = rows._replace(labels=promise.link.to_raw(rows.labels))
+            correction = correction.after(raw_labels, times, before.tracker.resolution(rows))
+        tracker = before.tracker.after(promise, judged)
+        current = Snapshot(tracker, correction, lags, ties, before.update + 1, before.rows + len(times))
         return replace(self, current=current, past=self._kept())
 
-    def piled_up(
-        self, promise: Promise, rows: Rows, bounds: np.ndarray, times: np.ndarray
-    ) -> tuple[np.ndarray, int]:
-        """The labels that seem cut short at an upper bound, as sales are by stock, and the ties so far."""
-        nothing, labels = np.zeros(len(rows.labels), bool), rows.labels[:, None]
-        if promise.side == "lower":
-            return nothing, 0
-        upper = bounds[:, -1]
-        if promise.round_to or promise.allowed or promise.notation or (labels % 1 == 0).all():
-            step = 1.0 if (labels % 1 == 0).all() else 0.0
-            rounded = np.rint(upper) if (labels > upper).any() else np.floor(upper)
-            tied, beyond = (
-                labels >= (rounded if step else upper),
-                labels > (np.ceil(upper) if step else upper),
-            )
-            enough = self.longest_ties
+    def with_sold_out(self, promise: Promise, rows: Rows) -> tuple[Rows, int]:
+        """With the labels marked that seem cut short at an upper bound, as sales are by stock.
+
+        Rows that say which labels are cut are believed. Also returns the ties so far.
+        """
+        if rows.censored is not None or promise.side == "lower":
+            return rows, 0
+        if rows.outcomes is None:
+            sold_out, ties = self._piled_up(promise, rows)
+            return rows._replace(censored=sold_out), ties
+        # The stock followed the last bound that was set for an outcome.
+        _, lasts, outcome_of = np.unique(rows.outcomes[::-1], return_index=True, return_inverse=True)
+        sold_out, ties = self._piled_up(promise, rows.take(len(rows.labels) - 1 - lasts))
+        return rows._replace(censored=sold_out[outcome_of[::-1]]), ties
+
+    def _piled_up(self, promise: Promise, rows: Rows) -> tuple[np.ndarray, int]:
+        labels, upper = rows.labels[:, None], self.current.bounds(promise, rows)[:, -1]
+        if (labels % 1 == 0).all():
+            tied = labels >= (np.rint(upper) if (labels > upper).any() else np.floor(upper))
+            beyond, enough = labels > np.ceil(upper), self.longest_ties
+        elif not promise.grid.is_free:
+            tied, beyond, enough = labels >= upper, labels > upper, self.longest_ties
         else:
             # Late outcomes were cut at an earlier bound. A file may hold a bound with fewer digits.
-            upper = np.hstack([upper, *(each.bounds(promise, rows, times)[:, -1] for each in self.past[-3:])])
-            slack = 2e-3 * float(self.current.tracker.cells[-1].distance[-1])
-            tied, beyond = np.abs(labels - upper) <= slack, labels > upper + slack
-            enough = 1 if (labels == upper).any() else 3
-        # A quiet spell rests on 0 or on the lower limit, and a limit above is no stock.
-        tied &= (labels != 0) & (labels > promise.limits[0]) & (upper < promise.limits[1])
+            upper = np.hstack([upper, *(each.bounds(promise, rows)[:, -1] for each in self.past[-3:])])
+            link, slack = promise.on(rows).link, 2e-3 * float(self.current.tracker.cells[-1].distance[-1])
+            with np.errstate(invalid="ignore"):
+                excess = (link.to_raw(rows.labels) - link.to_raw(upper.T)).T
+            tied, beyond, enough = (
+                np.abs(excess) <= slack,
+                excess > slack,
+                1 if (labels == upper).any() else 3,
+            )
+        # Slow sales rest on 0 or on the lower limit, and a limit above is no stock.
+        lowest, highest = promise.grid.limits
+        tied &= (labels != 0) & (labels > lowest) & (upper < highest)
         # The stock follows one of the bounds: the one that no label exceeds, and most labels meet.
         counts = np.where(beyond.any(0), -1, tied.sum(0))
         ties = 0 if counts.max() < 0 else self.current.ties + int(counts.max())
-        return tied[:, counts.argmax()] if ties >= enough else nothing, ties
+        return tied[:, counts.argmax()] & (ties >= enough), ties
 
     def rolled_back(self, snapshot: Snapshot) -> History:
         return replace(
             self, current=snapshot, past=tuple(each for each in self.past if each.update < snapshot.update)
         )
 
-    def _lag_margins(self, promise: Promise, rows: Rows, times: np.ndarray, error: float) -> np.ndarray:
+    def _lag_amounts(self, promise: Promise, rows: Rows, error: float) -> np.ndarray:
         """Judge earlier states by these rows, as a user with late outcomes would have used them."""
-        margins, shares = self.current.lag_margins, np.array(promise.shares)
-        excess, seen = np.zeros_like(margins), np.zeros(len(LAGS))
+        margins, shares = self.current.lags, np.array(promise.shares)
+        excess, seen = np.zeros_like(margins.amounts), np.zeros(len(margins.bands))
         for snapshot in self.past:
-            assert snapshot.correction is not None
-            lags = (times - snapshot.correction.now) / snapshot.correction.span
-            if (late := lags > max(1.25 * self.current.usual_lag, LAGS[0])).any():
-                bounds = replace(snapshot, lag_margins=margins, usual_lag=0.0).bounds(
-                    promise, rows.take(late), times[late]
-                )
-                bands = np.searchsorted(LAGS, lags[late]) - 1
+            assert snapshot.correction is not None and rows.times is not None
+            lags = (rows.times - snapshot.correction.now) / snapshot.correction.frame.span
+            if (late := lags > max(margins.tolerance * margins.usual, margins.bands[0])).any():
+                bounds = replace(snapshot, lags=replace(margins, usual=0.0)).bounds(promise, rows.take(late))
+                bands = np.searchsorted(margins.bands, lags[late]) - 1
                 np.add.at(excess, bands, shares - covers(promise, bounds, rows.labels[late]))
-                seen += np.bincount(bands, minlength=len(LAGS))
+                seen += np.bincount(bands, minlength=len(seen))
         unit = shares * (1 - shares)
         # One break in the series must not widen every stale bound for months.
         excess = np.minimum(excess, 3 * (1 - shares) * seen[:, None])
-        return np.maximum(margins + error * LAG_GAIN * excess / (seen[:, None] * unit + 1), 0)
+        return np.maximum(margins.amounts + error * LAG_GAIN * excess / (seen[:, None] * unit + 1), 0)
 
     def _kept(self) -> tuple[Snapshot, ...]:
         """The past with the current state in it, thinned out with age."""
@@ -174,3 +200,11 @@ class History:
                 0 if most < 3 or ages[0] > 64 * max(ages[-2] - ages[-1], 1) else 1 + int(crowding.argmin())
             ]
         return tuple(past)
+
+
+def longest_ties(rows: Rows) -> int:
+    """From counted rows with final bounds: the longest run of ties that whole labels give by chance."""
+    upper = rows.bounds[:, -1, -1]
+    ties = np.count_nonzero((rows.labels == np.floor(upper)) & (rows.labels != 0))
+    beyond = np.count_nonzero(rows.labels > np.ceil(upper))
+    return math.ceil(math.log(TIE_RISK) / math.log((ties + 1) / (ties + beyond + 2)))

@@ -1,6 +1,6 @@
 """How outcomes move the offsets: quantile tracking with a step that sets its own size.
 
-With `unit = share * (1 - share)` and `allowed = (1 - share) * rows`, a batch moves the level by
+With `unit = share * (1 - share)` and `alloffset_excess = (1 - share) * rows`, a batch moves the level by
 
     spread * (misses - allowed) / max(unit * rows / gain, inertia)
 
@@ -9,7 +9,8 @@ With `unit = share * (1 - share)` and `allowed = (1 - share) * rows`, a batch mo
 `inertia` is large while misses look like chance, and falls when they come in runs.
 
 Steps of changing size do not add up to the misses, so the level alone can stay off the share for good.
-The offset is the level plus a margin, which a slow, even sum of the offset's own excess misses sets.
+So the offset is the level plus an integral term: a slow, even sum of the offset's own excess misses. This
+is conformal PI control (Angelopoulos, Candès and Tibshirani 2023).
 
 Rows are judged by the offsets in force, not by those they were predicted with. A late outcome therefore
 never asks again for a correction that is already made, and no delay can make the offsets swing.
@@ -39,11 +40,11 @@ SURPRISE_MEMORY = 60.0
 SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
 DISTANCE_ROWS = 400  # about how many of the latest rows set the spread
 OUTLIER = 5.0  # usual distances; a wild label counts as one miss, and must not set the step
-REPAYMENT = 0.07  # the margin's step beside the level's largest
-DEBT_INERTIA = 0.4  # in calm times, beside the level's: a slow drift never sounds the alarm
-# These are in spreads. A debt that chance could run up gives no margin.
-FORGIVEN = 0.05
-DEBT_RANGE = (-1.0, 4.0)
+INTEGRAL_GAIN = 0.07  # the margin's step beside the level's largest
+INTEGRAL_INERTIA = 0.4  # in calm times, beside the level's: a slow drift never sounds the alarm
+# These are in spreads. An integral that chance could reach gives no margin.
+DEAD_BAND = 0.05
+INTEGRAL_RANGE = (-1.0, 4.0)
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,13 @@ class Levels:
 
     offset: np.ndarray
     level: np.ndarray
-    debt: np.ndarray
+    integral: np.ndarray
     distance: np.ndarray  # the recent mean of |need - level|
     run: np.ndarray  # recent misses beyond those allowed
     run_variance: np.ndarray  # what chance would give `run`
     surprise: np.ndarray  # the recent mean of run ** 2 / run_variance
-    support: np.ndarray  # the calibration rows that would give an offset as steady as this one
-    calibrated: np.ndarray  # the support before any update
+    effective_rows: np.ndarray  # the calibration rows that would give an offset as steady as this one
+    calibrated: np.ndarray  # the same before any update
     gain: float = GAIN
 
     @classmethod
@@ -70,8 +71,10 @@ class Levels:
         total, rows = _distances(needs, offsets, far, np.full(len(offsets), far[-1] / 4))
         # One more row, at the distance of all rows, gives an empty cell a step too.
         distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
-        zeros, support = np.zeros(len(offsets)), usual.totals.weight + 1
-        return cls(offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, support, support, gain)
+        zeros, effective_rows = np.zeros(len(offsets)), usual.totals.weight + 1
+        return cls(
+            offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, effective_rows, effective_rows, gain
+        )
 
     def most_gain(self, rows: np.ndarray) -> np.ndarray:
         return np.minimum(self.gain + (1 - self.gain) * rows / self.calibrated, 1)
@@ -104,17 +107,19 @@ def stepped(cells: Levels, share: float, needs: Values, extremes: np.ndarray, no
     # Past every need seen, a limit holds the bounds, and further steps would only have to be undone.
     level = np.clip(level, extremes[0], np.maximum(_clear(extremes[1], noise), cells.level))
 
-    # What a tie or a limit keeps the level from mending is neither owed nor a credit.
+    # Anti-windup: the integral term does not grow while a tie or a limit holds the level.
     stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
-    owed = share * rows - batch.count_up_to(cells.offset)
-    debt = cells.debt + owed / np.maximum(least / REPAYMENT, inertia * DEBT_INERTIA)
-    no_larger = np.clip(debt, np.minimum(cells.debt, 0), np.maximum(cells.debt, 0))
-    debt = np.clip(np.where(stuck, no_larger, debt), *DEBT_RANGE)
-    margin = spread * (debt - np.clip(debt, -FORGIVEN, FORGIVEN))
+    offset_excess = share * rows - batch.count_up_to(cells.offset)
+    integral = cells.integral + offset_excess / np.maximum(least / INTEGRAL_GAIN, inertia * INTEGRAL_INERTIA)
+    no_larger = np.clip(integral, np.minimum(cells.integral, 0), np.maximum(cells.integral, 0))
+    integral = np.clip(np.where(stuck, no_larger, integral), *INTEGRAL_RANGE)
+    margin = spread * (integral - np.clip(integral, -DEAD_BAND, DEAD_BAND))
 
     gain = variance / inertia
-    support = 1 / ((1 - gain) ** 2 / cells.support + gain * unit / inertia)
-    return replace(cells, offset=level + margin, level=level, debt=debt, support=support)
+    effective_rows = 1 / ((1 - gain) ** 2 / cells.effective_rows + gain * unit / inertia)
+    return replace(
+        cells, offset=level + margin, level=level, integral=integral, effective_rows=effective_rows
+    )
 
 
 def _clear(needs: np.ndarray, noise: Noise) -> np.ndarray:
@@ -156,7 +161,7 @@ class Tracker:
     @classmethod
     def start(cls, calibration: Calibration, rows: Rows, gain: float = GAIN) -> Tracker:
         """The state before any update, from the calibration rows with their raw bounds."""
-        promise = calibration.targets.promise
+        promise = calibration.targets.promise.on(rows)
         own = tuple(decision.own for decision in calibration.decisions[0][1:])
         tables, cell_of = calibration.offsets.tables[: len(own)], _cell_of(own, rows)
         cells, extremes = [], []
@@ -178,20 +183,24 @@ class Tracker:
         return Offsets(tuple(tables) or (every,))
 
     @property
-    def support(self) -> np.ndarray:
-        """`Levels.support` for all rows and then each column's groups, as in the certificate, by share."""
-        every = np.stack([cells.support for cells in self.cells], axis=1)
+    def effective_rows(self) -> np.ndarray:
+        """By share: for all rows and then each column's groups, as in the certificate."""
+        every = np.stack([cells.effective_rows for cells in self.cells], axis=1)
         return np.concatenate([every[-1:], *(part[:-1] for part in self._by_column(every))])
+
+    def resolution(self, rows: Rows) -> np.ndarray:
+        """For `coarse`: about half of each row's usual error, in the quietest of its cells."""
+        return self.cells[-1].distance[_cell_of(self.own, rows)].reshape(-1, len(rows.labels)).min(0) / 3
 
     def after(self, promise: Promise, rows: Rows) -> Tracker:
         """The state after one batch of outcomes with their raw bounds."""
-        cell_of = _cell_of(self.own, rows)
+        promise, cell_of = promise.on(rows), _cell_of(self.own, rows)
         weights = np.ones(len(rows.labels)) if rows.weights is None else rows.weights
         weight_sums = self.weight_sums + np.array([weights.sum(), (weights**2).sum()])
         # In this unit, a sum of weights tells as much as that many equal rows.
         weights = _each_cell(weights * (weight_sums[0] / weight_sums[1]), cell_of)
         smaller = finish(promise, rows.bounds[:, :, :-1], self.offsets.of_rows(rows.groups))
-        magnitude = float(np.abs(rows.bounds).max()) + (promise.logarithmic or bool(promise.knee))
+        magnitude = float(np.abs(rows.bounds).max()) + promise.link.rounding
         noise = Noise(magnitude, magnitude, float(np.finfo(float).eps))
         cells, extremes = [], self.extremes.copy()
         for index, share in enumerate(promise.shares):

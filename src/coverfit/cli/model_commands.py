@@ -228,7 +228,7 @@ def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor,
         sign = "+" if move > 0 else ""
         tell(
             f"On these rows, the mean {side} bound for {percent(level)} moved by "
-            f"{sign}{promise.amount(move)}, to {promise.amount(mean)}."
+            f"{sign}{promise.grid.amount(move)}, to {promise.grid.amount(mean)}."
         )
 
 
@@ -267,7 +267,7 @@ class _Bounding:
             if error.table is None:
                 raise
             self._check_names(error.table)
-            notation = self.model.certificate_.promise.notation
+            notation = self.model.certificate_.promise.grid.notation
             bounds = (
                 pl.Float64
                 if notation is None

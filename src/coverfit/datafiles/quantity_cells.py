@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+import msgspec
 import polars as pl
 
 from coverfit.datafiles.cells import Cells, blanked
 from coverfit.datafiles.date_cells import clock_times
 from coverfit.datafiles.number_cells import Marks
 from coverfit.datafiles.slurm import in_plain_forms, slurm_measure
-from coverfit.records import as_plain, from_plain
 from coverfit.units.notation import SECOND, Notation
 from coverfit.units.quantities import EXAMPLES, Quantities, UnclearError
 
@@ -67,7 +67,7 @@ class QuantityCells:
 
     def _notation(self, found: Quantities, marks: Marks, is_slurms: bool) -> Notation:
         cells, layout, options = self.cells, self.cells.layout, self.cells.table.options
-        fitted = from_plain(layout["notation"], Notation) if "notation" in layout else None
+        fitted = msgspec.convert(layout["notation"], Notation) if "notation" in layout else None
         pair = options.durations or (fitted.pair if fitted else None)
         mark = marks.likely or (fitted.mark if fitted else "" if cells.table.separator == ";" else None)
         # Where a new feature has only cells like 36:00, either reading keeps their order.
@@ -89,7 +89,7 @@ class QuantityCells:
         if not cells.is_new:
             return replace(notation, kind=layout["kind"])
         notation = notation.for_slurm() if is_slurms and notation.kind != "decimal size" else notation
-        layout["kind"], layout["notation"] = notation.kind, as_plain(notation)
+        layout["kind"], layout["notation"] = notation.kind, msgspec.to_builtins(notation)
         if notation.measure == "size" and (unit := notation.units[-1]).lower() not in ("b", "bytes"):
             cells.note(f"is read as sizes, with 1 {unit} as {notation.size_of(unit):,} bytes.")
         return notation

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -16,7 +17,6 @@ from coverfit.datafiles.slurm import state_column, unfinished_jobs
 from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
 from coverfit.frames.series import as_column
-from coverfit.records import as_plain, from_plain
 from coverfit.tables.encoding import as_times
 from coverfit.tables.groups import MISSING_GROUP
 from coverfit.tables.table import KIND_WORDS, Column
@@ -157,8 +157,12 @@ class Roles:
         for name, fitted in ((self.target, model.target_name_), (self.weight, layout.get("weight"))):
             if name is not None:
                 columns[name] = columns.get(fitted, {"kind": "number", "unit": None})
-        if (notation := model.certificate_.promise.notation) is not None:
-            columns[self.target] = {"kind": notation.kind, "notation": as_plain(notation), "is_target": True}
+        if (notation := model.certificate_.promise.grid.notation) is not None:
+            columns[self.target] = {
+                "kind": notation.kind,
+                "notation": msgspec.to_builtins(notation),
+                "is_target": True,
+            }
         for name in filter(None, [*self.carried, self.censored]):
             columns[name] = own[name]
         if self.time is not None:
@@ -282,7 +286,7 @@ def _flags(table: Sheet, column: pl.Series, values: Sequence[str]) -> pl.Series:
 def _labels(values: pl.Series, layout: Layout) -> pl.Series | Column:
     if "notation" not in layout:
         return values
-    notation, column = from_plain(layout["notation"], Notation), as_column(values.name, values)
+    notation, column = msgspec.convert(layout["notation"], Notation), as_column(values.name, values)
     if column.kind == "number" and notation.kind == "duration":  # of no known unit, which the model refuses
         return values
     return Column(values.name, notation.kind, column.floats(), notation=notation)

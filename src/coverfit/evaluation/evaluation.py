@@ -233,10 +233,10 @@ def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
 def cost_text(evaluation: Evaluation, result: ShareResult) -> str:
     parts = []
     if result.room is not None and evaluation.promise.side == "both":
-        parts.append(f"The interval is typically {evaluation.promise.amount(result.room)} wide.")
+        parts.append(f"The interval is typically {evaluation.promise.grid.amount(result.room)} wide.")
     elif result.room is not None:
         where = "above" if evaluation.promise.side == "upper" else "below"
-        room = evaluation.promise.amount(result.room)
+        room = evaluation.promise.grid.amount(result.room)
         parts.append(f"Where it covers, the bound is typically {room} {where} the outcome.")
     if result.loss is not None:
         parts.append(f"The mean {loss_words(str(evaluation.loss_name))} is {amount(result.loss)}.")
@@ -244,7 +244,7 @@ def cost_text(evaluation: Evaluation, result: ShareResult) -> str:
 
 
 def misses_text(evaluation: Evaluation, result: ShareResult) -> str:
-    misses, size = result.misses, evaluation.promise.amount
+    misses, size = result.misses, evaluation.promise.grid.amount
     if misses is None:
         return "None."
     count = misses.above + misses.below

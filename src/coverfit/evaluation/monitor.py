@@ -19,7 +19,7 @@ LOOSE_MISSES = 0.8  # a bound is loose when it clearly has under this part of th
 # Calibration rows drawn at random are about this part of the fitted rows, and share that much clustering.
 SAMPLED_CLUSTERING = 0.2
 CORRECTED_VARIANCE = 2.0  # of a corrected model's coverage, beside a fixed one's; simulations give 1.1 to 2.2
-SPELL_CAUTION = 4.0
+PERSISTENCE_CAUTION = 4.0
 SUBJECTS = ""  # the name of the order by subject
 _SCORES = np.linspace(-7, 7, 57)
 
@@ -45,7 +45,7 @@ class Monitor:
         """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
         missed = ~covers(self.promise, rows.bounds, rows.labels)
         # A tie or a limit leaves no room to tighten the bound, so such rows never make it look loose.
-        limits = np.array([self.promise.limits[sign < 0] for sign in self.promise.signs])[:, None]
+        limits = np.array([self.promise.grid.limits[sign < 0] for sign in self.promise.signs])[:, None]
         tight = missed | (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
         weights = np.ones((len(missed), 1)) if rows.weights is None else rows.weights[:, None]
         self.has_weights |= rows.weights is not None
@@ -69,17 +69,17 @@ class Monitor:
     def findings(
         self,
         past_clustering: np.ndarray | None = None,
-        support: np.ndarray | None = None,
+        effective_rows: np.ndarray | None = None,
         by_days: np.ndarray | None = None,
         corrected: bool = False,
-        spells: Sequence[float] = (),
+        persistent: Sequence[float] = (),
     ) -> tuple[Finding, ...]:
         """Test every promise that has rows.
 
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
-        moved, `support (cells, shares)` stands for the number of calibration rows. `by_days` is the
-        `day_clustering` of all checked rows, and `spells` that of the calibration rows. `corrected` bounds
-        also carry the luck of the latest outcomes.
+        moved, `effective_rows (cells, shares)` stands for the number of calibration rows. `by_days` is the
+        `day_clustering` of all checked rows, and `persistent` that of the calibration rows. `corrected`
+        bounds also carry the luck of the latest outcomes.
         """
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
@@ -88,9 +88,9 @@ class Monitor:
         found = self._clustering(past_clustering)
         if by_days is not None:
             found[:2] = np.maximum(found[:2], 1 + (by_days - 1) * self.sums[:, :1] / self.rows)
-        if spells:  # a few spells understate how much they differ
+        if persistent:  # a few runs of like days understate how much they differ
             found[2] = np.maximum(
-                found[2], 1 + SPELL_CAUTION * np.array(spells) * self.sums[:, :1] / self.rows
+                found[2], 1 + PERSISTENCE_CAUTION * np.array(persistent) * self.sums[:, :1] / self.rows
             )
         clustering, cautious, draw_clustering = found[:, tested]
         size = rows * evenness / cautious
@@ -100,9 +100,9 @@ class Monitor:
         built_for = 1 - np.maximum(self._field("covered") / calibrated, self.shares)[tested]
         allowed = np.broadcast_to(1 - self.shares, size.shape)
         weighted = self.cells[0].weight_covered is not None
-        if support is None and not weighted and self.promise.confidence is None:
+        if effective_rows is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
-        draw = self._for_mix(calibrated * independent if support is None else support)[tested]
+        draw = self._for_mix(calibrated * independent if effective_rows is None else effective_rows)[tested]
         draw = draw * (evenness if weighted else 1) / (CORRECTED_VARIANCE if corrected else 1)
 
         certain = np.full_like(draw, np.inf)

@@ -1,29 +1,23 @@
-"""Labels that are cut short: learning from them, and finding them when the user has said nothing."""
+"""Labels that are cut short: finding them when the user has said nothing, and refusing too many."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.fitting.examination import quick_predictions
 from coverfit.frames.observed import Observed
-from coverfit.learners.folds import shuffled_places
-from coverfit.learners.task import Sample, Task
-from coverfit.promise.censoring import completed
+from coverfit.promise.censoring import with_whole_labels
+from coverfit.promise.findings import ImmatureRows
 from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
 from coverfit.tables.dates import DAY
 from coverfit.tables.hashing import column_bits
 from coverfit.tables.table import Column
-from coverfit.wording import counted, percent, setting
+from coverfit.wording import percent, setting
 
-ROUNDS = 4
-TELLING = 0.15  # a cut tells of its label once this share of like labels would lie below it
-QUICK = {"num_leaves": 24, "min_data_in_leaf": 10, "max_bin": 127, "learning_rate": 0.15, "lambda_l2": 3.0}
-SPREAD = {"num_leaves": 6, "min_data_in_leaf": 60, "max_bin": 31, "learning_rate": 0.15, "objective": "gamma"}
 FEWEST_CELL_ROWS = 30
 MOST_CELLS = 50
 MOST_CAPS = 200  # columns that are tried as a cap
@@ -32,42 +26,13 @@ MATURE = 0.985  # a period is mature once this share of its outcomes has had the
 DURATION_UNITS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": DAY, "weeks": 7 * DAY}
 
 
-def labels_to_learn(
-    sample: Sample, labels: np.ndarray, censored: np.ndarray, task: Task
-) -> tuple[np.ndarray, np.ndarray]:
-    """The labels, with each cut one drawn from what small cross-fitted trees expect beyond it.
-
-    Also returns the rows worth learning from. A cut far below the expected label says nothing, and its draw
-    would only teach the learner the small trees' mistakes.
-    """
-    positive = bool(labels.min() > 0 and np.mean(labels) > 1.1 * np.median(labels)) or task.scale.logarithmic
-    given = np.log(labels) if positive else labels
-    units = np.arange(len(sample)) if sample.clusters is None else sample.clusters
-    folds = shuffled_places(units, np.random.default_rng(task.seed)) % 3
-    droppable = censored & (np.count_nonzero(~censored) >= FEWEST_CELL_ROWS)
-    values, telling = completed(given, censored, sample.weights).values, ~droppable
-
-    def out_of_fold(rows: Sample, settings: dict[str, Any], rounds: int) -> np.ndarray:
-        found = np.full(len(rows), rows.labels[telling].mean())
-        for held in (folds == fold for fold in range(3)):
-            if held.any() and (learns := telling & ~held).any():
-                found[held] = quick_predictions(rows[learns], rows.features[held], settings, rounds)
-        return found
-
-    for done in range(ROUNDS):
-        task.progress("Completing cut labels", done / ROUNDS)
-        centres = out_of_fold(
-            replace(sample, labels=values), QUICK, int(np.clip(np.sqrt(len(sample)), 20, 120))
-        )
-        errors = np.abs(values - centres)
-        unit = max(float(errors[telling].mean()), 1e-12)
-        spreads = unit * out_of_fold(
-            replace(sample.with_numbers(centres), labels=errors / unit + 0.01), SPREAD, 20
-        )
-        scores = (given - centres) / spreads
-        whole = completed(scores, censored, sample.weights).values
-        values, telling = centres + spreads * whole, ~droppable | (scores > np.quantile(whole, TELLING))
-    return np.where(censored, np.exp(values) if positive else values, labels), np.flatnonzero(telling)
+def completed_for_count(promise: Promise, rows: Rows) -> Rows:
+    """Rows with raw bounds, their cut labels completed. Refuses a share that rests on guessed ones."""
+    whole, guessed = with_whole_labels(promise, rows, raw=True)
+    shown = 1 - float(np.average(guessed, weights=rows.weights)) if guessed.any() else 1.0
+    if promise.side != "lower" and shown < max(promise.shares, default=0):
+        raise too_much_cut(promise, shown)
+    return whole
 
 
 def check_showable(promise: Promise, observed: Observed) -> None:
@@ -132,7 +97,7 @@ class Immature(NamedTuple):
     """The latest rows, whose slow outcomes have not come in yet."""
 
     rows: np.ndarray  # a mask
-    finding: str
+    finding: ImmatureRows
 
 
 def immature_period(times: Column, labels: np.ndarray) -> Immature | None:
@@ -166,8 +131,5 @@ def immature_period(times: Column, labels: np.ndarray) -> Immature | None:
         )
     first = str(times[np.flatnonzero(rows)[[starts[rows].argmin()]]].texts()[0])
     return Immature(
-        rows,
-        f"The {counted(int(rows.sum()), 'row')} from {first[:16] if times.kind == 'date' else first} on are "
-        f"left out as immature: their labels are {name} from "
-        f"{times.name!r}, and their slow outcomes have not come in yet.",
+        rows, ImmatureRows(int(rows.sum()), first[:16] if times.kind == "date" else first, name, times.name)
     )

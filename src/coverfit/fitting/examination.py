@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import lightgbm
 import numpy as np
 from scipy import sparse, special
 from scipy.sparse.csgraph import connected_components
@@ -21,10 +20,10 @@ from scipy.stats import rankdata
 
 from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.boosters import QUIET_SETTINGS, as_dataset, as_matrix
+from coverfit.learners.boosters import quick_predictions
 from coverfit.learners.folds import shuffled_places
 from coverfit.learners.task import Sample
-from coverfit.tables.encoding import Encoder, Features
+from coverfit.tables.encoding import Encoder
 from coverfit.tables.hashing import column_bits, hashed, row_marks
 from coverfit.tables.table import Table
 
@@ -354,11 +353,3 @@ def _codes(values: np.ndarray) -> np.ndarray:
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
     return special.ndtri(rankdata(values) / (len(values) + 1))
-
-
-def quick_predictions(
-    fitted: Sample, features: Features, settings: dict[str, Any], rounds: int
-) -> np.ndarray:
-    settings = QUIET_SETTINGS | settings
-    booster = lightgbm.train(settings, as_dataset(fitted, settings), rounds)
-    return np.asarray(booster.predict(as_matrix(features), num_threads=1))

@@ -14,10 +14,10 @@ from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
 from coverfit.frames.series import as_array, is_from, is_sparse
 from coverfit.frames.tables import Given
-from coverfit.model.model import Predictor
+from coverfit.model.model import Model
+from coverfit.model.predictor import Predictor
 from coverfit.promise.bounds import needs
 from coverfit.promise.order import quantile
-from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 from coverfit.tables.sparse import SparseTable
 from coverfit.tables.table import Column, Table
@@ -28,12 +28,12 @@ MOST_BLOCKS = 24  # of columns that are blanked by themselves
 USUAL_ROWS = 500
 MOST_DOUBT = 0.15  # more would loosen the rows in which such a column is merely missing
 
-Held = Sequence[tuple[Predictor, Observed]]  # rows, each with a predictor that has not learned from them
+Held = Sequence[tuple[Model, Observed]]  # rows, each with a model that has not learned from them
 
 
-def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
+def gaps_of(held: Held, given: Table) -> Gaps | None:
     """Blank each column that had no gaps among the `given` rows, and see how much more the held rows need."""
-    encoder = held[0][0].encoder
+    encoder, promise = held[0][0].encoder, held[0][0].promise
     columns = [
         column.name
         for column in encoder.fitted
@@ -46,13 +46,13 @@ def gaps_of(promise: Promise, held: Held, given: Table) -> Gaps | None:
     if not columns:
         return None
     total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(promise))
-    held = [(predictor, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for predictor, rows in held]
+    held = [(model, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for model, rows in held]
     rows = Observed.joined([rows for _, rows in held])
     plain = promise.unrounded()
 
     def offsets(blanked: Sequence[str]) -> np.ndarray:
         raw = np.concatenate(
-            [predictor.raw(_blanked(part.table, blanked, predictor)) for predictor, part in held]
+            [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
         )
         levels = np.minimum(np.array(promise.shares) * (1 + 1 / len(raw)), 1)
         return np.array(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source
 from coverfit.fitting.timing import check_times
 from coverfit.frames.observed import Observed
+from coverfit.promise.findings import Copies, FitFinding, RowNumbers
 from coverfit.tables.encoding import as_times
 from coverfit.tables.hashing import column_bits, hashed, number_bits
 from coverfit.tables.table import require_columns
-from coverfit.wording import counted, listed
+from coverfit.wording import counted
 
 
 def check_rows(settings: Settings, given: Source, held_out: Source | None) -> None:
@@ -78,10 +80,16 @@ def _check_apart(given: Source, held_out: Source) -> None:
         )
 
 
-def examined(
-    settings: Settings, given: Source, held_out: Source | None, findings: list[str]
-) -> tuple[Settings, Source, Examination]:
-    """Look for what would make new rows unlike the counted ones. Adds to `findings`."""
+class Examined(NamedTuple):
+    settings: Settings
+    rows: Source
+    found: Examination = Examination()
+    findings: tuple[FitFinding, ...] = ()
+
+
+def examined(settings: Settings, given: Source, held_out: Source | None) -> Examined:
+    """Look for what would make new rows unlike the counted ones."""
+    findings: tuple[FitFinding, ...] = ()
     sample = replace(given.sample, table=settings.features(given.sample.table))
     if not sample.table.names:
         raise CoverfitError("X has no column left to predict from. Add a feature, if only a constant one.")
@@ -94,14 +102,14 @@ def examined(
             None if held_out else immature_period(as_times(sample.table.column(settings.time)), sample.labels)
         )
         if immature is not None:
-            findings.append(immature.finding)
+            findings += (immature.finding,)
             given = InMemory.of(given.sample[np.flatnonzero(~immature.rows)], settings)
         check_showable(settings.promise, given.sample)
-        return settings, given, Examination()
+        return Examined(settings, given, findings=findings)
     check_showable(settings.promise, sample)
     if len(sample.table.names) > 1 and (ordinal := label_order_columns(sample)):
         if (
-            not isinstance(settings.learner, str)
+            not isinstance(settings.learning.learner, str)
             or len(ordinal) == len(sample.table.names)
             or set(ordinal) & set(settings.promise.by)
         ):
@@ -109,22 +117,16 @@ def examined(
                 f"Column {ordinal[0]!r} numbers the rows in the order of their labels, which no new row's "
                 "can. Drop it."
             )
-        findings.append(
-            f"Left out {listed(ordinal)}: it numbers the rows in the order of their labels, which no new "
-            "row's can."
-        )
+        findings += (RowNumbers(tuple(ordinal)),)
         settings = replace(settings, ignored=tuple(ordinal))
         sample = replace(sample, table=settings.features(sample.table))
     if settings.cluster:
-        return settings, given, Examination()
+        return Examined(settings, given, findings=findings)
     found = examine(sample, settings.seed)
     if found.copies is None:
-        return settings, given, found
+        return Examined(settings, given, found, findings)
     if held_out is not None:  # its rows may be copies of fitted ones, and new rows will not be
         found = found._replace(subjects=found.subjects or (found.copies if found.copies.columns else None))
     assert found.copies is not None
-    findings.append(
-        f"{len(sample) - found.copies.count:,} of {len(sample):,} rows copy another row or its outcome, "
-        "exactly or nearly. Copies are kept together, and count as one subject."
-    )
-    return settings, given.keeping_together(found.copies), found
+    findings += (Copies(len(sample) - found.copies.count, len(sample)),)
+    return Examined(settings, given.keeping_together(found.copies), found, findings)

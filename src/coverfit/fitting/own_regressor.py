@@ -29,7 +29,6 @@ from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.taming import wild_labels
 from coverfit.learners.task import Sample, Task
-from coverfit.records import as_plain, from_plain
 from coverfit.tables.encoding import Encoder, Features
 from coverfit.tables.table import Column, Table
 from coverfit.wording import setting
@@ -83,7 +82,9 @@ class OwnRegressor:
         return {
             "kind": "regressor",
             "name": _name(self.regressor),
-            **as_plain({"columns": self.columns, "scaler": self.scaler, "samples": self.samples}),
+            "columns": self.columns,
+            "scaler": self.scaler,
+            "samples": self.samples,
             "predictions": predictions,
             "digest": _digest(self.regressor) if predictions is None else None,
         }
@@ -101,14 +102,10 @@ class OwnRegressor:
                 check_is_fitted(regressor)
             except NotFittedError as error:
                 raise CoverfitError(f"The regressor is not fitted. {remedy}") from error
-        scaler, samples = (
-            state["scaler"] and from_plain(state["scaler"], Scaler),
-            from_plain(state["samples"], MadeUpRows),
+        own = cls(
+            copy.deepcopy(regressor), tuple(state["columns"]), state["scaler"], state["samples"], encoder
         )
-        own, saved = (
-            cls(copy.deepcopy(regressor), tuple(state["columns"]), scaler, samples, encoder),
-            state["predictions"],
-        )
+        saved = state["predictions"]
         if saved is None:
             same = state["digest"] in (None, _digest(regressor))
         else:

@@ -1,38 +1,35 @@
-"""The one path of a fit: examine the rows, split, learn, calibrate, recount."""
+"""The one path of a fit: examine the rows, split them, learn, count, and prepare for unlike rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from coverfit.fitting.counting import Counting
-from coverfit.fitting.examination import Examination
-from coverfit.fitting.guards import check_rows, examined
-from coverfit.fitting.label_shape import label_findings, wild_findings
-from coverfit.fitting.newcomers import with_newcomers
+from coverfit.adjustments.unlike_rows import Trend
+from coverfit.errors import InfeasibleError
+from coverfit.fitting.counting import Counter, Fit
+from coverfit.fitting.guards import Examined, check_rows, examined
+from coverfit.fitting.label_shape import label_findings, link_for
+from coverfit.fitting.learning import Learner
+from coverfit.fitting.newcomers import newcomers_of
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
 from coverfit.fitting.sparse import fit_encoder
+from coverfit.fitting.split_fit import SplitFit
 from coverfit.fitting.timing import drift_along
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
-from coverfit.model.model import SET_ASIDE, Model
+from coverfit.model.model import Roles
 from coverfit.nn import processes
-from coverfit.promise.certificate import Certificate
+from coverfit.promise.findings import DriftingLabels, RegressorSetAside, SteadyTrend
+from coverfit.promise.grid import NO_LIMITS
+from coverfit.promise.promise import Promise
+from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import require_columns
-from coverfit.wording import setting
-
-
-class Fit(NamedTuple):
-    model: Model
-    certificate: Certificate
 
 
 def fit_in_memory(settings: Settings, given: Observed, held_out: Observed | None = None) -> Fit:
@@ -48,68 +45,72 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
     require_columns(given.sample.table.names, settings.row_id)
     survey = given.survey if held_out is None else given.survey + held_out.survey
     settings.promise.check_labels(survey.lowest_label)
-    groups, findings, found = Groups.of(survey.groups), list[str](), Examination()
-    if settings.promise.holds_on == "new":
-        settings, given, found = examined(settings, given, held_out, findings)
-        splits = given.splits(settings, groups) if held_out is None else [Split(given, held_out)]
-    else:
-        splits = [Split(given, given)]
+    groups, for_new_rows = Groups.of(survey.groups), settings.promise.holds_on == "new"
+    settings, given, found, findings = (
+        examined(settings, given, held_out) if for_new_rows else Examined(settings, given)
+    )
+    splits = (
+        given.splits(settings, groups)
+        if for_new_rows and held_out is None
+        else [Split(given, held_out or given)]
+    )
+
     heaviest = _heaviest([given, held_out or given], groups) if survey.uneven else []
-    with training_mode():
-        counting = Counting.checked(settings, given, splits, groups, heaviest, progress)
-        # Under folds every row is fitted, so the encoding may know them all.
-        learning = splits[0].fitted if len(splits) == 1 else given
-        labels = learning.sample.labels if len(splits) == 1 else None
-        encoder = fit_encoder(
-            settings.features(learning.sample.table),
-            labels,
-            settings.time,
-            [*settings.promise.by, *settings.monotone],
-        )
-        model, certificate, held = counting.fitted(settings, given, encoder)
-        if found.subjects is not None:
-            model = in_first_process(
-                lambda: with_newcomers(model, settings, given, counting, held, found.subjects, findings)
-            )
+    counter = Counter([split.counted for split in splits], groups, heaviest)
+    settings = replace(settings, promise=_final_promise(settings, given, splits, counter))
+    learner = Learner(settings, _encoder(settings, given, splits), groups)
+    fitting = SplitFit(learner, counter, given, splits, progress)
+    model, certificate = fitting.fit()
+
+    if (subjects := found.subjects) is not None:
+        newcomers, finding = in_first_process(lambda: newcomers_of(model, fitting, subjects))
+        model, findings = model.adjusted(newcomers), (*findings, finding)
     if model.predictor.own is not None and not model.predictor.graph.reads_own:
-        findings.append(SET_ASIDE)
-    drift = None
-    if settings.time is None and settings.promise.holds_on == "new":
-        drift = drift_along(
-            replace(given.sample, table=settings.features(given.sample.table)), model.promise, settings.seed
-        )
-    if drift is not None:
-        findings.append(
-            f"The labels drift along {drift.column!r}, so later rows are refused. To predict those, fit with "
-            f"{setting('time', drift.column)}."
-        )
-    if model.predictor.trend is not None:
-        findings.append(
-            f"The labels follow a steady trend along {settings.time!r}, which the bounds continue."
-        )
-    wild, named_rows = wild_findings(settings, model.promise, given.sample)
-    findings += [*label_findings(settings, model.promise, given.sample), *wild]
-    named = found.subjects or found.copies
-    model = replace(
-        model,
-        target=given.sample.target,
-        named=given.sample.named,
-        monotone=settings.monotone,
-        drift=drift,
-        row_id=settings.row_id,
-        inputs=tuple(given.sample.table.names),
-        together=settings.cluster or (named.columns if named else ()),
+        findings += (RegressorSetAside(),)
+    features = replace(given.sample, table=settings.features(given.sample.table))
+    if (
+        for_new_rows
+        and settings.time is None
+        and (drift := drift_along(features, model.promise, settings.seed))
+    ):
+        model, findings = model.adjusted(drift), (*findings, DriftingLabels(drift.column))
+    if trend := model.find(Trend):
+        findings += (SteadyTrend(trend.column),)
+    findings += tuple(label_findings(settings, model, given.sample))
+
+    together, sample = found.subjects or found.copies, given.sample
+    subject = settings.cluster or (together.columns if together else ())
+    roles = Roles(
+        tuple(sample.table.names), sample.named, sample.target, settings.time, subject, settings.row_id
     )
-    return Fit(
-        model,
-        replace(
-            certificate,
-            time=settings.time,
-            findings=tuple(findings),
-            cluster=settings.cluster,
-            named_rows=named_rows,
-        ),
+    certificate = replace(certificate, time=settings.time, found=findings, cluster=settings.cluster)
+    return Fit(replace(model, roles=roles), certificate)
+
+
+def _final_promise(settings: Settings, given: Source, splits: Sequence[Split], counter: Counter) -> Promise:
+    """With its limits and its link. It raises if the counted rows cannot keep it."""
+    # A limit that the counted labels helped to choose would flatter their count.
+    lowest = min(split.fitted.survey.lowest_label for split in splits)
+    promise = settings.promise_for(lowest, weighted=given.survey.uneven or splits[0].counted.survey.uneven)
+    promise = promise.with_values(
+        promise.grid, in_first_process(lambda: link_for(settings, splits[0].fitted.sample))
     )
+    try:
+        counter.check(promise)
+    except InfeasibleError:
+        if not settings.automatic_limits:
+            raise
+        counter.check(promise := promise.within(NO_LIMITS))
+    return promise
+
+
+def _encoder(settings: Settings, given: Source, splits: Sequence[Split]) -> Encoder:
+    """Under folds every row is fitted, so the encoding may know them all, but none of their labels."""
+    rows, labels = (
+        (given.sample, None) if splits[1:] else (splits[0].fitted.sample, splits[0].fitted.sample.labels)
+    )
+    named = [*settings.promise.by, *settings.learning.monotone]
+    return fit_encoder(settings.features(rows.table), labels, settings.time, named)
 
 
 def _heaviest(sources: Sequence[Source], groups: Groups) -> list[np.ndarray]:
@@ -122,15 +123,3 @@ def _heaviest(sources: Sequence[Source], groups: Groups) -> list[np.ndarray]:
         for largest, codes in zip(found[1:], groups.codes(sample.table).T, strict=True):
             np.maximum.at(largest, codes, 1.0 if sample.weights is None else sample.weights)
     return found
-
-
-@contextmanager
-def training_mode() -> Iterator[None]:
-    """Undo what a caller's own loop may have switched on."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
-        yield

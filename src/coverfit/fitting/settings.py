@@ -20,7 +20,10 @@ from coverfit.graphs.graph import Formula
 from coverfit.learners.choose import LEARNERS, SOLVERS
 from coverfit.learners.task import Sample, Task
 from coverfit.nn.losses import loss_name
-from coverfit.promise.promise import Promise, is_listed, listed_shares
+from coverfit.promise.arguments import as_list, is_count, is_word
+from coverfit.promise.grid import Grid
+from coverfit.promise.link import IDENTITY, LOG
+from coverfit.promise.promise import Promise
 from coverfit.tables.encoding import as_times
 from coverfit.tables.hashing import name_marks
 from coverfit.tables.table import Table, require_columns
@@ -32,65 +35,72 @@ GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
 
 
 @dataclass(frozen=True)
+class Learning:
+    """How the shape of the bound is learned."""
+
+    learner: Any
+    loss: Any
+    solver: str
+    monotone: dict[str, int]
+    device: torch.device | None  # None chooses by the number of rows
+    extrapolates: bool = True  # as for `Task`
+    baseline: Callable[[Sample, Task], Formula] | None = None  # takes the learner's place in a comparison
+
+    @property
+    def builds_on_regressor(self) -> bool:
+        return not isinstance(self.learner, str | torch.nn.Module)
+
+    def device_for(self, rows: int) -> torch.device:
+        if self.device is not None:
+            return self.device
+        return torch.device("cuda" if rows >= GPU_ROWS and torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
 class Settings:
     promise: Promise
-    listed_shares: tuple[float, ...] | None  # in the user's order, when `cover` is a list
-    automatic_limits: bool
     values: tuple[Any, Any]  # `round_to` and `limits` as given, since the labels decide what "1G" means
-    loss: Any
-    time: str | None
+    learning: Learning
     calibration_size: Any
-    monotone: dict[str, int]
-    learner: Any
-    solver: str
-    verbose: Any
-    device: Any
     seed: int
+    verbose: Any
+    time: str | None = None
     cluster: tuple[str, ...] = ()
     row_id: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()  # columns that fitting found to be of no use for new rows
-    extrapolates: bool = True  # as for `Task`
-    baseline: Callable[[Sample, Task], Formula] | None = None  # takes the learner's place in a comparison
 
     @classmethod
     def of(cls, parameters: dict[str, Any], columns: Sequence[str] = ()) -> Settings:
         """`columns` are those of the table, for `by` and `time` given as numbers."""
-        automatic_limits = _is(parameters["limits"], "auto")
-        promise = Promise.of(
-            **{
-                name: parameters[name]
-                for name in ("cover", "count", "side", "holds_on", "confidence", "round_to")
-            },
-            by=_column_names("by", parameters["by"], columns),
-            limits=None if automatic_limits else parameters["limits"],
-            logarithmic=_is(parameters["loss"], "relative"),
+        by, times, cluster, row_id = (
+            _column_names(name, parameters[name], columns) for name in ("by", "time", "cluster", "row_id")
         )
-        loss_name(parameters["loss"], promise.side)
-        times = _column_names("time", parameters["time"], columns)
+        promised = {name: parameters[name] for name in ("cover", "count", "side", "holds_on", "confidence")}
+        promise = Promise.of(**promised, by=by)
+        values, loss, verbose = (
+            (parameters["round_to"], parameters["limits"]),
+            parameters["loss"],
+            parameters["verbose"],
+        )
+        promise = promise.with_values(
+            Grid.of(*_without_auto(values)), LOG if is_word(loss, "relative") else IDENTITY
+        )
+        loss_name(loss, promise.side)
         if len(times) > 1:
             raise CoverfitError(f"time must be one column; got {parameters['time']!r}.")
-        if not isinstance(parameters["verbose"], Integral | np.bool_) and not _is(
-            parameters["verbose"], "auto"
-        ):
-            raise CoverfitError(f"verbose must be 'auto', True or False; got {parameters['verbose']!r}.")
+        if not isinstance(verbose, Integral | np.bool_) and not is_word(verbose, "auto"):
+            raise CoverfitError(f"verbose must be 'auto', True or False; got {verbose!r}.")
+        monotone, device = monotone_of(parameters, columns, [*by, *times]), _device(parameters["device"])
         settings = cls(
             promise=promise,
-            listed_shares=tuple(listed_shares(parameters["cover"]))
-            if is_listed(parameters["cover"])
-            else None,
-            automatic_limits=automatic_limits,
-            values=(parameters["round_to"], None if automatic_limits else parameters["limits"]),
-            loss=parameters["loss"],
-            time=times[0] if times else None,
+            values=values,
+            learning=Learning(parameters["learner"], loss, parameters["solver"], monotone, device),
             calibration_size=parameters["calibration_size"],
-            monotone=monotone_of(parameters, columns, [*promise.by, *times]),
-            learner=parameters["learner"],
-            solver=parameters["solver"],
-            verbose=parameters["verbose"],
-            device=_device(parameters["device"]),
             seed=_seed(parameters["random_state"]),
-            cluster=_column_names("cluster", parameters["cluster"], columns),
-            row_id=_column_names("row_id", parameters["row_id"], columns),
+            verbose=verbose,
+            time=times[0] if times else None,
+            cluster=cluster,
+            row_id=row_id,
         )
         settings._check_learner()
         settings._check_calibration_size()
@@ -98,8 +108,11 @@ class Settings:
         return settings
 
     @property
-    def builds_on_regressor(self) -> bool:
-        return not isinstance(self.learner, str | torch.nn.Module)
+    def automatic_limits(self) -> bool:
+        return is_word(self.values[1], "auto")
+
+    def with_learning(self, **changes: Any) -> Settings:
+        return replace(self, learning=replace(self.learning, **changes))
 
     def features(self, table: Table) -> Table:
         """The table without the columns that only name rows or subjects."""
@@ -129,41 +142,44 @@ class Settings:
             raise CoverfitError(
                 f"{setting('holds_on', 'training')} counts the fitted rows, so it takes no calibration rows."
             )
-        if calibration and not _is(self.calibration_size, "auto"):
+        if calibration and not is_word(self.calibration_size, "auto"):
             raise CoverfitError(
                 f"{setting('calibration')} gives the calibration rows, so leave "
                 f"{setting('calibration_size')} out."
             )
-        parts = self.learner.get_params().values() if isinstance(self.learner, BaseEstimator) else ()
+        parts = (
+            self.learning.learner.get_params().values()
+            if isinstance(self.learning.learner, BaseEstimator)
+            else ()
+        )
         if (
             forecasts
             and not calibration
-            and any(isinstance(each, FrozenEstimator) for each in (self.learner, *parts))
+            and any(isinstance(each, FrozenEstimator) for each in (self.learning.learner, *parts))
         ):
             raise CoverfitError(
                 "A frozen regressor needs fit(X, y, calibration=(X_unseen, y_unseen)), with rows that it was "
                 "not trained on: only you know which those are."
             )
-        if weights and self.solver == "alternating":
+        if weights and self.learning.solver == "alternating":
             raise CoverfitError(
                 f"{setting('solver', 'alternating')} counts rows and takes no weights. Use "
                 f"{setting('solver', 'implicit')}."
             )
 
     def for_labels(self, notation: Notation | None) -> Settings:
-        return replace(self, promise=self.promise.for_labels(notation, *self.values))
+        grid = Grid.for_labels(notation, *_without_auto(self.values))
+        return replace(self, promise=self.promise.with_values(grid, self.promise.link))
 
     def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
         """The promise with what the rows add to it: the automatic limits, and whether it is about weight."""
-        from_zero = self.automatic_limits and self.promise.holds_on == "new" and lowest_label >= 0
-        return replace(
-            self.promise, limits=(0.0, math.inf) if from_zero else self.promise.limits, weighted=weighted
-        )
-
-    def device_for(self, rows: int) -> torch.device:
-        if self.device is not None:
-            return self.device
-        return torch.device("cuda" if rows >= GPU_ROWS and torch.cuda.is_available() else "cpu")
+        promise = replace(self.promise, weighted=weighted)
+        from_zero = self.automatic_limits and promise.holds_on == "new" and lowest_label >= 0
+        least, notation = 0.0, promise.grid.notation
+        if promise.side == "upper" and notation is not None and notation.is_slurms:
+            # To sbatch, 0 is no time limit, or all of a node's memory.
+            least = promise.grid.step or notation.bands[0][1] / notation.ticks
+        return promise.within((least, math.inf)) if from_zero else promise
 
     def _check_roles(self) -> None:
         if both := [name for name in self.cluster if name in self.promise.by]:
@@ -183,26 +199,28 @@ class Settings:
             )
 
     def _check_learner(self) -> None:
-        learner = self.learner
+        learner = self.learning.learner
         is_regressor = (
             hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
         )
         if not (
             isinstance(learner, torch.nn.Module)
             or is_regressor
-            or any(_is(learner, name) for name in LEARNERS)
+            or any(is_word(learner, name) for name in LEARNERS)
         ):
             raise CoverfitError(
                 f"{setting('learner')} must be one of {', '.join(map(repr, LEARNERS))}, a torch.nn.Module, "
                 f"or a regressor with fit and predict; got {learner!r}."
             )
-        check_choice("solver", self.solver, SOLVERS)
-        if self.solver == "alternating" and (self.builds_on_regressor or _is(learner, "trees")):
+        check_choice("solver", self.learning.solver, SOLVERS)
+        if self.learning.solver == "alternating" and (
+            self.learning.builds_on_regressor or is_word(learner, "trees")
+        ):
             raise CoverfitError(
                 f"{setting('solver', 'alternating')} needs a network or linear learner. Use "
                 f"{setting('solver', 'auto')}."
             )
-        if self.solver == "alternating" and self.promise.shape != (1, 1):
+        if self.learning.solver == "alternating" and self.promise.shape != (1, 1):
             raise CoverfitError(
                 f"{setting('solver', 'alternating')} fits one bound. For an interval or several shares, use "
                 f"{setting('solver', 'auto')}."
@@ -210,15 +228,15 @@ class Settings:
 
     def _check_calibration_size(self) -> None:
         size = self.calibration_size
-        if _is(size, "auto"):
+        if is_word(size, "auto"):
             return
-        if _is(size, "cross") and (self.time is not None or self.promise.confidence is not None):
+        if is_word(size, "cross") and (self.time is not None or self.promise.confidence is not None):
             raise CoverfitError(
                 f"{setting('calibration_size', 'cross')} counts rows that other fits have learned from, so "
                 f"it goes with neither {setting('time')} nor {setting('confidence')}. Leave it out."
             )
-        whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
-        if not whole and not _is(size, "cross") and not (isinstance(size, Real) and 0 < float(size) < 1):
+        whole = is_count(size)
+        if not whole and not is_word(size, "cross") and not (isinstance(size, Real) and 0 < float(size) < 1):
             raise CoverfitError(
                 f"{setting('calibration_size')} must be 'auto', 'cross', a share below 1, or a number of "
                 f"rows; got {size!r}."
@@ -230,13 +248,13 @@ class Settings:
             )
 
 
-def _is(value: Any, word: str) -> bool:
-    return isinstance(value, str) and value == word
+def _without_auto(values: tuple[Any, Any]) -> tuple[Any, Any]:
+    return values[0], None if is_word(values[1], "auto") else values[1]
 
 
 def _column_names(parameter: str, value: Any, columns: Sequence[str]) -> tuple[str, ...]:
     """Columns by name, or by position when the table has no names."""
-    names = [] if value is None else list(value) if is_listed(value) else [value]
+    names = as_list(value)
     if (
         any(isinstance(name, bool) or not isinstance(name, str | Integral) for name in names)
         or len(names) > 100
@@ -248,7 +266,7 @@ def _column_names(parameter: str, value: Any, columns: Sequence[str]) -> tuple[s
 
 
 def _device(device: Any) -> torch.device | None:
-    if _is(device, "auto"):
+    if is_word(device, "auto"):
         return None
     try:
         return torch.zeros(1, dtype=torch.float64, device=device).device

@@ -12,9 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 
-from coverfit.fitting.cut_labels import labels_to_learn
 from coverfit.fitting.examination import Subjects
-from coverfit.fitting.monotone import feature_directions
 from coverfit.fitting.own_regressor import fit_regressor
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sparse import fit_line
@@ -23,8 +21,9 @@ from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.predictions import traced
 from coverfit.graphs.formulas.scalers import LabelScale
 from coverfit.learners.choose import learn
+from coverfit.learners.cut_labels import labels_to_learn
 from coverfit.learners.task import Sample, Task
-from coverfit.model.model import Predictor
+from coverfit.model.predictor import Predictor
 from coverfit.nn import processes
 from coverfit.promise.order import Reduce, alone
 from coverfit.promise.rows import Rows
@@ -185,28 +184,27 @@ class InMemory:
     ) -> Predictor:
         fitted = replace(self.sample, table=settings.features(self.sample.table))
         sample = replace(as_sample(fitted, encoder, groups, task.scale, self.survey), clusters=self.subjects)
-        task = replace(
-            task, monotone=feature_directions(encoder, settings.monotone), extrapolates=settings.extrapolates
-        )
         if (times := settings.times(fitted.table)) is not None:
             sample = replace(sample, times=np.unique(times, return_inverse=True)[1])
         if fitted.censored is not None and fitted.cut_labels:
             labels, telling = labels_to_learn(sample, fitted.labels, fitted.censored, task)
             fitted, sample = replace(fitted, labels=labels), replace(sample, labels=task.scale.scaled(labels))
             fitted, sample = fitted[telling], sample[telling]
-        if settings.baseline is not None:
-            return Predictor(encoder, traced(settings.baseline(sample, task), task.scale, sample.features))
+        if settings.learning.baseline is not None:
+            return Predictor(
+                encoder, traced(settings.learning.baseline(sample, task), task.scale, sample.features)
+            )
         if isinstance(fitted.table, SparseTable):
             # Models that see only some columns are poor witnesses against one that sees all.
-            task = replace(task, honest_base=not isinstance(settings.learner, FrozenEstimator))
-            if settings.learner == "auto":
+            task = replace(task, honest_base=not isinstance(settings.learning.learner, FrozenEstimator))
+            if settings.learning.learner == "auto":
                 line, guesses = fit_line(fitted.table, sample, task)
                 graph = learn("auto", sample, task, guesses)[0]
                 return Predictor(encoder, graph, line if graph.reads_own else None)
-        if not settings.builds_on_regressor:
-            return Predictor(encoder, *learn(settings.learner, sample, task))
+        if not settings.learning.builds_on_regressor:
+            return Predictor(encoder, *learn(settings.learning.learner, sample, task))
         own, predictions = fit_regressor(
-            settings.learner, replace(fitted, weights=sample.weights), sample, encoder, task, counted
+            settings.learning.learner, replace(fitted, weights=sample.weights), sample, encoder, task, counted
         )
         return Predictor(encoder, learn("auto", sample, task, predictions)[0], own)
 

@@ -10,8 +10,9 @@ from sklearn.linear_model import Ridge
 
 from coverfit.learners.folds import Fold, held_rows, in_row_order, make_folds
 from coverfit.learners.task import Sample, Task
+from coverfit.model.predictor import SparseLine
 from coverfit.tables.encoding import Encoder, FittedColumn
-from coverfit.tables.sparse import MOST_DENSE, SparseLine, SparseTable
+from coverfit.tables.sparse import MOST_DENSE, SparseTable
 from coverfit.tables.table import Table
 
 MOST_CELLS = 8_000_000  # of the columns that are made dense

@@ -12,7 +12,8 @@ import numpy as np
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.fitting.settings import Settings
 from coverfit.learners.folds import latest_rows
-from coverfit.promise.promise import Promise, exact
+from coverfit.promise.arguments import exact
+from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import risk_per_count, rows_needed, too_few_rows
 from coverfit.wording import setting
 
@@ -66,7 +67,11 @@ def _crosses(settings: Settings, rows: int, units: int) -> bool:
     if settings.calibration_size != "auto":
         return settings.calibration_size == "cross"
     # One model file cannot hold five of a user's own learner.
-    can = isinstance(settings.learner, str) and settings.time is None and settings.promise.confidence is None
+    can = (
+        isinstance(settings.learning.learner, str)
+        and settings.time is None
+        and settings.promise.confidence is None
+    )
     return (
         can
         and units < CROSS_BELOW

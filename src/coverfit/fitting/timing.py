@@ -1,34 +1,26 @@
-"""What a fit does with the order of its rows: trends, mistyped times, and starting current."""
+"""What the order of the rows shows: outlying times, a trend, and drift along a date column."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from coverfit.adjustments.correction import Correction
-from coverfit.adjustments.history import LAGS, TIE_RISK, History, Snapshot
-from coverfit.adjustments.ledger import Ledger
-from coverfit.adjustments.tracking import CORRECTED_GAIN, GAIN, Tracker
-from coverfit.adjustments.unlike_rows import Drift, Trend, plain_values
+from coverfit.adjustments.adjustment import plain_values
+from coverfit.adjustments.unlike_rows import Drift, Trend
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
-from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS, quick_predictions
+from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS
 from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.learners.boosters import quick_predictions
 from coverfit.learners.folds import latest_rows
 from coverfit.learners.task import Sample
-from coverfit.promise.bounds import covers, finish, from_raw, needs, to_raw
-from coverfit.promise.calibration import Calibration
-from coverfit.promise.order import quantile
+from coverfit.promise.link import Link
 from coverfit.promise.promise import Promise
-from coverfit.promise.rows import Rows
 from coverfit.tables.encoding import Encoder, as_times
 
 MOST_TREND_ROWS = 20_000
 STRETCHES = 12
-MOST_STEPS = 64  # in which the calibration rows are replayed
 
 
 def check_times(observed: Observed, name: str) -> None:
@@ -48,11 +40,11 @@ def check_times(observed: Observed, name: str) -> None:
         )
 
 
-def trend_of(observed: Observed, encoder: Encoder, name: str, promise: Promise) -> Trend | None:
+def trend_of(observed: Observed, encoder: Encoder, name: str, link: Link) -> Trend | None:
     """Straight or compound growth that no feature explains, and that every third of the rows shows."""
     rows = observed[:: len(observed) // MOST_TREND_ROWS + 1]
     times = plain_values(encoder, rows.table, name)
-    labels = to_raw(promise, rows.labels)
+    labels = link.to_raw(rows.labels)
     labels = np.clip(labels, *np.quantile(labels, [0.002, 0.998]))
     parts = np.array_split(np.arange(len(times)), STRETCHES)
 
@@ -68,7 +60,8 @@ def trend_of(observed: Observed, encoder: Encoder, name: str, promise: Promise) 
     def supported(rate: float) -> tuple[float, Trend] | None:
         """With the variance that it leaves between the stretches."""
         shape = Trend(name, 1.0, float(times.max()), rate)
-        along = (shape(times) - shape(times).mean()) / shape(times).std()
+        growth = shape.at(times)
+        along = (growth - growth.mean()) / growth.std()
         design = np.column_stack([np.ones(len(times)), along, numbers])
         penalties = np.diag([0, 0, *[0.01 * len(times)] * numbers.shape[1]])
         fit = np.linalg.solve(design.T @ design + penalties, design.T @ labels)
@@ -80,90 +73,21 @@ def trend_of(observed: Observed, encoder: Encoder, name: str, promise: Promise) 
         # Features that rise with time can leave a trend that the labels themselves do not have.
         in_labels = np.polyfit(places, means(labels), 1)[0]
         if (np.r_[slopes, in_labels] * fit[1] > fit[1] ** 2 / 3).all() and unexplained < 0.19 * left.var():
-            return unexplained, replace(shape, slope=float(fit[1] / shape(times).std()))
+            return unexplained, replace(shape, slope=float(fit[1] / growth.std()))
         return None
 
     straight, compound = supported(0.0), None
-    if not promise.logarithmic and promise.knee is None and means(labels).min() > 0:
+    if link.is_linear and means(labels).min() > 0:
         rate = float(np.polyfit(means(times), np.log(means(labels)), 1)[0])
         compound = supported(rate) if abs(rate) * np.ptp(times) > 0.1 else None
     best = compound if compound and (not straight or compound[0] < straight[0] / 2) else straight
     return None if best is None else best[1]
 
 
-def without_trend(observed: Observed, encoder: Encoder, trend: Trend, promise: Promise) -> Observed:
+def without_trend(observed: Observed, encoder: Encoder, trend: Trend, link: Link) -> Observed:
     """The labels as they would be at the trend's origin."""
-    shift = trend(plain_values(encoder, observed.table, trend.column))
-    return replace(observed, labels=from_raw(promise, to_raw(promise, observed.labels) - shift))
-
-
-def replayed(
-    promise: Promise, correction: Correction, rows: Rows, times: np.ndarray, step: float
-) -> tuple[Correction, Rows]:
-    """The correction after these rows in time order, and each row's bounds from those before it."""
-    rows_of_steps = np.split(
-        np.arange(len(times)), np.flatnonzero(np.diff(times // max(step, correction.span / MOST_STEPS))) + 1
-    )
-    raw = rows._replace(labels=to_raw(promise, rows.labels))
-
-    def run(state: Correction) -> tuple[Correction, np.ndarray]:
-        bounds = np.empty_like(rows.bounds)
-        for part in rows_of_steps:
-            batch = raw.take(part)
-            bounds[part], state = (
-                state(batch.bounds, batch.groups, times[part]),
-                state.after(batch, times[part]),
-            )
-        return state, bounds
-
-    # The first run shows how large the errors usually are, and the second scales by that.
-    bounds = run(correction)[1]
-    offsets = [
-        quantile(needs(promise.unrounded(), bounds[:, :, index], rows.labels), share)[0]
-        for index, share in enumerate(promise.shares)
-    ]
-    correction = replace(
-        correction, margins=np.outer(promise.signs, np.nan_to_num(offsets, posinf=0, neginf=0))
-    )
-    correction, bounds = run(replace(correction, usual_ratio=correction.ratio_of(raw, bounds)))
-    return correction, rows._replace(bounds=bounds)
-
-
-def started(
-    calibration: Calibration,
-    correction: Correction | None,
-    rows: Rows,
-    plain: Rows,
-    times: np.ndarray,
-    days: np.ndarray,
-) -> History:
-    """From the calibration rows in time order, with their corrected raw bounds and their `plain` ones."""
-    promise = calibration.targets.promise
-    bounds = finish(promise, rows.bounds, calibration.offsets.of_rows(rows.groups))
-    upper = bounds[:, -1, -1]
-    ties, beyond = (
-        np.count_nonzero((rows.labels == np.floor(upper)) & (rows.labels != 0)),
-        np.count_nonzero(rows.labels > np.ceil(upper)),
-    )
-    # The correction hides long spells, but they return in rows that it has not been told of.
-    effects = day_effects(needs(promise, plain.bounds[:, :, -1], plain.labels), days)
-    spells = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
-    tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
-    return History(
-        Snapshot(tracker, correction, np.zeros((len(LAGS), promise.shape[1]))),
-        Ledger.start(times),
-        clustering_by_length(~covers(promise, bounds, rows.labels)),
-        effects,
-        math.ceil(math.log(TIE_RISK) / math.log((ties + 1) / (ties + beyond + 2))),
-        spells=tuple(spells.tolist()) if effects[1] else (),
-    )
-
-
-def independent_stretches(promise: Promise, rows: Rows, days: np.ndarray) -> np.ndarray | None:
-    """For `confidence`: stretches of days whose errors have little in common. None if single rows do."""
-    shared, persistence = day_effects(needs(promise, rows.bounds[:, :, -1], rows.labels), days)
-    codes = np.unique(days, return_inverse=True)[1]
-    return codes // math.ceil((1 + persistence) / (1 - persistence)) if shared or persistence else None
+    shift = trend.at(plain_values(encoder, observed.table, trend.column))
+    return replace(observed, labels=link.to_labels(link.to_raw(observed.labels) - shift))
 
 
 def drift_along(observed: Observed, promise: Promise, seed: int) -> Drift | None:

@@ -6,74 +6,97 @@ from dataclasses import replace
 
 import numpy as np
 
+from coverfit.adjustments.history import Dependence, History, LagMargins, Snapshot, longest_ties
+from coverfit.adjustments.ledger import Ledger
 from coverfit.adjustments.tracking import Tracker
-from coverfit.errors import InfeasibleError
+from coverfit.adjustments.unlike_rows import Margins
 from coverfit.evaluation.clustering import day_clustering, day_effects
-from coverfit.promise.bounds import covers
+from coverfit.fitting.cut_labels import completed_for_count
+from coverfit.frames.observed import Observed
+from coverfit.model.model import Model
+from coverfit.promise.bounds import finished, needs, widened
 from coverfit.promise.calibration import calibrate
-from coverfit.promise.certificate import Tally
+from coverfit.promise.censoring import with_whole_labels
+from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.order import quantile
-from coverfit.promise.ranks import rows_to_cover
-from coverfit.series.model import STEP, ForecastModel, Forecasts
-from coverfit.wording import percent
+from coverfit.promise.rows import Rows
+from coverfit.series.examples import AGE, PERIOD, STEP
 
+# These were chosen on the forecasting benchmark.
+AGES = (1, 2, 4, 8, 16)  # each band of new series has at most so many values
 MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
+WINSORIZED = (-0.25, 10.0)  # in units of a series' usual error
 
 
-def calibrated(model: ForecastModel, forecasts: Forecasts) -> ForecastModel:
-    """Misses come in clusters: a period's series share shocks, and one shock spoils several origins.
+def count_steps(model: Model, held: Observed, new: Observed | None) -> tuple[Model, Certificate, np.ndarray]:
+    """`new` are some of the `held` forecasts as if their series had just begun. Also returns the clustering.
 
-    So the count leaves room for a whole unseen cluster, where independent rows leave room for one row.
+    Misses come in clusters: a period's series share shocks, and one shock spoils several origins. So the
+    count leaves room for a whole unseen cluster, where independent rows leave room for one row.
     """
-    rows, horizon, share = model.as_needs(forecasts), model.reading.horizon, model.promise.shares[-1]
+    promise, (horizon, cells) = model.promise, model.groups.sizes
+    rows, periods = completed_for_count(promise, _rows(model, held)), held.table.column(PERIOD).values
     assert rows.groups is not None
+    steps, share, errors = rows.groups[:, 0], promise.shares[-1], _needs(model, rows)[:, -1]
     clustering, days = np.empty(horizon), (0.0, 0.0)
     for step in range(horizon):
-        periods = forecasts.periods[chosen := rows.groups[:, 0] == step]
-        days = day_effects(-rows.bounds[chosen, 0, -1], periods)
-        alike = day_clustering(*days, np.array([share]), np.unique(periods, return_counts=True)[1])[0]
-        clustering[step] = max(alike, 1 + step / 2)
-    sizes = [np.bincount(codes, minlength=horizon * kinds) for kinds, codes in enumerate(rows.groups.T, 1)]
-    unseen = [clustering, np.repeat(clustering / sizes[0], 2) * sizes[1]]
+        days = day_effects(errors[steps == step], periods[steps == step])
+        day_sizes = np.unique(periods[steps == step], return_counts=True)[1]
+        clustering[step] = max(day_clustering(*days, np.array([share]), day_sizes)[0], 1 + step / 2)
+    sizes = np.bincount(steps, minlength=horizon), np.bincount(rows.groups[:, 1], minlength=cells)
+    clusters = clustering, np.repeat(clustering / sizes[0], 2) * sizes[1]
     unseen = [
-        np.maximum(np.minimum(each, size * (1 - share) * MOST_UNSEEN), 1)
-        for each, size in zip(unseen, sizes, strict=True)
+        np.maximum(np.minimum(cluster, size * (1 - share) * MOST_UNSEEN), 1)
+        for cluster, size in zip(clusters, sizes, strict=True)
     ]
+    weighted = rows._replace(weights=np.ones(len(steps)))
     calibration = calibrate(
-        model.in_units,
-        [rows._replace(weights=np.ones(len(rows.labels)))],
-        [horizon, 2 * horizon],
-        heaviest=[unseen[0].max(keepdims=True), *unseen],
+        promise, [weighted], [horizon, cells], heaviest=[unseen[0].max(keepdims=True), *unseen]
     )
-    return replace(model, tracker=Tracker.start(calibration, rows), clustering=clustering, days=days)
+    current = Snapshot(Tracker.start(calibration, rows), None, LagMargins.zeros(len(promise.shares)))
+    model = replace(model, offsets=current.tracker.offsets)
+
+    margins = _margins(model, new)
+    amounts = margins.amounts[margins.bands(held.table.column(AGE).values)]
+    final = finished(
+        promise, rows._replace(bounds=widened(promise.signs, rows.bounds, amounts)), model.offsets
+    )
+    dependence = Dependence(np.ones((1, len(promise.shares))), days)
+    history = History(
+        PERIOD, current, Ledger.start(periods), dependence, longest_ties(final.take(steps == 0))
+    )
+    return model.adjusted(margins, history), _certificate(model, rows, final), clustering
 
 
-def with_margins(model: ForecastModel, new: Forecasts) -> ForecastModel:
-    """With what the series that look new need beyond the offsets. An older one needs no more than a newer."""
-    assert model.tracker is not None
-    rows, margins = model.as_needs(new), np.zeros_like(model.margins)
-    left = -rows.bounds[:, 0] - model.tracker.offsets.of_rows(rows.groups)
-    for band in set(new.ages.tolist()):
-        for index, share in enumerate(model.promise.shares):
-            needs = left[new.ages == band, index]
-            margins[band, index] = max(quantile(needs, min(share * (1 + 1 / len(needs)), 1))[0], 0)
-    return replace(model, margins=np.maximum.accumulate(margins[::-1])[::-1])
+def _certificate(model: Model, rows: Rows, final: Rows) -> Certificate:
+    """The promise is about each step, and requires only what independent rows would."""
+    promise = replace(model.promise, by=(STEP,), winsorized=(WINSORIZED[0], np.inf))
+    calibration = calibrate(promise, [rows], model.groups.sizes[:1])
+    return certify(calibration, [final], model.groups.names[:1])
 
 
-def recounted(model: ForecastModel, forecasts: Forecasts) -> tuple[Tally, ...]:
-    """The recount, from final bounds and labels in their own units."""
-    covered, steps = covers(model.promise, model.bounds(forecasts), forecasts.labels), forecasts.picks.steps
-    tallies, sizes = [], np.bincount(steps)[1:].tolist()
-    for share, hits in zip(model.promise.shares, covered.T, strict=True):
-        by_step = [
-            Tally(share, STEP, str(step), rows, rows_to_cover(rows, share), int(hits[steps == step].sum()))
-            for step, rows in enumerate(sizes, 1)
-        ]
-        if short := [tally for tally in by_step if tally.covered < tally.required]:
-            raise InfeasibleError(
-                f"No bound within the limits covers {percent(share)} at step {short[0].group}, once the "
-                "labels that are cut short are allowed for. Widen the limits, or promise less."
-            )
-        required = sum(tally.required for tally in by_step)
-        tallies += [Tally(share, None, None, len(steps), required, int(hits.sum())), *by_step]
-    return tuple(tallies)
+def _margins(model: Model, new: Observed | None) -> Margins:
+    """What the series that look new need beyond the offsets. An older one needs no more than a newer."""
+    margins = Margins(AGE, AGES, np.zeros((len(AGES) + 1, len(model.shares))))
+    if new is None:
+        return margins
+    rows = with_whole_labels(model.promise, _rows(model, new), raw=True)[0]
+    left, bands = (
+        _needs(model, rows) - model.offsets.of_rows(rows.groups),
+        margins.bands(new.table.column(AGE).values),
+    )
+    for band in set(bands.tolist()):
+        for index, share in enumerate(model.shares):
+            beyond = left[bands == band, index]
+            margins.amounts[band, index] = max(quantile(beyond, min(share * (1 + 1 / len(beyond)), 1))[0], 0)
+    return replace(margins, amounts=np.maximum.accumulate(margins.amounts[::-1])[::-1])
+
+
+def _rows(model: Model, observed: Observed) -> Rows:
+    return model.rows(observed.table)._replace(labels=observed.labels, censored=observed.censored)
+
+
+def _needs(model: Model, rows: Rows) -> np.ndarray:
+    """`(rows, shares)`."""
+    promise = model.promise.on(rows)
+    return np.column_stack([needs(promise, raw, rows.labels) for raw in np.moveaxis(rows.bounds, 2, 0)])

@@ -1,38 +1,52 @@
-"""One fit of a forecaster: split in time, learn through the pipeline, and count each step by itself."""
+"""One fit of a forecaster: split in time, learn, and count each step by itself."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from coverfit.errors import CoverfitError, TooFewRowsError
-from coverfit.fitting.counting import learned
-from coverfit.fitting.cut_labels import check_showable, check_uncapped, too_much_cut
-from coverfit.fitting.pipeline import training_mode
+from coverfit.fitting.cut_labels import check_showable, check_uncapped
+from coverfit.fitting.learning import Learner
 from coverfit.fitting.progress import progress_bar
-from coverfit.fitting.sources import InMemory, Split
-from coverfit.forecasting.counting import calibrated, recounted, with_margins
+from coverfit.fitting.sources import InMemory
+from coverfit.forecasting.counting import AGES, WINSORIZED, count_steps
 from coverfit.forecasting.plan import Plan
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
-from coverfit.model.model import Model
+from coverfit.model.model import Model, Roles
 from coverfit.nn import processes
+from coverfit.promise import findings
 from coverfit.promise.bounds import Offsets
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Certificate
+from coverfit.promise.link import IDENTITY, Link
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
+from coverfit.series.examples import (
+    CELL,
+    CENTRE,
+    KIND,
+    NO_FEATURES,
+    OF_SERIES,
+    PERIOD,
+    SCALE,
+    STEP,
+    Examples,
+    Picks,
+)
 from coverfit.series.frequency import season_in
-from coverfit.series.model import AGES, KIND, OF_SERIES, STEP, Examples, ForecastModel, Forecasts, Picks
+from coverfit.series.model import ForecastModel
 from coverfit.series.panel import WILD, LongTable, Panel, Reading
 from coverfit.series.smoothing import Smoother
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table
-from coverfit.wording import counted, join, listed, percent, setting
+from coverfit.wording import counted, percent, setting
 
 COUNTED_SHARE = 0.25  # of the values; the latest
 MOST_FITTED_ROWS = 20_000
@@ -67,7 +81,6 @@ class _Fit:
         self.settings.promise.check_labels(float(np.nanmin(panel.values)))
         self.random, self.periods = np.random.default_rng(self.settings.seed), panel.values.shape[1]
         self.known, self.countable = np.isfinite(panel.values), panel.countable()
-        self.whole = bool((panel.values[self.known] % 1 == 0).all())
 
     def result(self) -> tuple[ForecastModel, Certificate]:
         panel, horizon, cut = self.panel, self.plan.horizon, self._cut()
@@ -83,49 +96,41 @@ class _Fit:
         )
 
         fitted = self._picks(panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
-        learning, counting = (list(examples.parts(panel, self.given.table, each)) for each in (fitted, held))
+        learning = list(examples.rows(panel, self.given.table, fitted))
         if len(panel.values) > 1:
             learning += self._as_new(examples, fitted, min(len(fitted.steps) // 20, NEW_ROWS // 2))
-        shape = self._learned(learning)
-        model = ForecastModel(
-            promise,
-            self.settings.listed_shares,
-            tuple(shape.bound_names),
-            self.given.target,
-            examples,
-            shape.predictor,
-            self.whole,
-            np.zeros((len(AGES) + 1, len(promise.shares))),
-            int(panel.first[0]) + self.periods - 1,
+        groups = Groups(
+            (STEP, CELL), (tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon))))
         )
+        model = replace(
+            self._learned(Observed.joined(learning)),
+            promise=replace(promise, by=groups.by, winsorized=WINSORIZED),
+            groups=groups,
+            offsets=Offsets.zeros(groups.sizes, len(promise.shares)),
+            roles=Roles(target=self.given.target, scales=(CENTRE, SCALE)),
+        )
+
         self.progress("Counting", 0)
-        forecasts, guessed = model.completed(_scored(model, counting))
-        if promise.side != "lower" and 1 - guessed.mean() < promise.shares[-1]:
-            raise too_much_cut(promise, 1 - float(guessed.mean()))
-        model = calibrated(model, forecasts)
-        wanted = max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise))
-        model = with_margins(model, model.completed(_scored(model, self._as_new(examples, held, wanted)))[0])
-        wild = [
-            self.reading.place(self.given.table, panel.rows[series], panel.first[0] + place)
-            for series, place in np.argwhere(panel.wild())[:1]
-        ]
-        certificate = Certificate(
-            promise,
-            recounted(model, forecasts),
-            self.reading.time,
-            tuple(self._findings(model, cut)),
-            censored=int(forecasts.censored.sum()),
-            named_rows=tuple(f"One such label is that for {place}." for place in wild),
+        counting = Observed.joined(list(examples.rows(panel, self.given.table, held)))
+        new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise)))
+        model, certificate, clustering = count_steps(model, counting, Observed.joined(new) if new else None)
+        forecaster = ForecastModel(model, examples, clustering).closed_at(
+            int(panel.first[0]) + self.periods - 1
         )
-        return model, certificate
+        found = tuple(self._findings(examples.smoother.seasons, cut))
+        return forecaster, replace(
+            certificate, time=self.reading.time, found=found, censored=counting.cut_labels
+        )
 
     def _promise(self) -> Promise:
         """Whole labels get whole bounds: a bound of 3.7 covers no more than one of 3."""
         promise = self.settings.promise_for(float(np.nanmin(self.panel.values)), weighted=False)
-        promise = replace(promise, by=(STEP,), logarithmic=False)
-        free = not (promise.round_to or promise.allowed or promise.notation)
-        whole = self.whole and np.array_equal(np.floor(promise.limits), promise.limits)
-        return replace(promise, round_to=1.0) if free and whole else promise
+        grid, whole = promise.grid, bool((self.panel.values[self.known] % 1 == 0).all())
+        if grid.is_free and whole and np.array_equal(np.floor(grid.limits), grid.limits):
+            grid = replace(grid, step=1.0)
+        # No one offset could make up for inward rounding in large and small series alike.
+        grid = replace(grid, allowance=max((grid.step or 0) - whole, 0.0))
+        return replace(promise, by=(STEP,), grid=grid, link=IDENTITY)
 
     def _has_label(self, step: int) -> np.ndarray:
         """For the origins from which `step` stays within the history."""
@@ -185,7 +190,7 @@ class _Fit:
         picks = Picks(*np.concatenate(found, 1))
         return picks.take(np.lexsort(picks[::-1]))
 
-    def _as_new(self, examples: Examples, picks: Picks, rows: int) -> list[tuple[Forecasts, Table]]:
+    def _as_new(self, examples: Examples, picks: Picks, rows: int) -> list[Observed]:
         """Some of these forecasts again, each as if its series had begun only a few periods before."""
         picks = picks.take(np.flatnonzero(self.known[picks.series, picks.origins]))
         if not len(picks.steps) or not rows:
@@ -208,32 +213,29 @@ class _Fit:
             self.panel.rows[series],
         )
         picks = Picks(np.arange(rows), np.full(rows, before), steps)
-        return list(examples.parts(new, self.given.table, picks.take(np.isfinite(values[:, before]))))
+        return list(examples.rows(new, self.given.table, picks.take(np.isfinite(values[:, before]))))
 
-    def _learned(self, parts: list[tuple[Forecasts, Table]]) -> Model:
-        """Folds hold out whole stretches of time, since one period's errors are alike across series."""
-        given = self.settings.promise
+    def _learned(self, rows: Observed) -> Model:
+        """It learns labels on the scale of their links. Folds hold out whole stretches of time, since one
+        period's errors are alike across series.
+        """
+        given, learning, table = self.settings.promise, self.settings.learning, rows.table
         promise = Promise(given.shares, side=given.side, by=(KIND,))
-        loss = "absolute" if given.logarithmic else self.settings.loss
         # After a leap the features lie far outside their range, where a line could give any bound.
-        settings = replace(self.settings, promise=promise, loss=loss, extrapolates=False)
-        rows = Observed.joined(
-            [Observed(rows, each.scaled_labels, censored=each.censored) for each, rows in parts]
+        settings = replace(self.settings, promise=promise).with_learning(
+            loss="absolute" if given.link.is_log else learning.loss, extrapolates=False
         )
-        rows = replace(rows, table=self._to_learn_from(rows.table))
-        periods = np.concatenate([each.periods for each, _ in parts])
+        centres, scales, periods = (table.column(name).values for name in (CENTRE, SCALE, PERIOD))
+        labels = Link(centre=centres, scale=scales).to_raw(rows.labels)
+        rows = replace(rows, table=self._to_learn_from(table.without(NO_FEATURES)), labels=labels)
+        check_showable(promise, rows)
         stretches = np.searchsorted(np.sort(periods), periods) * STRETCHES // len(periods)
         source = replace(InMemory.of(rows, settings), subjects=np.unique(stretches, return_inverse=True)[1])
-        check_showable(promise, rows)
-        encoder, groups = Encoder.fit(rows.table), Groups.fit(rows.table, promise.by)
-        with training_mode():
-            predictor, _, spread = learned(
-                settings, promise, promise.shares, Split(source, source), encoder, groups, self.progress
-            )
-        return Model(promise, promise.shares, predictor, groups, Offsets(()), spread, settings.listed_shares)
+        learner = Learner(settings, Encoder.fit(rows.table), Groups.fit(rows.table, promise.by))
+        return learner.learn(source, self.progress)
 
     def _to_learn_from(self, table: Table) -> Table:
-        """A learner may not lean on what has hardly moved yet, as a season's features in its first round.
+        """A learner may not rely on what has hardly moved yet, as a season's features in its first round.
 
         So such features are left out, and slight noise hides the differences between those that are alike.
         """
@@ -247,31 +249,24 @@ class _Fit:
                 )
         return Table.of(columns)
 
-    def _findings(self, model: ForecastModel, cut: int) -> list[str]:
-        reading, seasons, frequency = self.reading, model.examples.smoother.seasons, self.reading.frequency
-        first = int(self.panel.first[0])
-        season = f"a season of {join(list(map(str, seasons)))}" if seasons else "no season"
-        found = [
-            f"The history has {len(self.panel.values):,} series over "
-            f"{counted(self.periods, frequency.noun)}, with {season}. The forecasts from "
-            f"{frequency.text(first + cut - 1)} on are counted."
-        ]
+    def _findings(self, seasons: tuple[int, ...], cut: int) -> Iterator[findings.FitFinding]:
+        reading, panel, frequency = self.reading, self.panel, self.reading.frequency
+        first = int(panel.first[0])
+        yield findings.HistoryRead(
+            len(panel.values), self.periods, frequency.noun, seasons, frequency.text(first + cut - 1)
+        )
         if self.plan.total:
-            found.append("Each step bounds the sum of the periods up to it.")
+            yield findings.TotalsBounded()
         if reading.gaps != "auto":
-            meaning = "0" if reading.gaps == "zero" else "unknown"
-            found.append(f"A period without a row is taken as {meaning}.")
-        if wild := int(self.panel.wild().sum()):
-            found.append(f"The baselines skip {counted(wild, 'label')} over {WILD} times all earlier ones.")
-        for names, role in (
-            (reading.fixed, "Fixed for a series"),
-            (reading.known_ahead, "Taken as known ahead"),
-            (reading.unread, "Left out"),
+            yield findings.GapsRead(reading.gaps == "zero")
+        if len(wild := np.argwhere(panel.wild())):
+            series, place = wild[0]
+            example = reading.place(self.given.table, panel.rows[series], first + place)
+            yield findings.SkippedLabels(len(wild), WILD, example)
+        for role, names in (
+            ("fixed", reading.fixed),
+            ("ahead", reading.known_ahead),
+            ("unread", reading.unread),
         ):
             if names:
-                found.append(f"{role}: {listed(names)}.")
-        return found
-
-
-def _scored(model: ForecastModel, parts: list[tuple[Forecasts, Table]]) -> Forecasts:
-    return Forecasts.joined([part._replace(scores=model.predictor.raw(rows)) for part, rows in parts])
+                yield findings.ColumnsRead(role, tuple(names))

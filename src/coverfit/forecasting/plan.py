@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from coverfit.errors import CoverfitError, check_choice
-from coverfit.estimator import BoundRegressor
 from coverfit.fitting.settings import Settings
 from coverfit.learners.choose import LEARNERS
-from coverfit.promise.promise import is_listed
+from coverfit.promise.arguments import as_list, is_count, is_word
 from coverfit.series.panel import GAPS
 from coverfit.wording import setting
 
 MOST_STEPS = 1_000
 SHARED = ("cover", "side", "loss", "round_to", "limits", "learner", "device", "random_state", "verbose")
+AS_FOR_A_TABLE = {"holds_on": "new", "calibration_size": "auto", "solver": "auto"} | dict.fromkeys(
+    ("count", "confidence", "by", "time", "cluster", "row_id")
+)
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,21 @@ class Plan:
     @classmethod
     def of(cls, parameters: dict[str, Any]) -> Plan:
         horizon, season, known = parameters["horizon"], parameters["season"], parameters["known_ahead"]
-        if not _is_count(horizon) or horizon > MOST_STEPS:
+        if not is_count(horizon) or horizon > MOST_STEPS:
             raise CoverfitError(
                 f"{setting('horizon')} must be a number of periods from 1 to {MOST_STEPS:,}; got {horizon!r}."
             )
         if not isinstance(parameters["total"], bool | np.bool_):
             raise CoverfitError(f"{setting('total')} must be True or False; got {parameters['total']!r}.")
-        seasons = None if isinstance(season, str) and season == "auto" else _as_list(season)
-        if seasons is not None and (len(seasons) > 2 or not all(map(_is_count, seasons))):
+        seasons = None if is_word(season, "auto") else as_list(season)
+        if seasons is not None and (len(seasons) > 2 or not all(map(is_count, seasons))):
             raise CoverfitError(
                 f"{setting('season')} must be 'auto', or one or two numbers of periods, such as 12, with 1 "
                 f"for none; got {season!r}."
             )
         check_choice("gaps", parameters["gaps"], GAPS)
         check_choice("learner", parameters["learner"], LEARNERS)
-        time, series = parameters["time"], _as_list(parameters["series"])
+        time, series = parameters["time"], as_list(parameters["series"])
         if not isinstance(time, str) or not all(isinstance(name, str) for name in series) or time in series:
             raise CoverfitError(
                 f"{setting('time')} must name the column of periods, and {setting('series')} any others that "
@@ -58,20 +59,12 @@ class Plan:
             )
         shared = {name: parameters[name] for name in SHARED}
         return cls(
-            Settings.of(BoundRegressor(**shared).get_params(deep=False)),
+            Settings.of(AS_FOR_A_TABLE | shared),
             int(horizon),
             bool(parameters["total"]),
             None if seasons is None else tuple(sorted({int(each) for each in seasons} - {1})),
             parameters["gaps"],
             time,
             tuple(series),
-            None if isinstance(known, str) and known == "auto" else tuple(_as_list(known)),
+            None if is_word(known, "auto") else tuple(as_list(known)),
         )
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if is_listed(value) else [value]

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from coverfit.adjustments.history import History
 from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from
 from coverfit.frames.tables import as_table, has_names
+from coverfit.model.model import Model
 from coverfit.promise.rows import Rows
-from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import KIND_WORDS, Column, Table
 from coverfit.units.notation import Notation
@@ -36,41 +37,25 @@ class Observed:
     notation: Notation | None = None  # of labels that are durations, in seconds here, or sizes, in bytes
 
     @classmethod
-    def of(
-        cls,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        fitted: Sequence[str] | None = None,
-        censored: Any = None,
-        optional: Collection[str] = (),
-        notation: Notation | EllipsisType | None = ...,
-    ) -> Observed:
-        """Rows of weight 0 are left out. `fitted` and `optional` are as for `as_table`.
-
-        `notation` is that of the fitted labels, once there are some. These must then be of the same kind.
-        """
-        observed = cls.of_batch((X, y, sample_weight, censored), fitted, optional, notation)
-        if not len(observed):
-            raise CoverfitError(
-                f"{setting('sample_weight')} must not be zero for all rows. Correct the weights."
-            )
-        return observed
+    def of(cls, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Observed:
+        """Rows of weight 0 are left out."""
+        return cls.of_batch((X, y, sample_weight, censored)).with_weight()
 
     @classmethod
-    def of_argument(
-        cls,
-        name: str,
-        value: Any,
-        fitted: Sequence[str] | None = None,
-        optional: Collection[str] = (),
-        notation: Notation | EllipsisType | None = ...,
-    ) -> Observed | None:
-        """From a parameter that is None or a batch."""
+    def of_argument(cls, name: str, value: Any, like: Observed | None = None) -> Observed | None:
+        """From a parameter that is None or a batch, with the columns and the kind of labels of `like`."""
         if value is None:
             return None
-        X, y, sample_weight, censored = _unpacked(name, value)
-        return cls.of(X, y, sample_weight, fitted, censored, optional, notation)
+        batch = _unpacked(name, value)
+        found = cls.of_batch(batch, like.table.names, (), like.notation) if like else cls.of_batch(batch)
+        return found.with_weight()
+
+    @classmethod
+    def for_model(cls, model: Model, batch: Any) -> Observed:
+        """As `table_for`. A marker in place of a label is refused, as a missing label is."""
+        found = cls.of_batch(batch, model.columns, model.unread, model.promise.grid.notation)
+        _checked_labels(model.encoder.markers.blanked(Column("", "number", found.labels)), "label")
+        return replace(found, table=model.encoder.blanked(found.table))
 
     @classmethod
     def of_batch(
@@ -80,7 +65,10 @@ class Observed:
         optional: Collection[str] = (),
         notation: Notation | EllipsisType | None = ...,
     ) -> Observed:
-        """From `(X, y)`, which `sample_weight` and `censored` may follow. Empty if all weights are 0."""
+        """From `(X, y)`, which `sample_weight` and `censored` may follow. Empty if all weights are 0.
+
+        `fitted` and `optional` are as for `as_table`. `notation` is that of the fitted labels, if any.
+        """
         X, y, sample_weight, censored = _unpacked("A batch", batch)
         table, target = as_table(X, fitted, optional), getattr(y, "name", None)
         written = _label_column(y, X, len(table), "label")
@@ -117,10 +105,12 @@ class Observed:
             censored=censored,
         )
 
-    def blanked(self, encoder: Encoder) -> Observed:
-        """As `Encoder.blanked`. A marker in place of a label is refused, as a missing one is."""
-        _checked_labels(encoder.markers.blanked(Column("", "number", self.labels)), "label")
-        return replace(self, table=encoder.blanked(self.table))
+    def with_weight(self) -> Observed:
+        if not len(self):
+            raise CoverfitError(
+                f"{setting('sample_weight')} must not be zero for all rows. Correct the weights."
+            )
+        return self
 
     @property
     def cut_labels(self) -> int:
@@ -129,6 +119,13 @@ class Observed:
     def rows(self, bounds: np.ndarray, groups: Groups) -> Rows:
         """These rows as the counting layer takes them."""
         return Rows(bounds, self.labels, groups.codes(self.table), self.weights, censored=self.censored)
+
+    def outcomes(self, model: Model) -> Rows:
+        """These rows as a model's history learns from them: with times, and raw bounds from before it."""
+        assert model.history is not None
+        times = model.inputs(self.table).column(model.history.column)
+        rows = model.without(History).rows(self.table)
+        return rows._replace(labels=self.labels, weights=self.weights, censored=self.censored, times=times)
 
 
 def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from, is_sparse
+from coverfit.model.model import Model
 from coverfit.tables.encoding import check_width
 from coverfit.tables.sparse import SparseTable
 from coverfit.tables.table import Column, Table, require_columns
@@ -62,6 +63,11 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
     return Table.of(
         [as_column(name, given[name]) for name in fitted or given], Given(source, list(given), shape[0])
     )
+
+
+def table_for(model: Model, X: Any) -> Table:
+    """The columns that a fitted model reads, with its markers of missing values taken as missing."""
+    return model.encoder.blanked(as_table(X, model.columns, model.unread))
 
 
 class Given(NamedTuple):

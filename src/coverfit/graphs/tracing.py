@@ -117,6 +117,11 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
+        if function is np.arcsinh:  # ONNX Runtime has none in float64
+            (given,) = inputs
+            size = np.minimum(np.maximum(given, -given), 1e150)
+            magnitude = np.log(size + np.sqrt(size * size + 1))
+            return np.where(given < 0, -magnitude, magnitude)
         examples = list(map(_example, inputs))
         with np.errstate(all="ignore"):
             result = function(*examples)
@@ -200,11 +205,6 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _take_along_axis(self, values: Any, positions: Any, axis: int) -> Any:
         return self.tape.node("GatherElements", [values, positions], np.zeros(positions.shape), axis=axis)
-
-
-def entries(table: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """`table[codes]`, which NumPy does not hand over to traced codes by itself."""
-    return (codes.tape.constant(table) if isinstance(codes, Traced) else table)[codes]
 
 
 def _example(value: Any) -> Any:

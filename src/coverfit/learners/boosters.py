@@ -199,3 +199,11 @@ def side_by_side(
     finally:
         pool.shutdown(cancel_futures=True)
     return results
+
+
+def quick_predictions(
+    fitted: Sample, features: Features, settings: dict[str, Any], rounds: int
+) -> np.ndarray:
+    settings = QUIET_SETTINGS | settings
+    booster = lightgbm.train(settings, as_dataset(fitted, settings), rounds)
+    return np.asarray(booster.predict(as_matrix(features), num_threads=1))

@@ -19,7 +19,7 @@ ROWS_PER_COLUMN = 20
 FEWEST_VALUES = 20
 MOST_MISSING = 0.05
 SKEWED = 1.0
-KNEE = 0.05  # of the median; a skewed column is read by its logarithm above that
+LOG_SHIFT = 0.05  # of the median; a skewed column is read by its logarithm above that
 LEAST_LEFT, MOST_LEFT = 0.002, 1 / 3  # of a column's variance, beside the others; with less it is a copy
 TELLING = 0.06  # the least rank correlation with the label
 
@@ -37,8 +37,8 @@ def fit_contrasts(sample: Sample) -> Contrasts | None:
     with np.errstate(all="ignore"):  # columns that are constant or huge drop out as NaN
         values = numbers[:, columns]
         skewed = (values.min(0) >= 0) & ((_standard(values) ** 3).mean(0) > SKEWED)
-        knees = np.where(skewed, KNEE * np.apply_along_axis(middle, 0, values), 0)
-        values = Contrasts(columns.tolist(), knees, np.eye(len(columns))).stretched(numbers)
+        shifts = np.where(skewed, LOG_SHIFT * np.apply_along_axis(middle, 0, values), 0)
+        values = Contrasts(columns.tolist(), shifts, np.eye(len(columns))).stretched(numbers)
         standard = _standard(values)
         kept = _without_copies(standard.T @ standard / len(standard))
         if len(kept) < 2:
@@ -50,7 +50,7 @@ def fit_contrasts(sample: Sample) -> Contrasts | None:
     telling = np.abs(ranks[:, 0] @ ranks[:, 1:]) > max(TELLING * len(ranks), 2 * np.sqrt(len(ranks)))
     chosen = telling & (precision.diagonal() > 1 / MOST_LEFT)
     weights = weights[:, chosen] / values.std(0)[kept, None]
-    return Contrasts(columns[kept].tolist(), knees[kept], weights) if chosen.any() else None
+    return Contrasts(columns[kept].tolist(), shifts[kept], weights) if chosen.any() else None
 
 
 def _standard(values: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.task import Sample, Task, seeded
 from coverfit.learners.under_count import Budget, predict, train
 from coverfit.nn.frozen import check_repeatable, copied, precision
-from coverfit.records import as_plain, from_plain
 from coverfit.tables.encoding import COMMON_CATEGORIES, Features
 from coverfit.tables.table import Table
 
@@ -78,7 +77,7 @@ class OwnModule:
         weights = self.adapter.module.state_dict()
         return {
             "kind": "module",
-            "scaler": as_plain(self.scaler),
+            "scaler": self.scaler,
             "cardinalities": self.adapter.cardinalities,
             "shape": self.adapter.shape,
             "weights": {
@@ -94,7 +93,7 @@ class OwnModule:
         )
         if not isinstance(module, torch.nn.Module):
             raise CoverfitError(f"This model was fitted with your own PyTorch module. {remedy}")
-        scaler = from_plain(state["scaler"], Scaler)
+        scaler = state["scaler"]
         adapter = _Adapter(module, state["cardinalities"], state["shape"]).double()
         weights = {
             name: torch.tensor(value) if isinstance(value, np.ndarray) else value

@@ -48,8 +48,8 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     if len(others) < ATOM_ROWS or len(labels) - len(others) < max(LEAST_ATOM * len(labels), ATOM_ROWS):
         return NO_ATOM
     # Under a limit, a resting bound lies deep enough that a small offset leaves it there.
-    limit = task.promise.limits[0]
-    limited = limit > -np.inf and not task.scale.logarithmic and task.scale.scaled(np.array(limit)) >= lowest
+    limit = task.promise.grid.limits[0]
+    limited = limit > -np.inf and not task.scale.link.is_log and task.scale.scaled(np.array(limit)) >= lowest
     gap = float(f"{0.95 * (others.min() - lowest):.2g}")  # in full, it would give the next label away
     return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0)
 

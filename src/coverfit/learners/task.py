@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from coverfit.graphs.formulas.scalers import LabelScale
+from coverfit.nn.alignment import TORCH
 from coverfit.nn.losses import NAMES, Loss, check_finite, check_gradient, named_loss
 from coverfit.promise.promise import Promise
 from coverfit.tables.encoding import Features
@@ -50,7 +51,7 @@ class Task:
     promise: Promise
     shares: tuple[float, ...]  # ascending; a count appears as its share
     loss: Loss  # on scaled labels, and of order 1
-    scale: LabelScale = LabelScale(0.0, 1.0, logarithmic=False)  # noqa: RUF009 (immutable)
+    scale: LabelScale = LabelScale(0.0, 1.0)  # noqa: RUF009 (immutable)
     seed: int = 0
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     progress: Progress = lambda stage, done: None
@@ -64,14 +65,14 @@ def scaled_loss(
     scale: LabelScale, loss: Loss, promise: Promise, shares: tuple[float, ...], labels: np.ndarray
 ) -> Loss:
     """`loss` for scaled bounds and labels, with slopes of order 1. `labels` are in their own units."""
-    if loss.name in NAMES and scale.linear:
+    if loss.name in NAMES and scale.link.is_linear:
         return named_loss(loss.name, promise.side, shares)
     if loss.name not in NAMES:
         check_gradient(loss, torch.tensor(labels), promise.shape)
     lowest, highest = float(labels.min()), float(labels.max())
     # Bounds end up inside the limits, and a loss may be undefined on or beyond them.
-    inset = 0 if scale.logarithmic else 1e-6 * (scale.knee or scale.spread)
-    low, high = promise.limits[0] + inset, promise.limits[1] - inset
+    inset = scale.small(1e-6)
+    low, high = promise.grid.limits[0] + inset, promise.grid.limits[1] - inset
 
     def in_own_units(bounds: Tensor, scaled_labels: Tensor) -> Tensor:
         own = _own_units(scale, bounds).clamp(low, high)
@@ -94,11 +95,9 @@ def scaled_loss(
 
 def _own_units(scale: LabelScale, scaled: Tensor) -> Tensor:
     moved = scale.spread * scaled.double()
-    if scale.logarithmic:
-        return (scale.centre + moved.clamp(max=_LARGEST_EXPONENT)).exp()
-    if scale.knee is not None:
-        return scale.knee * (scale.centre + moved.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).sinh()
-    return scale.centre + moved
+    if not scale.link.is_linear:
+        moved = moved.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    return scale.link.to_labels(scale.centre + moved, TORCH)
 
 
 @contextmanager

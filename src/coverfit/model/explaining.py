@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from coverfit.adjustments.newcomers import Newcomers
 from coverfit.errors import CoverfitError
-from coverfit.model.model import CELLS_AT_ONCE, Model
-from coverfit.promise.bounds import finish
+from coverfit.model.model import Model
+from coverfit.model.predictor import CELLS_AT_ONCE
+from coverfit.promise.bounds import finished
 from coverfit.tables.encoding import FittedColumn
 from coverfit.tables.sparse import SparseTable
 from coverfit.tables.table import Column, Table
@@ -41,17 +43,19 @@ class Explanation:
 def explain(model: Model, table: Table) -> Explanation:
     if isinstance(table, SparseTable):
         raise CoverfitError("A wide sparse matrix is not explained. Pass a few of its rows with .toarray().")
+    inputs, newcomers = model.inputs(table), model.find(Newcomers)
+    model.refuse(inputs)
     base, contributions = _shapley_values(_for_known_subjects(model), table)
-    newcomers = model.newcomers
-    if newcomers and newcomers.known and len(new := np.flatnonzero(newcomers.among(model.encoder, table))):
+    if newcomers and newcomers.known and len(new := np.flatnonzero(newcomers.among(inputs))):
         # What being new adds goes to the columns that tell subjects apart.
-        other_base, contributions[new] = _shapley_values(model.for_newcomers, table[new])
+        all_new = model.adjusted(replace(newcomers, known=None))
+        other_base, contributions[new] = _shapley_values(all_new, table[new])
         traits = np.flatnonzero(np.isin(model.encoder.columns, newcomers.known.columns))
         contributions[np.ix_(new, traits)] += (other_base - base) / len(traits)
     contributions = _on_every_column(model, contributions.swapaxes(0, 1)).swapaxes(0, 1)
-    shaped = model.as_asked(contributions.reshape(-1, *base.shape))
+    shaped = model.promise.as_asked(contributions.reshape(-1, *base.shape))
     return Explanation(
-        model.as_asked(base[None])[0],
+        model.promise.as_asked(base[None])[0],
         shaped.reshape(*contributions.shape[:2], *shaped.shape[1:]),
         model.columns,
     )
@@ -97,15 +101,14 @@ def line_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
     for some in _pieces(np.array(sloped, int), len(fitted)):
         slopes[some] = (bounds(np.zeros_like(some), some) - lowest[0]) / steps[some, None, None]
     intercept = lowest.mean(0) - np.tensordot(lows[sloped], slopes[sloped], 1)
-    slopes = model.as_asked(_on_every_column(model, slopes))
-    return np.moveaxis(slopes, 0, -1), model.as_asked(intercept[None])[0]
+    slopes = model.promise.as_asked(_on_every_column(model, slopes))
+    return np.moveaxis(slopes, 0, -1), model.promise.as_asked(intercept[None])[0]
 
 
 def _for_known_subjects(model: Model) -> Model:
     """Mixed rows would all pass for new subjects, so a walk must stay with one of a model's two bounds."""
-    if model.newcomers is not None and model.newcomers.known is None:
-        return model.for_newcomers
-    return replace(model, newcomers=None)
+    newcomers = model.find(Newcomers)
+    return model if newcomers and newcomers.known is None else model.without(Newcomers)
 
 
 def _on_every_column(model: Model, values: np.ndarray) -> np.ndarray:
@@ -143,8 +146,7 @@ def _shapley_values(model: Model, table: Table) -> tuple[np.ndarray, np.ndarray]
 
 
 def _bounds(model: Model, table: Table) -> np.ndarray:
-    plain = model.promise.unrounded()
-    return finish(plain, model.unfinished(table), np.zeros((1, len(model.shares))))
+    return finished(model.promise.unrounded(), model.rows(table), model.offsets).bounds
 
 
 def _pieces(items: np.ndarray, cells_each: int) -> list[np.ndarray]:

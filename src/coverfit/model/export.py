@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextvars import Context
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import onnx
 
+from coverfit.adjustments.adjustment import Inputs
 from coverfit.errors import CoverfitError
 from coverfit.files import replacing
+from coverfit.graphs.graph import Graph
 from coverfit.graphs.tracing import Tape
 from coverfit.model.model import Model
 from coverfit.model.traced_encoding import traced_blanks, traced_codes, traced_features
-from coverfit.promise.bounds import Offsets, finish
+from coverfit.promise.bounds import finish
 from coverfit.promise.certificate import Certificate
 from coverfit.tables.encoding import UTC_YEAR, FittedColumn
 from coverfit.tables.groups import MISSING_GROUP
@@ -25,71 +27,54 @@ from coverfit.tables.sparse import WHOLE_ROW
 from coverfit.tables.table import Column
 
 OUTPUT = "bounds"
-LEAST_RUNTIME = "1.29"  # earlier ones give other bounds for trees, or lack a float64 cosine
+LEAST_RUNTIME = "1.32"  # earlier ones give other bounds, or lack a float64 cosine
+
+
+class _TracedInputs(Inputs):
+    """`table` holds a traced array for each column."""
+
+    def column(self, name: str) -> Any:
+        fitted, given = self.encoder.column(name), self.table[name]
+        return given if fitted.values is None else traced_codes(given, fitted.code_of, 0).astype(np.float64)
+
+    def run(self, graph: Graph) -> Any:
+        features = traced_features(self.encoder, self.table)
+        return features["numbers"].tape.inline(graph.proto(), features)
+
+    def is_in(self, values: Any, ascending: np.ndarray) -> Any:
+        return traced_codes(values, dict.fromkeys(ascending.tolist(), 1) or {0.0: 0}, 0) > 0
+
+    def may_have(self, mask: np.ndarray) -> bool:
+        return True
 
 
 def export_model(model: Model, certificate: Certificate, path: str | os.PathLike[str]) -> None:
     """Write the file whole or not at all. It traces the code that `predict` runs."""
-    current = None if model.history is None else model.history.current
-    timed = [model.time] if model.predictor.trend is not None or (current and current.correction) else []
-    read = [
-        column
-        for column in model.encoder.fitted
-        if column.parts or column.values is not None or column.name in (*model.groups.by, *timed)
-    ]
+    encoder, tape = model.encoder, Tape()
+    named = {*model.groups.by, *(name for adjustment in model.adjustments for name in adjustment.reads)}
+    read = [each for each in encoder.fitted if each.parts or each.values is not None or each.name in named]
     _check_exportable(model, read)
-    tape = Tape()
+    columns = {}
     # A graph needs one input to learn the number of rows from, even if it reads none.
-    inputs = {
-        column.name: tape.input(column.name, object if column.kind == "text" else np.float64)
-        for column in read or model.encoder.fitted[:1]
-    }
-    inputs = {name: traced_blanks(model.encoder, name, given) for name, given in inputs.items()}
+    for column in read or encoder.fitted[:1]:
+        given = tape.input(column.name, object if column.kind == "text" else np.float64)
+        columns[column.name] = traced_blanks(encoder, column.name, given)
     groups = [
-        _group_codes(inputs[name], model.encoder.column(name), code_of)
+        _group_codes(columns[name], encoder.column(name), code_of)
         for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
     ]
-    features = traced_features(model.encoder, inputs)
-
-    def plain(name: str) -> Any:
-        column = model.encoder.column(name)
-        return (
-            inputs[name]
-            if column.values is None
-            else traced_codes(inputs[name], column.code_of, 0).astype(np.float64)
-        )
-
-    def raw_and_offsets(route: Model) -> list[Any]:
-        raw = tape.inline(route.predictor.graph.proto(), features)
-        if (trend := route.predictor.trend) is not None:
-            raw = raw + trend(inputs[trend.column])[:, None, None]
-        if route.gaps is not None:
-            flags = [
-                np.isnan(plain(name)) if model.encoder.column(name).values is None else plain(name) == 0
-                for name in route.gaps.columns
-            ]
-            raw = model.widened(
-                raw, route.gaps.extra(np.column_stack([each.astype(np.float64) for each in flags]))
-            )
-        codes = np.column_stack(groups) if groups else None
-        if current is not None and timed:
-            raw = current.corrected(model.promise, raw, codes, inputs[str(model.time)])
-        tables = Offsets(tuple(map(tape.constant, route.offsets.tables)))
-        return [raw, tables.of_rows(codes)]
-
-    raw, offsets = raw_and_offsets(model if model.newcomers is None else model.for_newcomers)
-    if model.newcomers is not None and (known := model.newcomers.known) is not None and len(known.marks):
-        marks = known.marks_of(list(map(plain, known.columns)))
-        is_known = (traced_codes(marks, dict.fromkeys(known.marks.tolist(), 1), 0) > 0)[:, None]
-        raw = raw + np.nan if model.newcomers.refused else raw
-        own_raw, own_offsets = raw_and_offsets(model)
-        raw, offsets = np.where(is_known[:, :, None], own_raw, raw), np.where(is_known, own_offsets, offsets)
-    exported = tape.finish(OUTPUT, model.as_asked(finish(model.promise, raw, offsets)))
+    inputs = _TracedInputs(model.promise.signs, encoder, np.column_stack(groups) if groups else None, columns)
+    raw = model.moved(inputs.run(model.predictor.graph), inputs)
+    bounds = finish(model.promise, raw, model.offsets.of_rows(inputs.groups))
+    for adjustment in model.adjustments:
+        if (refused := adjustment.refused(inputs)) is not None:
+            bounds = np.where(refused[:, None, None], np.nan, bounds)
+    exported = tape.finish(OUTPUT, model.promise.as_asked(bounds))
     exported.producer_version = version("coverfit")
     described = {
         "promise": certificate.statement,
-        "certificate": repr(replace(certificate, named_rows=())),
-        "bounds": json.dumps(model.bound_names),
+        "certificate": Context().run(repr, certificate),  # as Python spells settings, whoever exports
+        "bounds": json.dumps(model.promise.bound_names),
         "runtime": f"onnxruntime>={LEAST_RUNTIME}",
     }
     onnx.helper.set_model_props(exported, described)
@@ -98,7 +83,7 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
 
 
 def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
-    if model.predictor.graph.reads_own or WHOLE_ROW in model.together:
+    if model.predictor.graph.reads_own or WHOLE_ROW in model.roles.subject:
         raise CoverfitError(
             "This model runs your own module or regressor, or reads a wide sparse matrix, which an exported "
             "file cannot hold. Fit dense columns with a built-in learner, or use save and load."

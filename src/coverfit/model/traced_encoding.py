@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.graphs.tracing import entries
+from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import Encoder, FittedColumn
 from coverfit.tables.words import SEPARATORS
 

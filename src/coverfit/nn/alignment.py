@@ -11,10 +11,30 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError, check_choice
+from coverfit.promise.arrays import Arrays
+from coverfit.promise.bounds import distances
+from coverfit.promise.promise import SIGNS
 
 OVER = ("each", "pooled", "joint")
 PADDING = -100  # the label that PyTorch's and Hugging Face's collators pad with
 MASK_ADVICE = "If they are padding, give a mask that is true where a label is real."
+
+
+class _Tensors(Arrays):
+    exp = staticmethod(torch.exp)
+    maximum = staticmethod(torch.maximum)
+    minimum = staticmethod(torch.minimum)
+    rint = staticmethod(torch.round)
+    stack = staticmethod(torch.stack)
+    where = staticmethod(torch.where)
+
+    @staticmethod
+    def constant(value: float, like: Tensor) -> Tensor:
+        """An exporter would store a plain number in float32."""
+        return like.new_full((1,), value)
+
+
+TORCH = _Tensors()
 
 
 def aligned(prediction: Tensor, label: Tensor, ends: int, shares: int) -> tuple[Tensor, Tensor]:
@@ -52,9 +72,7 @@ def _layout(prediction: torch.Size, label: torch.Size, ends: int, shares: int) -
 
 def needs(bounds: Tensor, labels: Tensor, side: str) -> Tensor:
     """The offset that just covers each row, `(rows, outputs)`, with its gradient."""
-    if side == "both":
-        return torch.maximum(bounds[:, 0] - labels, labels - bounds[:, 1])
-    return labels - bounds.squeeze(1) if side == "upper" else bounds.squeeze(1) - labels
+    return distances(SIGNS[side], bounds, [labels] * len(SIGNS[side]), TORCH)
 
 
 def moved(bounds: Tensor, offsets: Tensor, side: str) -> Tensor:

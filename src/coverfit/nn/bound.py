@@ -6,10 +6,10 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -17,14 +17,16 @@ from torch import Tensor
 from coverfit.errors import CoverfitError, ModelFileError
 from coverfit.files import replacing
 from coverfit.nn import alignment
+from coverfit.nn.alignment import TORCH
 from coverfit.nn.frozen import frozen_copy, output_of
 from coverfit.nn.loaders import Predict, first_float
+from coverfit.promise.bounds import finish_share
 from coverfit.promise.certificate import Certificate
-from coverfit.promise.promise import Promise, exact
-from coverfit.records import as_plain, from_plain
-from coverfit.storage.migrations.format1 import named_certificate
+from coverfit.promise.promise import Promise
+from coverfit.storage.migrations import migrated_certificate
+from coverfit.storage.records import from_record, to_record
 
-_VERSION = 1
+_VERSION = 2
 _RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives
 _WITHOUT_FLOAT64 = ("mps",)
 
@@ -73,7 +75,7 @@ class Bound(torch.nn.Module):
 
     def _certify(self, certificates: Sequence[Certificate]) -> None:
         self.certificates = tuple(certificates)
-        self._rules = Rules(self.certificates[0].promise)
+        self._promise = self.certificates[0].promise
 
     @property
     def certificate(self) -> Certificate:
@@ -106,7 +108,7 @@ class Bound(torch.nn.Module):
 
     def finish(self, prediction: Tensor, groups: Tensor | None = None) -> Tensor:
         """Bounds from a prediction of `self.model`."""
-        layout, ends = self.layout, len(self._rules.signs)
+        layout, ends = self.layout, len(self._promise.signs)
         sizes = self._sizes(prediction)
         # Some devices have no float64, so the move comes before the cast.
         raw = prediction.to(self.offset.device).double().reshape(-1, ends, math.prod(sizes) // ends)
@@ -116,9 +118,9 @@ class Bound(torch.nn.Module):
         if groups is not None:
             codes, unseen = groups.to(offsets.device).reshape(-1).long(), layout.groups or 0
             offsets = offsets[torch.where((codes >= 0) & (codes < unseen), codes, unseen)]
-        rules = self._rules
-        bounds = rules.nested(raw, offsets, layout.order) if layout.order else rules.finish(raw, offsets)
-        return bounds.reshape(-1, *sizes)
+        if not layout.order:
+            return finish_share(self._promise, raw, offsets, None, TORCH).reshape(-1, *sizes)
+        return nested(self._promise, raw, offsets, layout.order).reshape(-1, *sizes)
 
     def _sizes(self, prediction: Tensor) -> list[Any]:
         """The shape of one row's bounds. Refuses a prediction that the offsets were not made for."""
@@ -197,8 +199,12 @@ class Bound(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """JSON in a tensor, since tracers and safetensors take nothing else."""
-        record = {"version": _VERSION, "certificates": self.certificates, "layout": self.layout}
-        return torch.frombuffer(bytearray(json.dumps(as_plain(record)).encode()), dtype=torch.uint8)
+        record = {
+            "version": _VERSION,
+            "certificates": to_record(self.certificates),
+            "layout": asdict(self.layout),
+        }
+        return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Any) -> None:
         self._certify(_read_record(state)[0])
@@ -216,65 +222,13 @@ class Bound(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others, **named)
 
 
-class Rules:
-    """`promise.bounds.finish_share` in PyTorch, for all outputs at once. Calibration recounts with this."""
-
-    def __init__(self, promise: Promise) -> None:
-        self.signs, self.limits, self.step = promise.signs, promise.limits, promise.round_to
-        self.allowed = promise.allowed
-        self.fraction = tuple(map(float, exact(promise.round_to or 1).as_integer_ratio()))
-
-    def finish(self, raw: Tensor, offsets: Tensor, previous: Tensor | None = None) -> Tensor:
-        """Bounds `(rows, ends, outputs)` that contain `previous`."""
-        ends = []
-        for end, sign in enumerate(self.signs):
-            outermost = torch.maximum if sign > 0 else torch.minimum
-            value = raw[:, end] + offsets if sign > 0 else raw[:, end] - offsets
-            value = self._next_allowed(value, sign) if self.allowed else self._snapped(value, -sign)
-            if len(self.signs) == 2:
-                middle = raw[:, 0] / 2 + raw[:, 1] / 2
-                value = outermost(value, (self._next_allowed if self.allowed else self._snapped)(middle, 0))
-            if previous is not None:
-                value = outermost(value, previous[:, end])
-            for limit, inward in zip(self.limits, (torch.maximum, torch.minimum), strict=True):
-                if math.isfinite(limit):
-                    value = inward(value, _constant(limit, value))
-            ends.append(value)
-        return torch.stack(ends, 1)
-
-    def nested(self, raw: Tensor, offsets: Tensor, order: Sequence[int]) -> Tensor:
-        """Bounds for several shares of one label. In `order`, each contains the one before it."""
-        by_share: dict[int, Tensor] = {}
-        previous = None
-        for share in order:
-            column = slice(share, share + 1)
-            previous = by_share[share] = self.finish(raw[:, :, column], offsets[:, column], previous)
-        return torch.cat([by_share[share] for share in range(len(order))], 2)
-
-    def _next_allowed(self, values: Tensor, direction: float) -> Tensor:
-        """The first allowed value strictly above (1) or below (-1), or the nearest (0)."""
-        found = _constant(self.allowed[0], values)
-        for below, above in pairwise(self.allowed):
-            edge = _constant(
-                above if direction < 0 else below if direction else below / 2 + above / 2, values
-            )
-            found = torch.where(
-                values > edge if direction < 0 else values >= edge, _constant(above, values), found
-            )
-        return found
-
-    def _snapped(self, values: Tensor, direction: float) -> Tensor:
-        if self.step is None:
-            return values
-        step, numerator, denominator = (_constant(each, values) for each in (self.step, *self.fraction))
-        steps = (values / step).round()
-        steps = steps + direction * (direction * (values - steps * numerator / denominator) > 0).double()
-        return steps * numerator / denominator + 0.0  # no negative zeros
-
-
-def _constant(value: float, like: Tensor) -> Tensor:
-    """An exporter would store a plain number in float32."""
-    return like.new_full((1, 1), value)
+def nested(promise: Promise, raw: Tensor, offsets: Tensor, order: Sequence[int]) -> Tensor:
+    """Bounds for several shares of one label. In `order`, each contains the one before it."""
+    by_share, previous = {}, None
+    for share in order:
+        one = slice(share, share + 1)
+        previous = by_share[share] = finish_share(promise, raw[:, :, one], offsets[:, one], previous, TORCH)
+    return torch.cat([by_share[share] for share in range(len(order))], 2)
 
 
 def _placed(offset: Tensor, device: torch.device) -> Tensor:
@@ -294,8 +248,8 @@ def _read_record(state: Any) -> tuple[list[Certificate], Layout | None]:
         )
         if record.get("version", _VERSION) > _VERSION:
             raise ModelFileError("This bound was saved by a newer coverfit. Upgrade to read it.")
-        certificates = [from_plain(named_certificate(each), Certificate) for each in record["certificates"]]
-        return certificates, from_plain(record["layout"], Layout) if "layout" in record else None
+        certificates = [from_record(migrated_certificate(each)) for each in record["certificates"]]
+        return certificates, msgspec.convert(record["layout"], Layout) if "layout" in record else None
     except ModelFileError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -12,15 +12,18 @@ import torch
 
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import alignment, processes
-from coverfit.nn.bound import Bound, Layout, Rules
+from coverfit.nn.bound import Bound, Layout, nested
 from coverfit.nn.loaders import Predict
 from coverfit.nn.losses import loss_name, named_loss, own_loss
 from coverfit.nn.reading import Predicted, Reader
 from coverfit.promise import calibration as counting
+from coverfit.promise.arguments import exact
 from coverfit.promise.bounds import covers, needs
 from coverfit.promise.certificate import Certificate, certify
+from coverfit.promise.findings import FitFinding, JointCells, PooledCells
+from coverfit.promise.grid import Grid
 from coverfit.promise.order import Reduce, alone
-from coverfit.promise.promise import Promise, exact, listed_shares
+from coverfit.promise.promise import Promise, listed_shares
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
 from coverfit.wording import percent
@@ -61,10 +64,8 @@ def calibrate(
     """
     shares, groups = listed_shares(cover, repeats=True), alignment.check_group_count(groups)
     by = ("group",) if groups else ()
-    promise = Promise.of(
-        None if cover is None else shares[0], count, side, holds_on, confidence, by, round_to, limits
-    )
-    promise = promise.for_labels(None, round_to, limits)  # refuses durations and sizes
+    promise = Promise.of(None if cover is None else shares[0], count, side, holds_on, confidence, by)
+    promise = promise.with_values(Grid.for_labels(None, round_to, limits))  # refuses durations and sizes
     loss_name(loss or "auto", side)
     alignment.check_over(over, shares)
     if over == "pooled" and confidence is not None:
@@ -145,7 +146,7 @@ class _Counter:
         """
         cells = Rows.joined([_real(_cells(batch), promise) for batch in batches])
         rows = int(self.reduce(np.array([sum(len(batch.labels) for batch in batches)]), "sum")[0])
-        finding = f"The counts are of cells, pooled over {rows:,} rows."
+        finding = PooledCells(rows, promise.holds_on == "new")
         if promise.holds_on == "training":
             found = self._offsets(promise, cells, self.loss)
             return found.offsets.tables[0], self._certificate(found, _finished(found, cells), finding)
@@ -163,7 +164,6 @@ class _Counter:
                 f"needs the labels of at least {rows_needed(promise):,} full rows. Give more rows, or "
                 "promise less."
             ) from error
-        finding += " A row's cells may miss together, so the count allows for one more row, missed whole."
         return found.offsets.tables[0], self._certificate(found, _finished(found, cells), finding)
 
     def joint(self, promise: Promise, batches: list[Predicted]) -> tuple[np.ndarray, Certificate]:
@@ -189,8 +189,7 @@ class _Counter:
         parts = [
             worst(batch, cells, ~covers(promise, cells.bounds, cells.labels)) for batch, cells in finished
         ]
-        finding = "A row counts as covered only if all of its cells are."
-        return found.offsets.tables[0], self._certificate(found, Rows.joined(parts), finding)
+        return found.offsets.tables[0], self._certificate(found, Rows.joined(parts), JointCells())
 
     def _offsets(
         self, promise: Promise, rows: Rows, loss: Any, heaviest: Sequence[np.ndarray] = ()
@@ -200,9 +199,9 @@ class _Counter:
             promise, [rows], sizes, loss=row_loss, epsilon=self.epsilon, reduce=self.reduce, heaviest=heaviest
         )
 
-    def _certificate(self, found: counting.Calibration, finished: Rows, *findings: str) -> Certificate:
+    def _certificate(self, found: counting.Calibration, finished: Rows, *findings: FitFinding) -> Certificate:
         names = [list(map(str, range(self.groups)))] if self.groups else []
-        return replace(certify(found, [finished], names, reduce=self.reduce), findings=findings)
+        return replace(certify(found, [finished], names, reduce=self.reduce), found=findings)
 
 
 def _joined(batches: list[Predicted]) -> Predicted:
@@ -238,7 +237,7 @@ def _finished(found: counting.Calibration, rows: Rows) -> Rows:
     offsets = torch.from_numpy(found.offsets.of_rows(rows.groups))
     order = range(rows.bounds.shape[2])
     return rows._replace(
-        bounds=Rules(found.targets.promise).nested(torch.from_numpy(rows.bounds), offsets, order).numpy()
+        bounds=nested(found.targets.promise, torch.from_numpy(rows.bounds), offsets, order).numpy()
     )
 
 

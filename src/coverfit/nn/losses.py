@@ -183,3 +183,12 @@ def _split_into_rows(loss: Pairwise, value: Tensor, predictions: Tensor, labels:
         return None
     adds_up = any(torch.allclose(total, value, rtol=1e-6, atol=0) for total in (terms.mean(), terms.sum()))
     return per_row if adds_up else None
+
+
+def loss_in_own_units(
+    loss: Any, side: str, shares: tuple[float, ...], spread: float, labels: np.ndarray
+) -> Loss:
+    """The `loss` parameter as a `Loss`. Huber's loss turns linear at the labels' `spread`."""
+    if isinstance(loss, str):
+        return named_loss(loss, side, shares, huber_delta=spread)
+    return own_loss(loss, torch.tensor(labels))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from coverfit.errors import CoverfitWarning
 from coverfit.evaluation.evaluation import Evaluation
@@ -15,7 +14,8 @@ from coverfit.evaluation.measuring import measure
 from coverfit.evaluation.slices import cuts_of
 from coverfit.frames.observed import Observed
 from coverfit.model.model import Model
-from coverfit.nn.losses import Loss, named_loss, own_loss
+from coverfit.nn.losses import Loss, loss_in_own_units
+from coverfit.outcomes.checking import verdict_on
 from coverfit.promise.bounds import finish
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.censoring import with_whole_labels
@@ -25,15 +25,6 @@ from coverfit.promise.rows import Rows
 from coverfit.storage.parameters import Absent
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Column, Table
-
-
-def loss_in_own_units(
-    loss: Any, side: str, shares: tuple[float, ...], spread: float, labels: np.ndarray
-) -> Loss:
-    """The `loss` parameter as a `Loss`. Huber's loss turns linear at the labels' `spread`."""
-    if isinstance(loss, str):
-        return named_loss(loss, side, shares, huber_delta=spread)
-    return own_loss(loss, torch.tensor(labels))
 
 
 def loss_of(model: Model, loss: Any, labels: np.ndarray) -> Loss:
@@ -58,8 +49,8 @@ def at_equal_coverage(
 
     A limit that these labels overstep is dropped, since the share could then be out of reach.
     """
-    reaching = promise.reaching(float(observed.labels.min()), float(observed.labels.max()))
-    exact = replace(reaching, shares=shares, count=None, holds_on="training", confidence=None, by=())
+    grid = promise.grid.reaching(float(observed.labels.min()), float(observed.labels.max()))
+    exact = Promise(shares, side=promise.side, holds_on="training", grid=grid, link=promise.link)
     offsets = calibrate(exact, [Rows(raw, observed.labels, None, observed.weights)]).offsets
     return finish(exact, raw, offsets.of_rows(None))
 
@@ -68,11 +59,9 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
     table, row_loss = observed.table, _usable_loss(model, loss, observed.labels)
     # The groups of these rows, so that one not seen in fitting is still shown by name.
     groups = Groups.fit(table, model.promise.by)
-    rows = observed.rows(model.bounds(table), groups)._replace(
-        subjects=model.subjects_of(table), censored=observed.censored
-    )
+    rows = observed.rows(model.bounds(table), groups)._replace(subjects=model.subjects_of(table))
     rows = with_whole_labels(model.promise, rows, raw=False)[0]
-    return measure(
+    evaluation = measure(
         model.promise,
         model.promise.shares or (int(model.promise.count or 0) / certificate.rows,),
         rows,
@@ -81,20 +70,23 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
         times=_times(model, table),
         cuts=list(cuts_of(table, model.encoder)),
         statement=certificate.statement,
-        censored=0 if observed.censored is None else int(observed.censored.sum()),
-        target=model.target,
+        censored=observed.cut_labels,
+        target=model.roles.target,
         loss_name=None if row_loss is None else row_loss.name,
         promised_groups=frozenset(
             (str(tally.column), str(tally.group)) for tally in certificate.groups if not tally.pooled
         ),
     )
+    if model.promise.holds_on == "training":
+        return evaluation
+    return replace(evaluation, verdict=verdict_on(model, certificate, [observed]))
 
 
 def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:
     """None where there is no loss to show. The counts do not need one."""
     if isinstance(loss, Absent):
         return None
-    if model.promise.logarithmic and (rows := int((labels <= 0).sum())):
+    if model.promise.link.is_log and (rows := int((labels <= 0).sum())):
         message = (
             f"The relative loss is left out, since {rows:,} of {len(labels):,} outcomes are not positive."
         )
@@ -105,8 +97,8 @@ def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:
 
 def _times(model: Model, table: Table) -> Column | None:
     """The model's time column, or else its first date column."""
-    if model.time is not None:
-        return model.encoder.times(table, model.time)
+    if model.roles.time is not None:
+        return model.encoder.times(table, model.roles.time)
     dates = (
         column.dates(table.column(column.name)) for column in model.encoder.fitted if column.kind == "date"
     )

@@ -1,11 +1,9 @@
-"""What a fitted model does with new outcomes, which come batch by batch: check them, or follow them."""
+"""Follow new outcomes, which come batch by batch, so that each counts once and at its latest value."""
 
 from __future__ import annotations
 
 import warnings
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,101 +20,21 @@ from coverfit.adjustments.ledger import (
     Outcomes,
     turns,
 )
-from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning, TooFewRowsError
-from coverfit.evaluation.clustering import UNKNOWN_DAYS, day_clustering
-from coverfit.evaluation.monitor import Monitor
-from coverfit.evaluation.verdict import Verdict
-from coverfit.fitting.cut_labels import immature_period
+from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
 from coverfit.frames.observed import Observed
-from coverfit.frames.tables import date_columns
 from coverfit.model.model import Model
-from coverfit.promise.censoring import with_whole_labels
-from coverfit.promise.certificate import Certificate
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.tables.dates import on_clock
 from coverfit.tables.hashing import column_bits, hashed, name_marks, number_bits
 from coverfit.tables.table import require_columns
 from coverfit.wording import listed, setting
 
-MOST_DATE_COLUMNS = 3
-FEW_DAYS = 7
-MOST_DAYS = 100_000
-
-
-def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Any]) -> Verdict:
-    """Test the promise. `batches` is read once, and memory does not grow with its rows."""
-    if model.promise.holds_on == "training":
-        raise CoverfitError(
-            f"A model with {setting('holds_on', 'training')} counts its own rows and promises nothing about "
-            f"new ones, so there is no promise to check. Fit with {setting('holds_on', 'new')}."
-        )
-    monitor, history, seen, unseen, immature = Monitor(certificate), model.history, 0, 0, 0
-    days: dict[str, Counter[float]] = defaultdict(Counter)
-    for X, batch in _observed(model, batches):
-        if history is None or model.time is None:
-            # Without a time column, misses may still cluster along any dates, be they features or not.
-            kept = slice(None) if batch.table.positions is None else batch.table.positions
-            columns = [column[kept] for column in date_columns(X)[:MOST_DATE_COLUMNS]]
-        else:
-            columns = [model.encoder.times(batch.table, model.time)]
-            with suppress(TooFewRowsError):
-                if (period := immature_period(columns[0], batch.labels)) is not None:
-                    immature += int(period.rows.sum())
-                    batch, columns = batch[np.flatnonzero(~period.rows)], [columns[0][~period.rows]]
-            seen += int(history.ledger.has_seen(columns[0].floats()).sum())
-        rows = batch.rows(model.bounds(batch.table), model.groups)._replace(
-            subjects=model.subjects_of(batch.table)
-        )
-        if history is not None and rows.censored is None:
-            plain = rows._replace(bounds=model.raw(batch.table))
-            rows = rows._replace(
-                censored=history.piled_up(model.promise, plain, rows.bounds, model.clock(batch.table))[0]
-            )
-        unseen += 0 if rows.groups is None else int((rows.groups < 0).any(1).sum())
-        monitor.add(
-            with_whole_labels(model.promise, rows, raw=False)[0],
-            {column.name: column.floats() for column in columns},
-        )
-        for column in columns:
-            if len(days[column.name]) < MOST_DAYS:
-                found, sizes = np.unique(
-                    on_clock(column.values, column.zone).astype("datetime64[D]")
-                    if column.kind == "date"
-                    else column.values,
-                    return_counts=True,
-                )
-                days[column.name].update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
-    if not monitor.rows:
-        return Verdict(())
-    shares, day_sizes = (
-        np.array(model.promise.shares),
-        [np.array(list(each.values())) for each in days.values()],
-    )
-    if history is None:
-        brief = [sizes for sizes in day_sizes if len(sizes) < FEW_DAYS]
-        by_days = day_clustering(UNKNOWN_DAYS, 0.0, shares, brief[0]) if brief else None
-        verdict = Verdict(monitor.findings(by_days=by_days), brief=bool(brief))
-    else:
-        by_days = None if history.days is None else day_clustering(*history.days, shares, day_sizes[0])
-        findings = monitor.findings(
-            history.clustering,
-            history.current.tracker.support if model.outcomes else None,
-            by_days,
-            spells=history.spells,
-            corrected=history.current.correction is not None,
-        )
-        verdict = Verdict(findings, model.promise.confidence is None, seen, immature_rows=immature)
-    promised = {str(tally.column) for tally in certificate.groups if not tally.pooled}
-    untested = promised - {finding.column for finding in verdict.findings}
-    return replace(verdict, unseen_group_rows=unseen, untested=tuple(sorted(untested)))
-
 
 def updated(model: Model, batches: Iterable[Any]) -> Model:
     """The model after the outcomes that it has not counted yet, or that have changed. Batches may overlap."""
-    check_updatable(model.promise, model.time)
+    check_updatable(model.promise, model.roles.time)
     assert model.history is not None
-    history, parts = model.history, [batch for _, batch in _observed(model, batches)]
+    history, parts = model.history, list(observed_batches(model, batches))
     if not parts:
         return model
     model.promise.check_labels(min(float(part.labels.min()) for part in parts))
@@ -124,7 +42,7 @@ def updated(model: Model, batches: Iterable[Any]) -> Model:
     matched = history.ledger.match(outcomes)
     if early := int((matched == TOO_EARLY).sum()):
         warnings.warn(
-            f"{early:,} of {len(matched):,} rows are left out as too early by {model.time!r}: they are "
+            f"{early:,} of {len(matched):,} rows are left out as too early by {model.roles.time!r}: they are "
             f"no later than the rows of the fit, or older than the last {MOST_REMEMBERED:,} outcomes.",
             CoverfitWarning,
             stacklevel=4,
@@ -141,42 +59,36 @@ def updated(model: Model, batches: Iterable[Any]) -> Model:
     needed = np.flatnonzero((matched == NEW) | (matched > start.update))
     if not len(needed):
         return model
-    rows, times = _rows(model, parts, once[needed])
+    rows, matched = _rows(model, parts, once[needed]), matched[needed]
     again = history.rolled_back(start)
     for update in range(start.update + 1, history.current.update + 1):
-        again = again.after(
-            model.promise, rows.take(matched[needed] == update), times[matched[needed] == update]
-        )
+        again = again.after(model.promise, rows.take(matched == update))
     if start is not history.current and not _alike(again.current, history.current):
-        history = again
-    if (new := matched[needed] == NEW).any():
+        model = model.following(history := again)
+    if (new := matched == NEW).any():
         ledger = history.ledger.with_update(outcomes.take(needed[new]))
-        history = replace(history.after(model.promise, rows.take(new), times[new]), ledger=ledger)
-    return (
-        model
-        if history is model.history
-        else replace(model, offsets=history.current.tracker.offsets, history=history)
-    )
+        model = model.following(replace(history, ledger=ledger)).after(rows.take(new))
+    return model
 
 
 def _outcomes(model: Model, parts: Sequence[Observed]) -> tuple[Outcomes, np.ndarray]:
     """Each outcome once, and its position among the rows of all parts. Of one ID's rows, the last counts."""
     found, keys = [], []
     for part in parts:
-        require_columns(part.table.names, model.row_id)
-        if any(part.table.column(name).missing.any() for name in model.row_id):
+        require_columns(part.table.names, model.roles.row_id)
+        if any(part.table.column(name).missing.any() for name in model.roles.row_id):
             raise CoverfitError(
-                f"Some rows have no {listed(model.row_id)}, the {setting('row_id')} of this model. Give "
-                "each outcome one."
+                f"Some rows have no {listed(model.roles.row_id)}, the {setting('row_id')} of this model. "
+                "Give each outcome one."
             )
-        times = model.encoder.times(part.table, str(model.time)).floats()
+        times = model.encoder.times(part.table, str(model.roles.time)).floats()
         features = hashed(
             column_bits(part.table.column(column.name).as_kind(column.kind))
             for column in model.encoder.fitted
-            if column.name != model.time and column.kind != "empty"
+            if column.name != model.roles.time and column.kind != "empty"
         )
         features = np.broadcast_to(features, times.shape)
-        ids = name_marks(part.table, model.row_id) if model.row_id else None
+        ids = name_marks(part.table, model.roles.row_id) if model.roles.row_id else None
         found.append(Outcomes(times, part.labels, features, ids))
         # Equal rows of one part are different outcomes, and are told apart by their turn.
         whole = hashed([(times + 0.0).view(np.uint64), number_bits(part.labels), features])
@@ -194,8 +106,8 @@ def _outcomes(model: Model, parts: Sequence[Observed]) -> tuple[Outcomes, np.nda
             RowsWarning(
                 dropped,
                 len(every),
-                f"are left out, since a later row has their {listed(model.row_id)} with another time or "
-                f"label. If they are other outcomes, fit with a {setting('row_id')} that tells them apart.",
+                f"are left out, since a later row has their {listed(model.roles.row_id)} with another "
+                f"time or label. If they are others, fit with a {setting('row_id')} that tells them apart.",
             )
         )
     return given.take(once), once
@@ -216,16 +128,14 @@ def _warn(warning: Warning) -> None:
     warnings.warn(warning, stacklevel=6)
 
 
-def _rows(model: Model, parts: Sequence[Observed], positions: np.ndarray) -> tuple[Rows, np.ndarray]:
-    """The rows at these ascending positions, with their uncorrected raw bounds, and their times."""
+def _rows(model: Model, parts: Sequence[Observed], positions: np.ndarray) -> Rows:
+    """The rows at these ascending positions."""
     starts = np.cumsum([0, *map(len, parts)])
     chosen = [
         part[positions[(positions >= start) & (positions < start + len(part))] - start]
         for part, start in zip(parts, starts, strict=False)
     ]
-    chosen = [part for part in chosen if len(part)]
-    rows = [part.rows(model.raw(part.table), model.groups) for part in chosen]
-    return Rows.joined(rows), np.concatenate([model.clock(part.table) for part in chosen])
+    return Rows.joined([part.outcomes(model) for part in chosen if len(part)])
 
 
 def _alike(first: Snapshot, second: Snapshot) -> bool:
@@ -263,10 +173,10 @@ def check_updatable(promise: Promise, time: str | None) -> None:
         )
 
 
-def _observed(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Observed]]:
-    """Each batch that has any weight, with its `X` as it was given."""
+def observed_batches(model: Model, batches: Iterable[Any]) -> Iterator[Observed]:
+    """Each of a user's batches that has any weight."""
     for given in batches:
-        batch = Observed.of_batch(given, model.columns, model.unread, notation=model.promise.notation)
+        batch = Observed.for_model(model, given)
         if model.promise.weighted and batch.weights is None:
             warnings.warn(
                 "The promise is about weight, but these rows have no weights and so count equally. "
@@ -275,4 +185,4 @@ def _observed(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Obser
                 stacklevel=5,
             )
         if len(batch):
-            yield given[0], batch.blanked(model.encoder)
+            yield batch

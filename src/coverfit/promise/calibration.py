@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
-from coverfit.promise.bounds import Offsets, finish, finish_share, needs, resting_offset, to_raw
+from coverfit.promise.bounds import Offsets, finish_share, finished, needs, resting_offset
 from coverfit.promise.margins import Noise, least_loss, safe_gap
 from coverfit.promise.order import Population, Reduce, Values, alone
 from coverfit.promise.promise import Promise
@@ -85,7 +85,7 @@ def _calibrate(
     if not targets.weighted:
         batches = mapped(lambda batch: batch._replace(weights=None), batches)
     noise = _noise(promise, batches, epsilon, reduce)
-    offsets = Offsets(tuple(np.zeros((size + 1, promise.shape[1])) for size in sizes or [0]))
+    offsets = Offsets.zeros(list(sizes), promise.shape[1])
     decisions = []
     for share in range(promise.shape[1]):
         # With several columns a row's offset is not its group's, so no group's loss stands alone.
@@ -122,7 +122,10 @@ class _Share:
     def __post_init__(self) -> None:
         self.promise = self.targets.promise
         self.with_needs = mapped(
-            lambda batch: (batch, needs(self.promise, self._raw(batch), batch.labels, self._previous(batch))),
+            lambda batch: (
+                batch,
+                needs(self.promise.on(batch), self._raw(batch), batch.labels, self._previous(batch)),
+            ),
             self.batches,
         )
 
@@ -178,7 +181,7 @@ class _Share:
             assert self.loss is not None
             groups = codes(batch, column)
             moved = offsets if groups is None else offsets[groups]
-            bounds = finish_share(self.promise, self._raw(batch), moved, self._previous(batch))
+            bounds = finish_share(self.promise.on(batch), self._raw(batch), moved, self._previous(batch))
             every_share = np.repeat(bounds[:, :, None], self.promise.shape[1], axis=2)
             return Values(self.loss(every_share, batch.labels)[:, self.index], groups, batch.weights)
 
@@ -196,13 +199,13 @@ class _Share:
     def _previous(self, batch: Rows) -> np.ndarray | None:
         if self.index == 0:
             return None
-        return finish(self.promise, batch.bounds[:, :, : self.index], self.offsets.of_rows(batch.groups))[
-            ..., -1
-        ]
+        smaller = batch._replace(bounds=batch.bounds[:, :, : self.index])
+        return finished(self.promise, smaller, self.offsets).bounds[..., -1]
 
     def _resting_offset(self) -> float:
         found = [
-            resting_offset(self.promise, self._raw(batch), self._previous(batch)) for batch in self.batches
+            resting_offset(self.promise.on(batch), self._raw(batch), self._previous(batch))
+            for batch in self.batches
         ]
         return -float(self.reduce(np.array([-min(found, default=np.inf)]), "max")[0])
 
@@ -218,9 +221,9 @@ class _Share:
         )
         most = next(keeps, None)
         less = f"promise at most {percent(most)}" if most else "promise less"
-        low, high = map(self.promise.limit, self.promise.limits)
+        low, high = map(self.promise.grid.limit, self.promise.grid.limits)
         within, wider = f"the limits ({low}, {high})", "Widen the limits"
-        if self.promise.allowed:
+        if self.promise.grid.allowed:
             within, wider = f"the allowed values, {low} to {high},", f"Add values to {setting('round_to')}"
         return InfeasibleError(
             f"No bound within {within} covers {percent(round(self.targets.shares[self.index], 6))} of the "
@@ -230,12 +233,17 @@ class _Share:
 
 
 def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Reduce) -> Noise:
-    extremes = np.full((2, 2), -np.inf)  # for the bounds and the labels: the highest, and minus the lowest
+    # For the raw bounds and the labels on their scale: the highest, and minus the lowest. Then the link's.
+    extremes = np.full(5, -np.inf)
     for batch in batches:
         if batch.labels.size:
-            found = np.array([[values.max(), -values.min()] for values in (batch.bounds, batch.labels)])
-            extremes = np.maximum(extremes, np.where(np.isfinite(found), found, np.inf))
-    (highest, minus_lowest), (highest_label, minus_lowest_label) = reduce(extremes, "max")
+            link, step = promise.on(batch).link, promise.grid.step or 0
+            bounds = np.array([batch.bounds.max(), -batch.bounds.min()])
+            labels = link.to_raw(batch.labels + step).max(), -link.to_raw(batch.labels).min()
+            extremes = np.maximum(
+                extremes, [*np.where(np.isfinite(bounds), bounds, np.inf), *labels, link.rounding]
+            )
+    highest, minus_lowest, highest_label, minus_lowest_label, rounding = reduce(extremes, "max")
     if np.isneginf(highest):
         raise TooFewRowsError("There are no rows to count. Give at least one.")
     if np.isposinf(highest + minus_lowest):
@@ -243,12 +251,8 @@ def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Re
             "The model predicts NaN or infinity for some rows, so they cannot be counted. "
             "Check its inputs, and train it with a lower learning rate."
         )
-    labels = to_raw(promise, np.array([-minus_lowest_label, highest_label + (promise.round_to or 0)]))
     # A row near the boundary has a bound near its label, so a wild bound elsewhere must not widen the margin.
-    magnitude = min(max(highest, minus_lowest), np.abs(labels).max())
-    # The exponential adds a rounding of its own, as large as that of a logarithm of 1.
+    magnitude = min(max(highest, minus_lowest), max(highest_label, minus_lowest_label))
     return Noise(
-        magnitude + (promise.logarithmic or bool(promise.knee)),
-        min(highest + minus_lowest, labels[1] - labels[0]),
-        epsilon,
+        magnitude + rounding, min(highest + minus_lowest, highest_label + minus_lowest_label), epsilon
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coverfit.promise.bounds import from_raw, to_raw
+from coverfit.promise.link import IDENTITY
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
@@ -50,7 +50,7 @@ def completed(
     )
     if careful and parts:
         # Where more is cut than elsewhere, the model learned from little, and the uncut rows are mostly those
-        # that it overshot. So the draws there lean upward, and where few are uncut, all rows have a say.
+        # that it overshot. So the draws there go higher, and where few are uncut, all rows have a say.
         uncut = np.empty(len(values))
         for rows in parts:
             uncut[rows] = min((np.mean(~censored[rows]) + 0.01) / (np.mean(~censored) + 0.01), 1)
@@ -100,14 +100,13 @@ def with_whole_labels(
     """The rows with completed labels, and which of those are guesses. `raw` says what their bounds are."""
     if rows.censored is None or not rows.censored.any():
         return rows._replace(censored=None), np.zeros(len(rows.labels), bool)
-    edge = rows.bounds[:, -1, -1]
-    positive = bool(rows.labels.min() > 0 and (raw or edge.min() > 0))
-    warped = promise.knee is not None or (promise.logarithmic and positive)
-    edge = to_raw(promise, edge) if warped and not raw else edge
-    values = to_raw(promise, rows.labels) if warped else rows.labels
+    edge, link = rows.bounds[:, -1, -1], promise.on(rows).link
+    if link.is_log and not (rows.labels.min() > 0 and (raw or edge.min() > 0)):
+        link = IDENTITY
+    edge, values = edge if raw else link.to_raw(edge), link.to_raw(rows.labels)
     careful = raw and promise.side != "lower"  # larger labels would flatter a lower bound
     errors, guessed = completed(values - edge, rows.censored, rows.weights, edge, tail, careful=careful)
-    labels = from_raw(promise, edge + errors) if warped else edge + errors
+    labels = link.to_labels(edge + errors)
     if (rows.labels % 1 == 0).all():
         labels = np.maximum(np.rint(labels), rows.labels + 1)
     labels = np.where(rows.censored, np.maximum(labels, np.nextafter(rows.labels, np.inf)), rows.labels)

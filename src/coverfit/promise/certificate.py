@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from coverfit.errors import InfeasibleError
 from coverfit.promise.bounds import covers
 from coverfit.promise.calibration import Calibration
+from coverfit.promise.findings import FitFinding
 from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alone
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import codes
 from coverfit.promise.rows import Rows, mapped
-from coverfit.records import UNSAVED
 from coverfit.wording import MOST_NAMES, join, percent, setting
 
 _WHERE = {"upper": "at or below the bound", "lower": "at or above the bound", "both": "inside the interval"}
@@ -43,12 +43,15 @@ class Certificate:
     promise: Promise
     tallies: tuple[Tally, ...]
     time: str | None = None
-    findings: tuple[str, ...] = ()  # what fitting found in the rows, and did about it
+    found: tuple[FitFinding, ...] = ()  # what fitting found in the rows, and did about it
     subjects: int = 0  # how many the counted rows belong to, if they were counted by subject
     cluster: tuple[str, ...] = ()  # the columns that name them, if the user did
     folds: int = 0  # how many fits shared the counted rows out, if every row was also fitted
     censored: int = 0  # the counted rows whose labels were cut short
-    named_rows: tuple[str, ...] = field(default=(), compare=False, metadata=UNSAVED)
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        return tuple(map(str, self.found))
 
     @property
     def evidence(self) -> str:
@@ -153,7 +156,7 @@ class Certificate:
                 f"{self.censored:,} of these labels are cut short, so the count is estimated. It assumes "
                 "that a cut label would have gone on as the uncut labels of like rows do."
             )
-        return [*lines, *self.findings, *self.named_rows]
+        return [*lines, *self.findings]
 
     def __repr__(self) -> str:
         return "\n".join([f"Promise: {self.statement}", *self.details])
@@ -212,7 +215,7 @@ def _tallies(
     # Weighted groups can reach their shares with fewer rows than one offset for all would need.
     required = decision.required if whole else np.minimum(decision.required, covered)
     by_limit = (
-        decides & np.isfinite(promise.limits).any() & np.all([each.unbounded for each in so_far], axis=0)
+        decides & np.isfinite(promise.grid.limits).any() & np.all([each.unbounded for each in so_far], axis=0)
     )
     for group, name in enumerate(groups):
         yield Tally(

@@ -11,8 +11,9 @@ import numpy as np
 from scipy import special
 
 from coverfit.errors import TooFewRowsError
+from coverfit.promise.arguments import exact
 from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Totals, Values
-from coverfit.promise.promise import Promise, exact
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows, mapped
 from coverfit.wording import percent
 

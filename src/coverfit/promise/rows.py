@@ -23,6 +23,9 @@ class Rows(NamedTuple):
     weights: np.ndarray | None = None  # (rows,) positive
     subjects: np.ndarray | None = None  # (rows,) whole numbers; the rows of one subject count as one
     censored: np.ndarray | None = None  # (rows,) true where the real label is at least this one
+    times: np.ndarray | None = None  # (rows,) seconds on the time column's clock, or its numbers
+    scales: np.ndarray | None = None  # (rows, 2) the centre and scale of each row's own link
+    outcomes: np.ndarray | None = None  # (rows,) equal where rows bound one outcome, from earlier to later
 
     @classmethod
     def joined(cls, parts: Sequence[Rows]) -> Rows:

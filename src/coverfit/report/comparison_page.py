@@ -99,7 +99,7 @@ def _methods(comparison: Comparison, contest: Contest) -> Section:
 def _costs(comparison: Comparison) -> Section:
     first, last = (comparison.contests[end(comparison.contests)] for end in (min, max))
     measure = "width" if comparison.promise.side == "both" else "room"
-    amount, (header, *rows) = comparison.promise.amount, comparison.costs_table()
+    amount, (header, *rows) = comparison.promise.grid.amount, comparison.costs_table()
     rooms = (amount(contest.ours.room) for contest in comparison.contests.values())
     return Section(
         "What each share costs",

@@ -101,9 +101,9 @@ def number_ticks(axis: Axis) -> None:
 
 def axis_unit(promise: Promise, typical: float) -> tuple[float, str]:
     """The size and name of a unit that suits values like `typical`. Plain numbers keep their own."""
-    notation = promise.notation
+    notation = promise.grid.notation
     if notation is None:
-        return 1.0, promise.unit
+        return 1.0, promise.grid.unit
     names = ("ms", "seconds", "minutes", "hours", "days") if notation.kind == "duration" else None
     family = (
         ("B", "KiB", "MiB", "GiB", "TiB") if "i" in "".join(notation.units) else ("B", "KB", "MB", "GB", "TB")

@@ -21,7 +21,8 @@ from coverfit.report.banner import verdict_banner
 from coverfit.report.drawing import BLUE, GREY, INK, ORANGE
 from coverfit.report.page_parts import Section, title_of
 from coverfit.report.rendering import picture, write_page
-from coverfit.series.model import ForecastModel, Picks
+from coverfit.series.examples import Picks
+from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Panel
 from coverfit.studies.forecast_backtest import ForecastBacktest, backtest_forecaster
 from coverfit.wording import counted, percent, share_text
@@ -61,10 +62,11 @@ def write_forecast(
             f"The page replays the last {counted(replayed, noun)}, which leaves too few to fit on. {error}"
         ) from None
     charts = _Charts(fitted, given, panel, reading.to_forecast(given, future)[0], result)
+    title = title_of(fitted.promise, fitted.model.roles.target)
     write_page(
         path,
         "forecast.html",
-        title=f"{title_of(fitted.promise, fitted.target)}, {counted(reading.horizon, noun)} ahead",
+        title=f"{title}, {counted(reading.horizon, noun)} ahead",
         promise=model.certificate_.statement,
         about={"Data": source} if source else {},
         banner=verdict_banner(
@@ -174,7 +176,7 @@ class _Charts:
             places, np.array([self.panel.values.shape[1] - 1]), self.model.reading.horizon
         )
         forecasts = self.model.forecasts(self.going_on, self.given.table, picks)
-        return self.model.in_order(self.model.bounds(forecasts))[:, :, -1]
+        return self.model.bounds(forecasts)[:, :, -1]
 
     def _draw(self, series: int, coming: np.ndarray, ax: Axes) -> Axes:
         model, picks, periods = self.model, self.result.picks, self.panel.values.shape[1]

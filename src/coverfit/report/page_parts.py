@@ -42,18 +42,18 @@ def title_of(promise: Promise, target: str | None) -> str:
 
 
 def with_unit(promise: Promise, unit: str | None) -> Promise:
-    if unit and promise.notation is not None:
+    if unit and promise.grid.notation is not None:
         raise CoverfitError(
-            f"The labels are {promise.notation.measure}s, which have units. Leave {setting('unit')} out."
+            f"The labels are {promise.grid.notation.measure}s, which have units. Leave {setting('unit')} out."
         )
-    return replace(promise, unit=str(unit or ""))
+    return replace(promise, grid=replace(promise.grid, unit=str(unit or "")))
 
 
 def plain_units(promise: Promise, what: str) -> str:
     """A sentence on figures that are bare numbers, though the labels are durations or sizes."""
-    if promise.notation is None:
+    if promise.grid.notation is None:
         return ""
-    return f" {what} are reckoned in {'seconds' if promise.notation.kind == 'duration' else 'bytes'}."
+    return f" {what} are reckoned in {'seconds' if promise.grid.notation.kind == 'duration' else 'bytes'}."
 
 
 def detailed(shares: Sequence[Item]) -> list[Item]:

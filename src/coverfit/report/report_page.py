@@ -102,7 +102,7 @@ def _model(model: BoundRegressor, evaluation: Evaluation) -> str:
 def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, str]]:
     """The headline figures: for each a name, a value and a remark."""
     overall, misses, side = result.overall, result.misses, evaluation.promise.side
-    amount = evaluation.promise.amount
+    amount = evaluation.promise.grid.amount
     remark = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
     if evaluation.promise.holds_on == "new":
         remark += f"; {range_text(overall)} allowing for chance"

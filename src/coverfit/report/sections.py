@@ -46,7 +46,7 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
         )
     if result.misses:
         yield _slices(evaluation, result)
-        has_unit = evaluation.promise.unit or evaluation.promise.notation
+        has_unit = evaluation.promise.grid.unit or evaluation.promise.grid.notation
         draw = partial(outcome_plots.plot_misses, evaluation, share=result.share)
         yield Section(
             "How bad the misses are",

@@ -8,7 +8,8 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_array, is_from
-from coverfit.series.model import STEP, ForecastModel, Picks
+from coverfit.series.examples import STEP, Picks
+from coverfit.series.model import ForecastModel
 from coverfit.series.panel import Panel
 from coverfit.tables.table import Column, Table
 
@@ -29,11 +30,11 @@ def frame_of(
     labels: np.ndarray | None = None,
 ) -> Any:
     """The series, the time, the step and the bounds: in pandas for a pandas history, and otherwise Polars."""
-    reading, (data, names, _), notation = model.reading, table.source, model.promise.notation
+    reading, (data, names, _), notation = model.reading, table.source, model.promise.grid.notation
     rows = panel.rows[picks.series]
     times = reading.frequency.times(reading.time, panel.first[picks.series] + picks.origins + picks.steps)
-    order = np.searchsorted(model.promise.shares, model.listed_shares or model.promise.shares)
-    added = dict(zip(model.bound_names, bounds[:, :, order].reshape(len(bounds), -1).T, strict=True))
+    asked = model.promise.as_asked(bounds).reshape(len(bounds), -1)
+    added = dict(zip(model.promise.bound_names, asked.T, strict=True))
     if labels is not None:
         added["outcome"] = labels
     if notation is not None and not as_numbers:

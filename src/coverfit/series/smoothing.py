@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.signal import lfilter
+import scipy
 from scipy.special import erfcx
-from sklearn.linear_model import PoissonRegressor
 
 from coverfit.series.panel import Panel
 
@@ -244,6 +243,8 @@ class _Run:
 
     def effects(self) -> tuple[float, ...]:
         """How values differ from their forecasts where the numbers known ahead differ from the usual."""
+        from sklearn.linear_model import PoissonRegressor
+
         baseline, labels = next(self.steps(1, total=False)).baseline[:, :-1], self.values[:, 1:]
         changes = (_carried(self.panel.ahead)[:, 1 : self.periods] - self._usual_ahead()[:, :-1]).astype(
             float
@@ -334,7 +335,8 @@ def _smoothed(parts: np.ndarray, weights: np.ndarray, shared: np.ndarray, season
     reach = season // 13
     kernel = reach + 1.0 - np.abs(np.arange(-reach, reach + 1))
     total, weight = (
-        lfilter(kernel, [1], _by_phase(each, season, 0.15)) for each in ((parts - shared) * weights, weights)
+        scipy.signal.lfilter(kernel, [1], _by_phase(each, season, 0.15))
+        for each in ((parts - shared) * weights, weights)
     )
     return _Season(season, total / (weight + reach) + _shifted(shared, reach, 0.0), own=True, late=reach)
 
@@ -342,7 +344,9 @@ def _smoothed(parts: np.ndarray, weights: np.ndarray, shared: np.ndarray, season
 def _by_phase(values: np.ndarray, season: int, speed: float) -> np.ndarray:
     """Fading sums over the periods that lie whole seasons apart."""
     padded = np.pad(values, [(0, 0), (0, -values.shape[1] % season)]).reshape(len(values), -1, season)
-    return lfilter([1], [1, speed - 1], padded, axis=1).reshape(len(values), -1)[:, : values.shape[1]]
+    return scipy.signal.lfilter([1], [1, speed - 1], padded, axis=1).reshape(len(values), -1)[
+        :, : values.shape[1]
+    ]
 
 
 def _sums(values: np.ndarray, speed: float) -> tuple[np.ndarray, np.ndarray]:
@@ -350,7 +354,8 @@ def _sums(values: np.ndarray, speed: float) -> tuple[np.ndarray, np.ndarray]:
     known = np.isfinite(values)
     # The small number keeps a long gap from fading into 0 / 0.
     total, count = (
-        lfilter([1], [1, speed - 1], each) for each in (np.where(known, values, 0), known + 1e-200)
+        scipy.signal.lfilter([1], [1, speed - 1], each)
+        for each in (np.where(known, values, 0), known + 1e-200)
     )
     return total, count
 

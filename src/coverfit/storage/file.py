@@ -11,13 +11,8 @@ import hashlib
 import json
 import math
 import os
-import threading
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import safetensors
@@ -25,63 +20,12 @@ import safetensors.numpy
 
 from coverfit.errors import CoverfitError, ModelFileError
 from coverfit.files import replacing
-from coverfit.graphs.graph import Probe
-from coverfit.model.model import Model
-from coverfit.promise.certificate import Certificate
-from coverfit.records import from_plain
-from coverfit.storage.migrations.format1 import migrated
 
 FORMAT_VERSION = 3
 METADATA_KEY = "coverfit"  # only one, since safetensors writes several in random order
 _DAMAGE = (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError)
 
 Tensors = dict[str, np.ndarray]
-
-
-_LOCKS: WeakKeyDictionary[Saving, threading.RLock] = WeakKeyDictionary()  # a lock cannot be pickled
-
-
-class Saving:
-    """What every kind of model shares, so that no outcome is lost to another thread or process."""
-
-    _files: Mapping[str, str] = MappingProxyType({})  # the checksum that it last saw in each of its files
-
-    @property
-    def _lock(self) -> threading.RLock:
-        """Held from reading the model to replacing it, or to writing it."""
-        return _LOCKS.setdefault(self, threading.RLock())
-
-    def _write(self, path: str | os.PathLike[str], state: Any) -> None:
-        real = os.path.realpath(path)
-        self._files = {**self._files, real: write_state(path, state, self._files.get(real))}
-
-
-@dataclass(frozen=True)
-class Saved:
-    """All that a model file holds."""
-
-    model: Model
-    certificate: Certificate
-    parameters: dict[str, Any]  # the estimator's, with only a name in place of a user's own code
-    own: dict[str, Any] | None  # what restores or recognises a user's own learner
-    layout: dict[str, Any] | None  # how the command line read the training file
-    probe: Probe | None = None
-
-    @classmethod
-    def of(cls, path: str | os.PathLike[str], version: int, state: Any) -> Saved:
-        """From what `read_state` found at `path`."""
-        try:
-            saved = from_plain(migrated(state) if version == 1 else state, cls)
-        except ModelFileError:
-            raise
-        except (ValueError, TypeError, LookupError) as error:
-            raise ModelFileError(
-                f"{path} does not hold a whole model. Give a file written by `coverfit fit` or `model.save`."
-            ) from error
-        saved.model.predictor.graph.check(saved.probe)
-        if saved.model.newcomers is not None and saved.model.newcomers.graph is not None:
-            saved.model.newcomers.graph.check(None)
-        return saved
 
 
 class Contents(NamedTuple):

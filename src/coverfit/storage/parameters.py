@@ -6,7 +6,9 @@ from numbers import Integral
 from typing import Any
 
 from coverfit.errors import CoverfitError
-from coverfit.promise.promise import is_listed, listed_shares, plain_values
+from coverfit.promise.arguments import is_listed
+from coverfit.promise.grid import plain_values
+from coverfit.promise.promise import listed_shares
 
 
 class Absent:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 
-from coverfit.adjustments.history import History
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.clustering import clustering_by_length
@@ -23,11 +21,13 @@ from coverfit.fitting.settings import Settings
 from coverfit.forecaster import Forecaster
 from coverfit.frames.observed import Observed
 from coverfit.nn.losses import Loss
+from coverfit.outcomes.replay import replay
 from coverfit.outcomes.scoring import loss_of
 from coverfit.outcomes.updating import check_updatable
+from coverfit.promise.arguments import exact, is_word
 from coverfit.promise.bounds import covers
 from coverfit.promise.censoring import with_whole_labels
-from coverfit.promise.promise import Promise, exact
+from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.studies.forecast_backtest import backtest_forecaster
@@ -80,8 +80,8 @@ def backtest(
     settings.promise.check_labels(float(history.labels.min()))
     replayed = clock.since(first)
     steps = NUMERIC_UPDATES if clock.dates is None else DAILY_FROM
-    period = replayed.length_for(PERIODS, "year") if _is_auto(every) else clock.length("every", every)
-    step = replayed.length_for(steps, "day") if _is_auto(update) else clock.length("update", update)
+    period = replayed.length_for(PERIODS, "year") if is_word(every, "auto") else clock.length("every", every)
+    step = replayed.length_for(steps, "day") if is_word(update, "auto") else clock.length("update", update)
     late, ready = _delays(clock, delay, history.labels)
     renewal = None if refit is None else clock.length("refit", refit)
     if stock and (settings.promise.side != "upper" or settings.promise.shape != (1, 1)):
@@ -104,23 +104,14 @@ def backtest(
         assert fitted.history is not None
         since = min(int(np.searchsorted(clock.times, fitted.history.ledger.closed, side="right")), begin)
         later = history[since:end]
-        rows = later.rows(fitted.raw(later.table), fitted.groups)
-        times, due = fitted.clock(later.table), (update_rows + first >= begin) & (update_rows + first < end)
+        rows, due = later.outcomes(fitted), (update_rows + first >= begin) & (update_rows + first < end)
         schedule = list(zip(update_rows[due] + first - since, update_times[due], strict=True))
         waits = np.where(clock.times[since:end] > fitted.history.ledger.closed, ready[since:end], np.inf)
-        moved = replay(
-            fitted.promise,
-            fitted.history,
-            rows,
-            times,
-            schedule,
-            waits,
-            sells_from=begin - since if stock else None,
-        )
-        fixed = fitted.history.current.bounds(fitted.promise, rows, times)
+        moved = replay(fitted, rows, schedule, waits, sells_from=begin - since if stock else None)
+        fixed = fitted.history.current.bounds(fitted.promise, rows)
         bounds[:, begin:end] = moved[begin - since :], fixed[begin - since :]
         if begin == first:
-            loss = loss_of(fitted, settings.loss, later.labels)
+            loss = loss_of(fitted, settings.learning.loss, later.labels)
 
     outcomes = history[first:]
     whole = with_whole_labels(
@@ -130,7 +121,7 @@ def backtest(
     missed = ~covers(settings.promise, whole.bounds, whole.labels)
     period_rows, period_times = replayed.periods(period)
     periods = np.split(np.arange(len(replayed.times)), period_rows[1:])
-    as_given = [fitted.as_asked(_in_given_order(each, order, given)) for each in bounds]
+    as_given = [fitted.promise.as_asked(_in_given_order(each, order, given)) for each in bounds]
     return Backtest(
         periods=scored.of(list(zip(clock.names(period_times, period.unit), periods, strict=True))),
         groups=scored.of(_groups(history[first:], settings.promise.by)),
@@ -149,41 +140,6 @@ def backtest(
             "refit": str(renewal) if renewal else None,
         },
     )
-
-
-def replay(
-    promise: Promise,
-    history: History,
-    rows: Rows,
-    times: np.ndarray,
-    schedule: Sequence[tuple[int, float]],
-    ready: np.ndarray,
-    sells_from: int | None = None,
-) -> np.ndarray:
-    """Final bounds for `rows` in time order, which have their uncorrected raw bounds.
-
-    `schedule` has each update's first row and moment. It counts the outcomes that are `ready` before then.
-    From the row `sells_from` on, an outcome is cut at its own bound, and the model is told so only if the
-    rows say which labels are cut.
-    """
-    bounds, order, counted = np.empty_like(rows.bounds), np.argsort(ready, kind="stable"), 0
-    starts, moments = [0, *(row for row, _ in schedule)], [-np.inf, *(moment for _, moment in schedule)]
-    for begin, end, known in zip(
-        starts, [*starts[1:], len(times)], np.searchsorted(ready[order], moments), strict=True
-    ):
-        if known > counted:
-            due, counted = order[counted:known], known
-            batch = rows.take(due)
-            if sells_from is not None:
-                sales = np.minimum(batch.labels, np.where(due >= sells_from, bounds[due, 0, 0], np.inf))
-                cut = None if batch.censored is None else batch.censored | (sales < batch.labels)
-                batch = batch._replace(labels=sales, censored=cut)
-            history = history.after(promise, batch, times[due])
-        if end > begin:
-            bounds[begin:end] = history.current.bounds(
-                promise, rows.take(slice(begin, end)), times[begin:end]
-            )
-    return bounds
 
 
 def _delays(clock: Clock, delay: Any, labels: np.ndarray) -> tuple[str | None, np.ndarray]:
@@ -244,7 +200,7 @@ def _settings(model: BoundRegressor, given: Observed) -> Settings:
         )
     settings = Settings.of(model.get_params(deep=False), given.table.names)
     check_updatable(settings.promise, settings.time)
-    if isinstance(settings.learner, FrozenEstimator):
+    if isinstance(settings.learning.learner, FrozenEstimator):
         raise CoverfitError(
             "A frozen regressor may have seen the rows to replay. Pass it unfrozen, so that it is fitted on "
             "earlier rows only."
@@ -290,7 +246,3 @@ def _in_given_order(bounds: np.ndarray, order: np.ndarray, given: Observed) -> n
     found = np.full((given.table.source.rows, *bounds.shape[1:]), np.nan)
     found[order if kept is None else kept[order]] = bounds
     return found
-
-
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"

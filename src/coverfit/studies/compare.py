@@ -22,9 +22,10 @@ from coverfit.learners.folds import shuffled_places
 from coverfit.model.model import Model
 from coverfit.nn.losses import Loss, loss_name
 from coverfit.outcomes.scoring import at_equal_coverage, loss_of
+from coverfit.promise.arguments import is_listed
 from coverfit.promise.bounds import covers
 from coverfit.promise.censoring import with_whole_labels
-from coverfit.promise.promise import is_listed, listed_shares
+from coverfit.promise.promise import listed_shares
 from coverfit.studies.baselines import BASELINES, latest_or_random
 from coverfit.studies.comparison import OURS, Comparison, Contest, Score
 from coverfit.wording import setting
@@ -71,7 +72,7 @@ def compare(
     skipped = {}
     for share in sorted(set(others) - set(settings.promise.shares)):
         try:
-            other = replace(settings, promise=replace(settings.promise, shares=(share,)), listed_shares=None)
+            other = replace(settings, promise=replace(settings.promise, shares=(share,), listed=None))
             found += _fit_and_contest(other, given, unseen, blocks)
         except TooFewRowsError:
             skipped[share] = "It needs more rows."
@@ -80,7 +81,7 @@ def compare(
     return Comparison(
         promise=settings.promise,
         target=given.target,
-        loss_name=loss_name(settings.loss, settings.promise.side),
+        loss_name=loss_name(settings.learning.loss, settings.promise.side),
         fitted_rows=len(given),
         test_rows=len(unseen),
         test_kind=kind,
@@ -93,7 +94,7 @@ def _fit_and_contest(
     settings: Settings, given: Observed, unseen: Observed, blocks: np.ndarray
 ) -> list[Contest]:
     models = {
-        name: fit_in_memory(replace(settings, baseline=baseline), given).model
+        name: fit_in_memory(settings.with_learning(baseline=baseline), given).model
         for name, baseline in {OURS: None, **BASELINES}.items()
     }
     if unseen.cut_labels:
@@ -103,7 +104,7 @@ def _fit_and_contest(
             0
         ].labels
         unseen = replace(unseen, labels=labels, censored=None)
-    return contests(models, loss_of(models[OURS], settings.loss, unseen.labels), unseen, blocks)
+    return contests(models, loss_of(models[OURS], settings.learning.loss, unseen.labels), unseen, blocks)
 
 
 def _subjects(rows: Observed, settings: Settings) -> np.ndarray | None:
@@ -126,7 +127,7 @@ def _checked_settings(model: Any, given: Observed) -> Settings:
             "A comparison is made on unseen rows, of which a training count promises nothing. "
             f"Use {setting('holds_on', 'new')} with a share."
         )
-    if isinstance(settings.learner, FrozenEstimator):
+    if isinstance(settings.learning.learner, FrozenEstimator):
         raise CoverfitError(
             "A frozen regressor may have seen the test rows, which the baselines have not. "
             "Pass the regressor itself as learner, so that a copy is fitted on the same rows."
@@ -141,7 +142,7 @@ def _checked_shares(shares: Any) -> list[float]:
 
 def _split(given: Observed, test: Any, settings: Settings) -> tuple[Observed, Observed, str]:
     """The rows to fit, the rows to test on, and how those were chosen."""
-    unseen = Observed.of_argument("test", test, given.table.names, notation=given.notation)
+    unseen = Observed.of_argument("test", test, given)
     kind = "given for the test"
     if unseen is None:
         times = settings.times(given.table)
@@ -222,7 +223,7 @@ class _Trial:
         bounds = at_equal_coverage(self.model.promise, self.model.shares, self.raw, self.test)
         # Where bounds sit on the labels, as on mostly zero ones, rounding noise must not pick the winner.
         labels = self.test.labels[:, None, None]
-        noise = 1e-9 * (labels if self.model.promise.logarithmic else self.model.label_spread)
+        noise = 1e-9 * (labels if self.model.promise.link.is_log else self.model.label_spread)
         return np.where(np.abs(bounds - labels) <= noise, labels, bounds)
 
     def losses(self) -> np.ndarray:

@@ -14,12 +14,16 @@ from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.evaluation.verdict import Verdict
 from coverfit.forecaster import Forecaster
 from coverfit.forecasting.fit import fit_panel, read_history
-from coverfit.forecasting.outcomes import MOST_UPDATES, TAIL, following, judged, later_forecasts
+from coverfit.forecasting.outcomes import MOST_UPDATES, later_forecasts, verdict_of
 from coverfit.forecasting.plan import Plan
-from coverfit.outcomes.scoring import loss_in_own_units
+from coverfit.nn.losses import loss_in_own_units
+from coverfit.outcomes.replay import replay
 from coverfit.promise.bounds import covers
+from coverfit.promise.censoring import with_whole_labels
+from coverfit.promise.rows import Rows
+from coverfit.series.examples import Picks
 from coverfit.series.frames import frame_of
-from coverfit.series.model import ForecastModel, Forecasts, Picks
+from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Panel
 from coverfit.studies.backtest_result import Backtest, Stretch
 from coverfit.wording import counted, listed, percent, setting
@@ -47,7 +51,7 @@ class ForecastBacktest(Backtest):
             f"Fill rate for {percent(overall.share)}: stock at the bound meets {rate:.1%} of the demand."
             for overall, rate in zip(self.overall, self.fill_rates, strict=False)
         ]
-        return "\n".join([super().__repr__(), *rates, *self.notes])
+        return "\n".join([super().__repr__(), str(self.verdict), *rates, *self.notes])
 
     __str__ = __repr__
 
@@ -86,15 +90,13 @@ def backtest_forecaster(
         raise CoverfitError(
             f"No forecast after the first {counted(first, noun)} has an outcome. Lower start."
         )
-    forecasts, both = (
-        Forecasts.joined([each[0] for each in parts]),
-        np.concatenate([each[1] for each in parts], 1),
-    )
-    forecasts = forecasts._replace(picks=forecasts.picks._replace(series=replayed[forecasts.picks.series]))
-    whole, promise, steps = model.completed(forecasts, TAIL)[0], model.promise, forecasts.picks.steps
+    picks = Picks(*map(np.concatenate, zip(*(each[0] for each in parts), strict=True)))
+    picks, promise, steps = picks._replace(series=replayed[picks.series]), model.promise, picks.steps
+    forecasts, fixed = Rows.joined([each[1] for each in parts]), np.concatenate([each[2] for each in parts])
+    whole, both = with_whole_labels(promise, forecasts, raw=False)[0], np.array([forecasts.bounds, fixed])
     labels = whole.labels
     loss = loss_in_own_units(
-        plan.settings.loss, promise.side, promise.shares, float(labels.std()) or 1, labels
+        plan.settings.learning.loss, promise.side, promise.shares, float(labels.std()) or 1, labels
     )
     per_row = np.array([[covers(promise, each, labels), loss.on_arrays(each, labels)] for each in both])
 
@@ -105,10 +107,10 @@ def backtest_forecaster(
             for name, rows in named
         )
 
+    forecast_periods = int(panel.first[0]) + picks.origins + steps
     opening = int(panel.first[0]) + first
-    starts = opening + (forecasts.periods - opening) // every * every
+    starts = opening + (forecast_periods - opening) // every * every
     missed = ~covers(promise, both[0], labels)
-    in_time = np.argsort(forecasts.periods, kind="stable")
     notes = [f"Taken as known ahead: {listed(reading.known_ahead)}."] if reading.known_ahead else []
     if len(replayed) < len(panel.values):
         notes.append(f"Replayed {len(replayed):,} of the {len(panel.values):,} series, of all sizes.")
@@ -131,10 +133,10 @@ def backtest_forecaster(
             "delay": None,
             "refit": None if refit is None else counted(renewal, noun),
         },
-        forecasts=frame_of(model, given.table, panel, forecasts.picks, both[0], labels=forecasts.labels),
-        picks=forecasts.picks,
+        forecasts=frame_of(model, given.table, panel, picks, both[0], labels=forecasts.labels),
+        picks=picks,
         outcomes=labels,
-        verdict=judged(model, certificate, whole.take(in_time), both[0][in_time]),
+        verdict=verdict_of(model, certificate, whole),
         fill_rates=tuple(met.tolist()),
         notes=tuple(notes),
     )
@@ -142,23 +144,26 @@ def backtest_forecaster(
 
 def _replay(
     model: ForecastModel, panel: Panel, given: LongTable, origins: int, update: int
-) -> tuple[Forecasts, np.ndarray] | None:
-    """The forecasts with an outcome from so many origins after the fit, with updated and fixed bounds."""
+) -> tuple[Picks, Rows, np.ndarray] | None:
+    """The forecasts with an outcome from so many origins after the fit: updated, and their fixed bounds."""
     horizon, first, fitted = model.reading.horizon, int(panel.first[0]), model.closed
     panel = panel.until(min(fitted - first + origins + horizon, panel.values.shape[1]))
-    if (forecasts := later_forecasts(model, panel, given.table, fitted + 1 - horizon)) is None:
+    if (found := later_forecasts(model, panel, given, fitted + 1 - horizon)) is None:
         return None
-    states = [model, *following(model, forecasts, fitted + origins, update, given.censored is not None)]
-    since = first + forecasts.picks.origins - fitted
-    forecasts = forecasts.take(np.flatnonzero(wanted := (since >= 0) & (since < origins)))
-    fixed, state_of = model.bounds(forecasts), since[wanted] // update
-    moved = fixed.copy()
-    for index, state in enumerate(states):
-        if len(rows := np.flatnonzero(state_of == index)):
-            moved[rows] = state.bounds(forecasts.take(rows))
-    known = np.flatnonzero(np.isfinite(forecasts.labels))
-    both = np.array([model.in_order(moved), model.in_order(fixed)])
-    return (forecasts.take(known), both[:, known]) if len(known) else None
+    picks, rows = found
+    since, known = first + picks.origins - fitted, np.isfinite(rows.labels)
+    order, moments = np.argsort(since, kind="stable"), np.arange(update, origins, update)
+    schedule = list(zip(np.searchsorted(since[order], moments), moments + 0.5, strict=True))
+    ready = np.where(known & (since + picks.steps > 0), since + picks.steps, np.inf)
+    moved = np.empty_like(rows.bounds)
+    moved[order] = replay(model.model, rows.take(order), schedule, ready[order])
+    if not (wanted := known & (since >= 0) & (since < origins)).any():
+        return None
+    return (
+        picks.take(wanted),
+        rows._replace(bounds=model.in_order(moved)).take(wanted),
+        model.bounds(rows)[wanted],
+    )
 
 
 def _first_replayed(panel: Panel, start: Any) -> int:

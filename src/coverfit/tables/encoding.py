@@ -31,7 +31,7 @@ CYCLES = {"hour": 1, "weekday": 7, "day of month": 31, "day of year": 366}
 # Over fewer turns, the rows before the tuning and calibration rows see a cycle only as a trend.
 FEWEST_TURNS = 1.5
 OWN_OFFSET = "own"  # in place of a number of minutes: each date is read on its own clock
-UTC_YEAR = "year in UTC"  # format 1 took this part of a zoned date from the instant, and not from the clock
+UTC_YEAR = "year in UTC"  # a part that is taken from the instant, and not from the clock
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,13 @@ class FittedColumn:
     def codes(self, given: Column) -> np.ndarray:
         return given.codes(self.code_of, 0, np.int32)
 
+    def has_unseen(self, unknown: np.ndarray) -> bool:
+        """Whether clearly more of these rows have an `unknown` category than fitting foretold."""
+        # Rare values are not stored, so they look unseen: allow for their share, and for chance.
+        expected = self.rare_share * len(unknown)
+        most = 2 * expected + 4 * math.sqrt(expected) + FEWEST_ROWS - 1 if expected else 0
+        return bool(np.count_nonzero(unknown) > most)
+
     def dates(self, given: Column) -> Column:
         """The dates in the time zone of fitting."""
         column = given.as_kind("date", own_clock=self.offset == OWN_OFFSET)
@@ -199,7 +206,7 @@ class Encoder:
         """With missing values in place of the markers. Every table from a user passes through this."""
         if not self.markers.texts:
             return table
-        read = (column for name, column in table.columns.items() if name in self._by_name)
+        read = (column for name, column in table.columns.items() if self.reads(name))
         return replace(
             table, columns=table.columns | {each.name: self.markers.blanked(each) for each in read}
         )
@@ -207,6 +214,9 @@ class Encoder:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.fitted)
+
+    def reads(self, name: str) -> bool:
+        return name in self._by_name
 
     def column(self, name: str) -> FittedColumn:
         return self._by_name[name]
@@ -253,17 +263,6 @@ class Encoder:
         for typical in (column.typical_column() for column in self.fitted):
             columns.append(typical[((random.permutation(rows) + 0.5) * len(typical) / rows).astype(int)])
         return Table.of(columns)
-
-    def unseen(self, table: Table) -> dict[str, int]:
-        """The rows with unknown categories, for each column that has clearly more than fitting foretold."""
-        found = {}
-        for column in self.categorical:
-            rows = len(table) - np.count_nonzero(column.codes(table.column(column.name)))
-            # Rare values are not stored, so they look unseen: allow for their share, and for chance.
-            expected = column.rare_share * len(table)
-            if rows > (2 * expected + 4 * math.sqrt(expected) + FEWEST_ROWS - 1 if expected else 0):
-                found[column.name] = int(rows)
-        return found
 
     def outside(self, table: Table) -> dict[str, tuple[int, str]]:
         """For each column with numbers clearly beyond the fitted ones: those rows, and what they have."""

@@ -1,4 +1,4 @@
-"""A wide sparse matrix as a table, and the straight line through all its columns."""
+"""A wide sparse matrix as a table."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.graphs.formulas.scalers import LabelScale
-from coverfit.records import as_plain
 from coverfit.tables.hashing import hashed, number_bits
 from coverfit.tables.table import Column, Table, require_columns
 
@@ -100,29 +98,3 @@ def whole_rows(table: Table, names: Sequence[str]) -> np.ndarray:
     for place, name in enumerate(names):
         total += marks([place], table.column(name).as_kind("number").floats())
     return total
-
-
-@dataclass(frozen=True)
-class SparseLine:
-    """A linear guess at the label from every column. The learner builds on it, as on a user's regressor."""
-
-    names: tuple[str, ...]
-    slopes: np.ndarray
-    intercept: float
-    scale: LabelScale
-
-    def __call__(self, table: Table, features: Any = None) -> np.ndarray:
-        if isinstance(table, SparseTable):
-            return self.in_label_units(table.finite() @ self.slopes + self.intercept)
-        total = np.zeros(len(table))
-        for name, slope in zip(self.names, self.slopes, strict=True):
-            values = table.column(name).as_kind("number").floats()
-            total += slope * np.where(np.isfinite(values), values, 0)
-        return self.in_label_units(total + self.intercept)
-
-    def in_label_units(self, scaled: np.ndarray) -> np.ndarray:
-        raw = self.scale.raw(scaled)
-        return np.exp(raw.clip(-700, 700)) if self.scale.logarithmic else raw
-
-    def saved(self) -> dict[str, Any]:
-        return {"kind": "sparse", "line": as_plain(self)}

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from coverfit.errors import CoverfitError, TooFewRowsError, log
+from coverfit.fitting.counting import Fit
 from coverfit.fitting.examination import Subjects
-from coverfit.fitting.pipeline import Fit, fit_rows
+from coverfit.fitting.pipeline import fit_rows
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Split, Survey, as_sample, in_first_process
@@ -30,7 +31,7 @@ from coverfit.graphs.formulas.predictions import traced
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Progress, Task
 from coverfit.learners.under_count import MOST_STOPPING_ROWS, STOPPING_SHARE
-from coverfit.model.model import Predictor
+from coverfit.model.predictor import Predictor
 from coverfit.nn import processes
 from coverfit.promise.order import Reduce
 from coverfit.tables.encoding import Encoder, as_times
@@ -50,12 +51,15 @@ def fit_streamed(
     settings: Settings, read: Read, rows: int, held_out: Observed | None, checkpoint: Checkpoint
 ) -> Fit:
     """Every process of a launcher calls this, and gets the same model."""
-    if not isinstance(settings.learner, str) or settings.calibration_size == "cross":
+    if not isinstance(settings.learning.learner, str) or settings.calibration_size == "cross":
         raise CoverfitError(
             f"Your own learner and {setting('calibration_size', 'cross')} need all rows in memory, in one "
             "process. Leave them out, or do not stream."
         )
-    with processes.joined(settings.device_for(sys.maxsize)), progress_bar(settings.verbose) as progress:
+    with (
+        processes.joined(settings.learning.device_for(sys.maxsize)),
+        progress_bar(settings.verbose) as progress,
+    ):
         progress("Surveying", 0)
         shard = Shard(
             lambda start, stop: filter(len, map(Observed.of_batch, read(start, stop))),
@@ -195,11 +199,11 @@ class Streamed:
         self, settings: Settings, task: Task, encoder: Encoder, groups: Groups, counted: Table
     ) -> Predictor:
         """The network under the count reads every row. Any other learner does better on the sample."""
-        directly = settings.solver == "implicit" or (
-            settings.solver == "auto" and task.promise.holds_on == "training"
+        directly = settings.learning.solver == "implicit" or (
+            settings.learning.solver == "auto" and task.promise.holds_on == "training"
         )
-        needs_memory = self.survey.censored or settings.time or settings.monotone
-        if not directly or needs_memory or settings.learner not in ("auto", "network"):
+        needs_memory = self.survey.censored or settings.time or settings.learning.monotone
+        if not directly or needs_memory or settings.learning.learner not in ("auto", "network"):
             if len(self.sample) < 0.9 * (self.high - self.low) * self.survey.rows:
                 log.info(f"The learner gets a random {len(self.sample):,} of the rows.")
             whole = (
@@ -219,7 +223,7 @@ class Streamed:
         totals = self.survey.rows, self.survey.label_sum, self.survey.weight
         identity = (
             task.promise,
-            settings.loss,
+            settings.learning.loss,
             task.seed,
             self.low,
             processes.size(),

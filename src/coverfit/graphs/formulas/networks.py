@@ -10,7 +10,7 @@ import numpy as np
 from coverfit.graphs.formulas.forest import zeros
 from coverfit.graphs.formulas.quantiles import MIDDLE, NO_ATOM, Atom, at_scores, log_gaps, mean_quantiles
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.graphs.tracing import entries
+from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import Features
 
 CATEGORY_SIZE = 8

@@ -17,7 +17,7 @@ from coverfit.graphs.formulas.networks import Distribution, Network, Policy
 from coverfit.graphs.formulas.quantiles import log_gaps, mean_of
 from coverfit.graphs.formulas.scalers import Contrasts, LabelScale, Scaler
 from coverfit.graphs.graph import Formula, Graph
-from coverfit.graphs.tracing import entries
+from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import Features
 
 RIDGE_REACH = 4.0  # standard deviations, beyond which a number counts no further

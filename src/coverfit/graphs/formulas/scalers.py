@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from coverfit.promise.link import IDENTITY, Link
 from coverfit.tables.summaries import middle
 from coverfit.tables.wild_values import are_wild
 
@@ -17,35 +18,29 @@ MOST_ROWS = 100_000  # enough for a median and quartiles
 
 @dataclass(frozen=True)
 class LabelScale:
+    """Standardises labels on the scale of raw bounds."""
+
     centre: float
     spread: float
-    logarithmic: bool
-    knee: float | None = None  # raw bounds are `asinh(bound / knee)`
-    own_spread: float | None = None  # in the label's units, where there is a knee
+    link: Link = IDENTITY
 
     @classmethod
-    def fit(cls, labels: np.ndarray, logarithmic: bool, knee: float | None = None) -> LabelScale:
-        values = cls(0.0, 1.0, logarithmic, knee)._as_raw(labels)
+    def fit(cls, labels: np.ndarray, link: Link = IDENTITY) -> LabelScale:
+        values = link.to_raw(labels)
         values = values[~are_wild(values)]
         centre, (low, high) = middle(values), np.quantile(values, [0.005, 0.995], method="nearest")
         # A few huge labels must not squeeze all the others into one point.
         spread = (values.clip(low, high) - centre).std() or (values - centre).std() or abs(centre) or 1.0
-        own_spread = None if knee is None else cls.fit(labels, logarithmic).spread
-        return cls(float(centre), float(spread), logarithmic, knee, own_spread)
+        return cls(float(centre), float(spread), link)
 
-    @property
-    def label_spread(self) -> float:
-        """Of the labels, or of their logarithms, whatever the knee."""
-        return self.own_spread or self.spread
-
-    @property
-    def linear(self) -> bool:
-        return not self.logarithmic and self.knee is None
+    def small(self, part: float) -> float:
+        """A distance from 0 that is this `part` of the labels' usual one."""
+        return 0.0 if self.link.is_log else part * (self.spread if self.link.is_linear else self.link.scale)
 
     def scaled(self, labels: np.ndarray) -> np.ndarray:
         """Rounded to float32, so that labels in other units give the very same numbers, and the same fit."""
         return (
-            ((self._as_raw(labels) - self.centre) / self.spread)
+            ((self.link.to_raw(labels) - self.centre) / self.spread)
             .clip(-1e12, 1e12)
             .astype(np.float32)
             .astype(np.float64)
@@ -54,21 +49,13 @@ class LabelScale:
     def guess(self, predictions: np.ndarray) -> np.ndarray:
         """A regressor's predictions on this scale. They are not rounded, and may be 0 or less."""
         predictions = predictions.astype(np.float64)
-        if self.logarithmic:
+        if self.link.is_log:
             predictions = np.maximum(predictions, np.exp(self.centre - 6 * self.spread))
-        return (self._as_raw(predictions) - self.centre) / self.spread
+        return (self.link.to_raw(predictions) - self.centre) / self.spread
 
     def raw(self, scaled: np.ndarray) -> np.ndarray:
         """Back to what the counting layer calls raw bounds: labels, or their logarithm or asinh."""
         return self.centre + self.spread * scaled
-
-    def _as_raw(self, labels: np.ndarray) -> np.ndarray:
-        if self.knee is None:
-            return np.log(labels) if self.logarithmic else labels
-        # `asinh` in the operators that a graph may hold.
-        size = np.minimum(np.maximum(labels, -labels) / self.knee, 1e150)
-        magnitude = np.log(size + np.sqrt(size * size + 1))
-        return np.where(labels < 0, -magnitude, magnitude)
 
 
 @dataclass(frozen=True)
@@ -142,13 +129,13 @@ class Contrasts:
     """Weighted sums of some number columns. They are missing where one of those columns is."""
 
     columns: list[int]
-    knees: np.ndarray  # (columns,) a column with a positive one enters as `log(x + knee)`
+    shifts: np.ndarray  # (columns,) a column with a positive one enters as `log(x + shift)`
     weights: np.ndarray  # (columns, contrasts)
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         return self.stretched(numbers) @ self.weights
 
     def stretched(self, numbers: np.ndarray) -> np.ndarray:
-        values, logarithmic = numbers[:, self.columns], self.knees > 0
-        shifted = np.clip(values, 0, np.inf) + np.where(logarithmic, self.knees, 1)
+        values, logarithmic = numbers[:, self.columns], self.shifts > 0
+        shifted = np.clip(values, 0, np.inf) + np.where(logarithmic, self.shifts, 1)
         return np.where(logarithmic, np.log(shifted), values)

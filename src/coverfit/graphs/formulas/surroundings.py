@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coverfit.graphs.graph import Formula
-from coverfit.graphs.tracing import entries
+from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import COMMON_CATEGORIES, Features
 
 MOST_REACH = 10.0  # in widths of the fitted range; no trend goes on farther

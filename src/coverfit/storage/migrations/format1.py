@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,11 @@ from coverfit.graphs.formulas.predictions import (
 )
 from coverfit.graphs.formulas.scalers import LabelScale, Scaler
 from coverfit.graphs.graph import Formula, Graph
-from coverfit.model.model import SET_ASIDE, Predictor
-from coverfit.promise.promise import NO_LIMITS
-from coverfit.records import as_plain, from_plain
+from coverfit.promise.findings import RegressorSetAside
+from coverfit.promise.grid import NO_LIMITS
+from coverfit.promise.link import IDENTITY, LOG
+from coverfit.storage.migrations import format2
+from coverfit.storage.records import from_record
 from coverfit.tables.encoding import UTC_YEAR, Encoder, Features, FittedColumn
 
 _PROBE_ROWS = 16
@@ -60,8 +62,8 @@ State = dict[str, Any]
 def migrated(state: State) -> State:
     model, cover = state["model"], state["parameters"]["cover"]
     predictor, history = model["predictor"], model["history"]
-    encoder = from_plain({"fitted": list(map(_column, predictor["encoder"]["columns"]))}, Encoder)
-    graph, own = _graph(predictor, encoder)
+    encoder = {"fitted": list(map(_column, predictor["encoder"]["columns"]))}
+    graph, own = _graph(predictor, from_record(format2.encoder(encoder)))
     if history is not None:
         cells = [dict(zip(_LEVEL_FIELDS, arrays, strict=True)) for arrays in history["tracker"]["cells"]]
         # Its hashes of rows could be undone, so only the number of outcomes at each time goes on.
@@ -82,33 +84,33 @@ def migrated(state: State) -> State:
             "lag_margins": np.zeros((0, 0)),
             "update": 1,
         }
-        history = {"current": current, "ledger": as_plain(ledger), "clustering": history["clustering"]}
-    certificate = named_certificate(state["certificate"])
+        history = {"current": current, "ledger": asdict(ledger), "clustering": history["clustering"]}
+    counts_made = certificate(state["certificate"])
     if predictor["base"] is not None and own is None:
-        certificate["findings"] = [SET_ASIDE]
+        counts_made["findings"] = [str(RegressorSetAside())]
     return {
         "model": {
             "promise": _promise(model["promise"]),
             "shares": model["shares"],
-            "predictor": as_plain(Predictor(encoder, graph)),
+            "predictor": {"encoder": encoder, "graph": {"packed": graph.packed}},
             "groups": model["groups"],
             "offsets": {"tables": model["offsets"]},
             "label_spread": predictor["scale"]["spread"],
             "listed_shares": cover if isinstance(cover, list) else None,
-            "time": certificate["time"],
+            "time": counts_made["time"],
             "history": history,
             "target": state["target"],
             "named": state["named"],
         },
-        "certificate": certificate,
+        "certificate": counts_made,
         "parameters": state["parameters"],
         "own": own,
         "layout": state["layout"],
     }
 
 
-def named_certificate(state: State) -> State:
-    """A certificate of either format, with named fields."""
+def certificate(state: State) -> State:
+    """A certificate of format 1 or 2, as one of format 2."""
     tallies = [
         each if isinstance(each, dict) else dict(zip(_TALLY_FIELDS, each, strict=True))
         for each in state["tallies"]
@@ -120,7 +122,7 @@ def _promise(state: State) -> State:
     limits = [
         open_end if end is None else end for end, open_end in zip(state["limits"], NO_LIMITS, strict=True)
     ]
-    return state | {"limits": limits, "inward": state["logarithmic"] and state["round_to"] is not None}
+    return {"inward": state["logarithmic"] and state["round_to"] is not None} | state | {"limits": limits}
 
 
 def _column(state: State) -> State:
@@ -131,7 +133,8 @@ def _column(state: State) -> State:
 
 def _graph(predictor: State, encoder: Encoder) -> tuple[Graph, State | None]:
     """The graph, and the state of the user's own learner if the graph reads it."""
-    scale, base = LabelScale(**predictor["scale"]), predictor["base"]
+    given, base = predictor["scale"], predictor["base"]
+    scale = LabelScale(given["centre"], given["spread"], LOG if given["logarithmic"] else IDENTITY)
     kind, state = predictor["shape"]["kind"], predictor["shape"]["state"]
     like = Features(
         np.empty((0, len(encoder.number_names))),
@@ -142,7 +145,7 @@ def _graph(predictor: State, encoder: Encoder) -> tuple[Graph, State | None]:
         own = {name: state[name] for name in ("cardinalities", "shape", "weights", "probe")}
         return passing_on(scale, like, tuple(state["shape"])), own | {
             "kind": "module",
-            "scaler": as_plain(_standard(state["standard"])),
+            "scaler": asdict(_standard(state["standard"])),
         }
     if base is None or not state.get("uses_base", True):
         return traced(_formula(kind, state), scale, like), None
@@ -211,7 +214,7 @@ def _regressor(base: State, encoder: Encoder) -> State:
         "kind": "regressor",
         "name": base["name"],
         "columns": base["columns"],
-        "scaler": base["standard"] and as_plain(_standard(base["standard"])),
+        "scaler": base["standard"] and asdict(_standard(base["standard"])),
         "samples": {"library": base["form"]["library"], "columns": columns},
         "predictions": base["probe"],
         "digest": None,

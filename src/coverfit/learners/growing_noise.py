@@ -1,7 +1,7 @@
 """Whether labels span so many scales that bounds must be learned, and moved, in proportion to their size.
 
 One offset in the label's units cannot serve a series near 1 beside one near 10,000. On the scale
-`asinh(label / knee)` an offset is a shift for labels below the knee, and a factor for those above it.
+`asinh(label / scale)` an offset is a shift for labels below that scale, and a factor for those above it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def may_span_scales(labels: np.ndarray) -> bool:
     return len(sizes) >= FEWEST_ROWS and bool(np.quantile(sizes, 0.95) > SPAN * np.quantile(sizes, 0.05))
 
 
-def find_knee(features: Features, labels: np.ndarray) -> float | None:
+def asinh_scale(features: Features, labels: np.ndarray) -> float | None:
     """The size below which noise stops shrinking with the label. None where the noise is more even."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(labels))[:MOST_ROWS]
     fitted, held = rows[: len(rows) // 2], rows[len(rows) // 2 :]

@@ -1,0 +1,91 @@
+"""The interface of an adjustment, and the rows as it sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from coverfit.graphs.graph import Graph
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
+from coverfit.tables.dates import as_floats, on_clock
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.sparse import WHOLE_ROW, whole_rows
+from coverfit.tables.table import Table
+
+
+class Adjustment:
+    """A step between the graph and the offset. `predict`, `export` and `explain` walk a model's in order.
+
+    An export traces `moved` and `refused`, so they follow the rules in `graphs/tracing.py`.
+    """
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns that an export needs for it."""
+        return ()
+
+    def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
+        """Raw bounds `(rows, ends, shares)` after this step."""
+        return raw
+
+    def refused(self, rows: Inputs) -> np.ndarray | None:
+        """A mask for the rows that cannot be promised anything. `predict` raises, and an export gives NaN."""
+        return None
+
+    def refusal(self, row: int) -> str:
+        raise NotImplementedError
+
+    def reasons(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray, str]]:
+        """Why it moved some rows, for a warning: the column, a mask, and what those rows have."""
+        return iter(())
+
+    def after(self, promise: Promise, outcomes: Rows) -> Self:
+        """Itself, once it has learned from rows with the raw bounds that it was given."""
+        return self
+
+
+@dataclass
+class Inputs:
+    """The rows of a table. An export has a subclass whose arrays are traced."""
+
+    signs: tuple[float, ...]
+    encoder: Encoder
+    groups: Any  # (rows, `by` columns) codes; None without groups
+    table: Any
+    _columns: dict[str, Any] = field(default_factory=dict)
+
+    def column(self, name: str) -> np.ndarray:
+        """As float64: numbers, seconds on the column's clock, or category codes."""
+        if name not in self._columns:
+            self._columns[name] = plain_values(self.encoder, self.table, name)
+        return self._columns[name]
+
+    def run(self, graph: Graph) -> np.ndarray:
+        return graph(self.encoder.transform(self.table))
+
+    def is_in(self, values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+        return np.r_[ascending, np.nan][np.searchsorted(ascending, values)] == values
+
+    def may_have(self, mask: np.ndarray) -> bool:
+        """False only if no row is marked, so that work for those can be skipped."""
+        return bool(mask.any())
+
+
+def plain_values(encoder: Encoder, table: Table, name: str) -> np.ndarray:
+    """A column as an exported file takes it: numbers, or seconds on its clock. Categories come as codes."""
+    if name == WHOLE_ROW:
+        return whole_rows(table, encoder.columns)
+    given = table.column(name)
+    if not encoder.reads(name):
+        return given.floats()
+    fitted = encoder.column(name)
+    if fitted.values is not None:
+        return fitted.codes(given).astype(np.float64)
+    if fitted.kind == "date":
+        column = fitted.dates(given)
+        return as_floats(on_clock(column.values, column.zone)) / 1e6
+    return given.as_kind(fitted.kind).floats()

@@ -1,0 +1,90 @@
+"""The first half of a fit: from rows to a model whose offsets are still 0."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from coverfit.errors import CoverfitError
+from coverfit.fitting.monotone import feature_directions
+from coverfit.fitting.settings import Settings
+from coverfit.fitting.sources import InMemory, Source
+from coverfit.fitting.timing import trend_of, without_trend
+from coverfit.graphs.formulas.scalers import LabelScale
+from coverfit.learners.task import Progress, Task, scaled_loss
+from coverfit.model.model import Model, Roles
+from coverfit.nn.losses import loss_in_own_units
+from coverfit.promise.bounds import Offsets
+from coverfit.promise.link import IDENTITY, LOG
+from coverfit.tables.encoding import Encoder
+from coverfit.tables.groups import Groups
+from coverfit.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Learner:
+    """All that the fits of one call share. `settings.promise` is final: it has its limits and its link."""
+
+    settings: Settings
+    encoder: Encoder
+    groups: Groups
+
+    def learn(self, rows: Source, progress: Progress, counted: Table | None = None) -> Model:
+        """`counted` holds other rows that the result must be able to read. Nothing is learned from them."""
+        settings, promise, learning, trend = (
+            self.settings,
+            self.settings.promise,
+            self.settings.learning,
+            None,
+        )
+        # A user's own loss may depend on the label's level, and their own learner may model the trend.
+        built_in = isinstance(learning.learner, str) and isinstance(learning.loss, str)
+        if settings.time is not None and promise.holds_on == "new" and built_in:
+            trend = trend_of(rows.sample, self.encoder, settings.time, promise.link)
+        if trend is not None:
+            rows = InMemory(
+                without_trend(rows.sample, self.encoder, trend, promise.link), rows.survey, rows.subjects
+            )
+        spread = LabelScale.fit(rows.sample.labels, LOG if promise.link.is_log else IDENTITY).spread
+        with _training_mode():
+            task = self._task(rows, spread, progress)
+            predictor = rows.learn(settings, task, self.encoder, self.groups, counted or rows.sample.table)
+        offsets = Offsets.zeros(self.groups.sizes, promise.shape[1])
+        roles = Roles(time=settings.time)
+        return Model(promise, task.shares, predictor, self.groups, offsets, spread, roles).adjusted(trend)
+
+    def _task(self, rows: Source, spread: float, progress: Progress) -> Task:
+        promise, learning, labels = self.settings.promise, self.settings.learning, rows.sample.labels
+        shares, scale = promise.shares_among(rows.survey.rows), LabelScale.fit(labels, promise.link)
+        loss = loss_in_own_units(learning.loss, promise.side, shares, spread, labels)
+        if rows.survey.uneven and not loss.rowwise:
+            raise CoverfitError(
+                f"The loss {loss.name} gives no value per row, so it cannot be weighted. Make it do so."
+            )
+        return Task(
+            promise,
+            shares,
+            scaled_loss(scale, loss, promise, shares, labels),
+            scale,
+            self.settings.seed,
+            learning.device_for(rows.survey.rows),
+            progress,
+            learning.solver,
+            extrapolates=learning.extrapolates,
+            monotone=feature_directions(self.encoder, learning.monotone),
+        )
+
+
+@contextmanager
+def _training_mode() -> Iterator[None]:
+    """Undo what a caller's own loop may have switched on."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield

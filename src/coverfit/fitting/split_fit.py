@@ -1,0 +1,58 @@
+"""`learn`, then `count`, on rows that are split once or into folds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from coverfit.fitting.counting import Counter, Fit
+from coverfit.fitting.counting_in_time import count_in_time
+from coverfit.fitting.gaps import gaps_of
+from coverfit.fitting.learning import Learner
+from coverfit.fitting.sources import Source, Split, in_first_process
+from coverfit.graphs.graph import Graph
+from coverfit.learners.task import Progress
+from coverfit.model.model import Model
+from coverfit.model.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class SplitFit:
+    learner: Learner
+    counter: Counter
+    given: Source  # all rows but those that the user gave for calibration
+    splits: Sequence[Split]
+    progress: Progress
+
+    def fit(self) -> Fit:
+        settings, splits = self.learner.settings, self.splits
+        models = [
+            self.learner.learn(split.fitted, partial(self._report, fold), split.counted.sample.table)
+            for fold, split in enumerate(splits, 1)
+        ]
+        self.progress("Counting", 0)
+        for_new_rows, learning = settings.promise.holds_on == "new", settings.learning
+        if for_new_rows and settings.time is not None:
+            fit = count_in_time(
+                self.counter, models[0], splits[0].fitted.sample, keeps_order=bool(learning.monotone)
+            )
+        else:
+            fit = self.counter.count(models, learning.loss)
+        held = [(model, split.counted.sample) for model, split in zip(models, splits, strict=True)]
+        gaps = in_first_process(lambda: gaps_of(held, self.given.sample.table)) if for_new_rows else None
+        model = fit.model.adjusted(gaps, fit.model.history)
+        return fit._replace(model=replace(model, predictor=self._joined(models)))
+
+    def _joined(self, models: Sequence[Model]) -> Predictor:
+        """One predictor for all folds."""
+        predictors, encoder = [model.predictor for model in models], self.learner.encoder
+        if len(predictors) == 1:
+            return predictors[0]
+        if any(each.own for each in predictors):  # a model file can be given back only one of a user's own
+            return self.learner.learn(self.given, self.progress).predictor
+        like = encoder.transform(self.given.sample.table[:1])
+        return Predictor(encoder, Graph.mean([each.graph for each in predictors], like))
+
+    def _report(self, fold: int, stage: str, done: float) -> None:
+        self.progress(f"{stage}, {fold} of {len(self.splits)}" if self.splits[1:] else stage, done)
