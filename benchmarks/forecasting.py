@@ -41,11 +41,14 @@ def forecaster(rows, **settings):
     )
 
 
-def forecasts(model, rows, periods, ends, *, update=False):
-    """`(origins, series, steps)`, with NaN for a series that is taken to have ended."""
+def forecasts(model, rows, periods, ends, *, update=False, shown=np.inf):
+    """`(origins, series, steps)`, with NaN for a series that is taken to have ended.
+
+    The model sees the last `shown` periods before each origin.
+    """
     names, found = np.unique(rows[:, 1].to_numpy()), []
     for end in ends:
-        X, y = history(rows, periods, end)
+        X, y = history(rows, periods, end, shown)
         with warnings.catch_warnings(action="ignore"):
             frame = (model.update(X, y) if update else model).predict(X, y)
         found.append(np.full((len(names), HORIZON), np.nan))
@@ -53,9 +56,17 @@ def forecasts(model, rows, periods, ends, *, update=False):
     return np.array(found)
 
 
-def history(rows, periods, end):
-    known = rows.filter(periods < end)
+def history(rows, periods, end, shown=np.inf):
+    known = rows.filter((periods < end) & (periods >= end - shown))
     return known[:, :2], known[:, 2]
+
+
+def outcomes(panel, grid):
+    """The labels `(origins, series, steps)`, and each one's recent level."""
+    ends = panel.ends(grid)
+    labels = np.array([grid[:, end : end + HORIZON] for end in ends])
+    levels = np.array([np.nanmean(grid[:, end - panel.recent : end], 1) for end in ends])
+    return labels, np.broadcast_to(levels[..., None], labels.shape)
 
 
 def coverage(bounds, labels, levels, kept):
@@ -83,11 +94,8 @@ def quality(data, cache, total, **settings):
     ratios = {"fixed": [], "updated": []}
     for panel in PANELS:
         rows, periods, grid = panel.read(data)
-        ends = panel.ends(grid)
-        labels = np.array([grid[:, end : end + HORIZON] for end in ends])
+        ends, (labels, levels) = panel.ends(grid), outcomes(panel, grid)
         labels = labels.cumsum(2) if total else labels
-        levels = np.array([np.nanmean(grid[:, end - panel.recent : end], 1) for end in ends])[..., None]
-        levels = np.broadcast_to(levels, labels.shape)
         model = forecaster(rows, total=total, **settings).fit(*history(rows, periods, ends[0]))
         for name, found in ratios.items():
             bounds = forecasts(model, rows, periods, ends, update=name == "updated")

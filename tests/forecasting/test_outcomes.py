@@ -1,7 +1,10 @@
 """A forecaster's later life: its file, `check`, `update` and `backtest`."""
 
 import copy
+import dataclasses
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from sklearn.base import clone
 
 import coverfit
 from coverfit import CoverfitError
+from coverfit.series import smoothing
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +29,34 @@ def test_a_file_and_a_pickle_give_the_same_bounds(shop, fitted, demand, tmp_path
         assert again.predict(X, y).equals(model.predict(X, y)) and again.outcomes_ == 40 * 60
         assert clone(again).get_params() == fitted.get_params()
         assert str(again.certificate_) == str(fitted.certificate_)
+
+
+def test_new_defaults_do_not_change_a_saved_models_bounds(shop, fitted, demand, tmp_path, monkeypatch):
+    values = demand[:, :60].copy()
+    values[0, -2] *= 30  # wild for the saved model, and not under the new defaults
+    before = shop.bounds(fitted, values)
+    fitted.save(tmp_path / "sales.coverfit")
+    doubled = [(2 * np.array(each)).tolist() for each in dataclasses.astuple(smoothing.Tuning())]
+    monkeypatch.setattr(smoothing.Tuning.__init__, "__defaults__", tuple(doubled))
+    loaded = coverfit.load(tmp_path / "sales.coverfit")
+    assert loaded.model_.examples.smoother.tuning == fitted.model_.examples.smoother.tuning
+    assert np.array_equal(shop.bounds(loaded, values), before)
+    assert smoothing.Tuning().wild == 2 * loaded.model_.examples.smoother.tuning.wild
+
+
+def test_a_saved_forecaster_predicts_without_the_learners_libraries(shop, fitted, demand, tmp_path):
+    X, y = shop.rows(demand)
+    X.with_columns(y).write_parquet(tmp_path / "sales.parquet")
+    fitted.save(tmp_path / "sales.coverfit")
+    script = """
+import sys, coverfit, numpy, polars
+sales = polars.read_parquet("sales.parquet")
+forecasts = coverfit.load("sales.coverfit").predict(sales.drop("units"), sales["units"])
+numpy.save("bounds.npy", forecasts["bound"])
+assert not {"torch", "lightgbm"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+    assert np.array_equal(np.load(tmp_path / "bounds.npy"), fitted.predict(X, y)["bound"])
 
 
 def test_check_tells_steady_sales_from_a_boom(shop, fitted, demand, growing):

@@ -41,8 +41,8 @@ from coverfit.series.examples import (
 )
 from coverfit.series.frequency import season_in
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import WILD, LongTable, Panel, Reading
-from coverfit.series.smoothing import Smoother
+from coverfit.series.panel import LongTable, Panel, Reading
+from coverfit.series.smoothing import Smoother, wild_values
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table
@@ -54,6 +54,7 @@ MOST_SERIES = 4_000
 AMPLE_MISSES = 300  # for each step
 MOST_COUNTED_ROWS = 60_000
 NEW_ROWS = 2_000  # from series whose earlier values are hidden, so that they look new
+NEW_SHARE = 0.05  # of the fitted rows
 STRETCHES = 15
 BLUR = 0.05  # features are of order 1
 
@@ -98,7 +99,7 @@ class _Fit:
         fitted = self._picks(panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
         learning = list(examples.rows(panel, self.given.table, fitted))
         if len(panel.values) > 1:
-            learning += self._as_new(examples, fitted, min(len(fitted.steps) // 20, NEW_ROWS // 2))
+            learning += self._as_new(examples, fitted, min(int(NEW_SHARE * len(fitted.steps)), NEW_ROWS // 2))
         groups = Groups(
             (STEP, CELL), (tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon))))
         )
@@ -117,7 +118,7 @@ class _Fit:
         forecaster = ForecastModel(model, examples, clustering).closed_at(
             int(panel.first[0]) + self.periods - 1
         )
-        found = tuple(self._findings(examples.smoother.seasons, cut))
+        found = tuple(self._findings(examples.smoother, cut))
         return forecaster, replace(
             certificate, time=self.reading.time, found=found, censored=counting.cut_labels
         )
@@ -249,20 +250,20 @@ class _Fit:
                 )
         return Table.of(columns)
 
-    def _findings(self, seasons: tuple[int, ...], cut: int) -> Iterator[findings.FitFinding]:
+    def _findings(self, smoother: Smoother, cut: int) -> Iterator[findings.FitFinding]:
         reading, panel, frequency = self.reading, self.panel, self.reading.frequency
         first = int(panel.first[0])
         yield findings.HistoryRead(
-            len(panel.values), self.periods, frequency.noun, seasons, frequency.text(first + cut - 1)
+            len(panel.values), self.periods, frequency.noun, smoother.seasons, frequency.text(first + cut - 1)
         )
         if self.plan.total:
             yield findings.TotalsBounded()
         if reading.gaps != "auto":
             yield findings.GapsRead(reading.gaps == "zero")
-        if len(wild := np.argwhere(panel.wild())):
+        if len(wild := np.argwhere(wild_values(panel, smoother.tuning))):
             series, place = wild[0]
             example = reading.place(self.given.table, panel.rows[series], first + place)
-            yield findings.SkippedLabels(len(wild), WILD, example)
+            yield findings.SkippedLabels(len(wild), smoother.tuning.wild, example)
         for role, names in (
             ("fixed", reading.fixed),
             ("ahead", reading.known_ahead),

@@ -23,8 +23,6 @@ GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
 MOST_INDICATORS = 12  # for the most frequent values of a text column that is known ahead
 LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
-WILD = 20  # times the largest earlier value
-FEWEST_SEEN = 8  # values other than 0, before which a series may still be taking off
 ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
 
 
@@ -55,18 +53,6 @@ class Panel(NamedTuple):
     def countable(self) -> np.ndarray:
         """The origins whose forecasts count. A series that has ended would be covered for free."""
         return self.started() & ~self.dormant()
-
-    def wild(self) -> np.ndarray:
-        """Where a value dwarfs all before it in its series. If the next one is as large, that is believed."""
-        sizes = np.abs(np.nan_to_num(self.values))
-        largest, seen = np.maximum.accumulate(sizes, 1)[:, :-1], (sizes > 0).cumsum(1)[:, :-1]
-        factors = np.where(seen < FEWEST_SEEN, WILD**2, WILD)
-        return np.pad((seen > 0) & (sizes[:, 1:] > factors * largest), [(0, 0), (1, 0)])
-
-    def tamed(self) -> Panel:
-        """With the wild values unknown: one typing error would swell a series' bounds for years."""
-        wild = self.wild()
-        return self._replace(values=np.where(wild, np.nan, self.values), censored=self.censored & ~wild)
 
     def dormant(self) -> np.ndarray:
         """Where a series has had only zeros and gaps for longer than its own past can explain."""

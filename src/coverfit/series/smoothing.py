@@ -1,13 +1,16 @@
-"""Each series' baseline and usual error at every origin, from exponential smoothing.
+"""Each series' baseline and usual error at every origin, from a combination of exponential smoothers.
 
-No one smoother suits all series, so many run side by side: each way to take the season, with each speed of
-following the level. The baseline is their mean, weighted by how well each has forecast this series so far.
-Everything at a period is computed from that period and earlier ones.
+No one smoother suits all series, so many run side by side. Each takes one seasonal pattern out of the values,
+and follows the rest at one speed, by simple exponential smoothing or with a linear trend. The baseline is
+their mean, weighted by a power of their inverse mean squared errors on this series (after Bates and Granger).
+
+A speed is a smoothing parameter: the weight of the newest value. Arrays are `(series, periods)` unless they
+say otherwise, and everything at a period is computed from that period and earlier ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,32 +20,58 @@ from scipy.special import erfcx
 
 from coverfit.series.panel import Panel
 
-# The part of a new value that enters the level, and of a change of level that enters the slope.
-SPEEDS = (
-    (0.8, 0.0),
-    (0.4, 0.0),
-    (0.15, 0.0),
-    (0.04, 0.0),
-    (0.005, 0.0),
-    (0.9, 0.3),
-    (0.6, 0.08),
-    (0.2, 0.04),
-)
-# The part of a new season that enters its pattern, and how many seasons the shared pattern is worth.
-PATTERNS = ((0.03, 6.0), (0.15, 0.7), (0.45, 0.1))
-SLOW = 0.025  # the speed of the errors' usual size, and of the smoothers' scores
-FAST = 0.15
-SHARPEST = 20.0  # a smoother counts by its score to at most this negative power
-PRIOR_ERRORS = 2.0  # what the error of a usual series is worth to a new one
 SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
-LONG_SEASON = 40  # periods; a single one of so many says little about its place in the season
-STEP_ERRORS = 3.0  # what the step before is worth to a step, for each period that it looks ahead
-TRIAL = 24  # periods in which a series' own pattern comes to count in full
+SHARED_SPEED = 0.12  # of the pattern that all series share
 CELLS_AT_ONCE = 60_000
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """Chosen on the forecasting benchmark. A prior's weight is in observations of what it stands in for."""
+
+    # The smoothers: each speed of the level, and the speed of its trend, if it has one.
+    level_speeds: tuple[float, ...] = (0.8, 0.4, 0.15, 0.04, 0.005, 0.9, 0.6, 0.2)
+    trend_speeds: tuple[float, ...] = (0, 0, 0, 0, 0, 0.3, 0.08, 0.04)
+    trend_prior: float = 4.0  # the weight of no trend
+    # A series' own patterns, each as its speed and the weight of its prior.
+    multiplicative: tuple[tuple[float, float], ...] = ((0.03, 6.0), (0.15, 0.7), (0.45, 0.1))
+    additive: tuple[tuple[float, float], ...] = ((0.2, 0.1),)
+    long_season: int = 40  # periods; from so many on, a kernel smooths one more pattern
+    kernel_speed: float = 0.15
+    kernel_parts: int = 13  # it reaches one of so many parts of the season to each side
+    least_factor: float = 0.02  # of a season
+    most_effect: float = 5.0  # of the columns known ahead, on the label's logarithm
+    # Their combination. A weight is the mean squared error to minus the sharpness.
+    slow: float = 0.025  # the speed of that error, and of lasting features
+    fast: float = 0.15  # and of recent ones
+    most_squared_error: float = 100.0  # in the series' size
+    periods_per_sharpness: float = 3.0
+    most_sharpness: float = 20.0
+    sharpness_decay: float = 0.25  # it is divided by this power of the step
+    trial: int = 24  # periods in which an own pattern comes to count in full
+    trial_start: float = 0.1
+    # A series' size, and its usual error.
+    size_periods: tuple[int, int] = (8, 28)  # the size is the mean over a season, within these limits
+    sparsest: float = 20.0  # it is at least that of a series with one value in so many periods
+    error_blend: tuple[float, float] = (0.7, 0.3)  # errors are relative to this blend of baseline and size
+    error_power: float = 1.5  # one wild error rules a mean of squares, and a mean of sizes misses spikes
+    error_factor: float = 1.1  # from that power mean to about a standard deviation
+    noise_prior: float = 2.0  # the weight of a usual series' error
+    noise_prior_decay: float = 4.0
+    step_prior: float = 3.0  # the weight of the step before, for each period ahead
+    error_growth: tuple[float, float] = (0.5, 0.75)  # as a power of the step: for a period, and for a total
+    speed_blend: tuple[float, float] = (0.7, 0.3)  # of the slow and the fast estimate, in a geometric mean
+    sparse_error: float = 0.2  # the least error of a series of zeros, as a part of its usual other value
+    steadiness: tuple[float, float] = (1 / 3, 9.0)  # limits to a usual series' error over this one's
+    longest_silence: int = 8  # periods without a value that still add to the error
+    oldest: int = 40  # values after which a series' age says no more
+    # Outliers.
+    wild: int = 20  # times the largest earlier value
+    fewest_seen: int = 8  # values other than 0, before which a series may still be taking off
+
+
 class Step(NamedTuple):
-    """The forecast of one step from every origin, as arrays `(series, origins)`."""
+    """The forecast of one step from every origin."""
 
     baseline: np.ndarray
     unit: np.ndarray  # the usual size of its error
@@ -54,6 +83,7 @@ class Step(NamedTuple):
 class Smoother:
     """What all series share. It holds only means over them."""
 
+    tuning: Tuning
     seasons: tuple[int, ...]
     first: int  # the period at which the patterns start
     patterns: tuple[np.ndarray, ...]  # for each season and period: the mean series' part above its level
@@ -66,247 +96,321 @@ class Smoother:
     @classmethod
     def fit(cls, panel: Panel, seasons: tuple[int, ...], fitted: int) -> Smoother:
         """The patterns are followed to the end. All else comes from the first `fitted` periods."""
-        panel = panel.tamed()
+        tuning = Tuning()
+        panel = _without_wild(panel, tuning)
         early = panel.until(fitted)
         sizes = np.abs(early.values[np.nan_to_num(early.values) != 0])
         small = float(f"{np.quantile(sizes, 0.1):.2g}") if len(sizes) else 1.0
         signed = bool(np.count_nonzero(early.values < 0) > SIGNED * len(sizes))
         repeated = tuple(season for season in seasons if fitted >= 3 * season)
-        smoother = cls(seasons, int(panel.first[0]), (), small, signed, repeated)._with_patterns(panel)
+        smoother = cls(tuning, seasons, int(panel.first[0]), (), small, signed, repeated)
+        smoother = smoother._with_patterns(panel)
         sample = early.take(slice(None, None, early.values.size // CELLS_AT_ONCE + 1))
         if panel.ahead.shape[2] and np.nanmin(early.values) >= 0:
             smoother = replace(smoother, effects=_Run(smoother, sample).effects())._with_patterns(panel)
         run = _Run(smoother, sample)
-        ratios = (next(run.steps(1, total=False)).unit / run.size)[run.age > 0]
+        ratios = (run.first_step().unit / run.size)[run.age > 0]
         return replace(smoother, noise=float(np.median(ratios)) if len(ratios) else smoother.noise)
 
     def steps(self, panel: Panel, horizon: int, *, total: bool) -> Iterator[Step]:
         """With `total`, each step forecasts the sum up to it."""
-        panel = panel.tamed()
+        panel = _without_wild(panel, self.tuning)
         run = _Run(self, panel)
         if panel.censored.any():
             run = _Run(self, panel._replace(values=run.completed()))
         return run.steps(horizon, total=total)
 
     def effect(self, panel: Panel) -> np.ndarray:
-        """The factor that the columns known ahead put on each value."""
+        """The factor that the columns known ahead put on each value, against the series' first."""
         if not self.effects:
             return np.ones(panel.ahead.shape[:2])
-        return np.exp(np.clip(_changes(panel.ahead) @ np.array(self.effects), -5, 5))
+        firsts = np.take_along_axis(panel.ahead, np.isfinite(panel.ahead).argmax(1)[:, None], 1)
+        logarithms = _filled_forward(panel.ahead - firsts) @ np.array(self.effects)
+        return np.exp(np.clip(logarithms, -self.tuning.most_effect, self.tuning.most_effect))
 
     def pattern(self, index: int, panel: Panel) -> np.ndarray:
-        """Outside the fitted periods, the nearest season repeats."""
+        """A shared pattern at the panel's periods. Outside the fitted ones, the nearest season repeats."""
         pattern, season = self.patterns[index], self.seasons[index]
         places = panel.first[:, None] - self.first + np.arange(panel.values.shape[1])
         beyond = len(pattern) - season + (places - len(pattern)) % season
         return pattern[np.where(places < 0, places % season, np.where(places < len(pattern), places, beyond))]
 
     def _with_patterns(self, panel: Panel) -> Smoother:
-        patterns = []
+        patterns, periods = [], panel.values.shape[1]
         for season in self.seasons:
-            sums = np.zeros((2, 1, panel.values.shape[1]))
+            sums = np.zeros((2, 1, periods))
             for part in map(panel.take, parts_of(panel, len(panel.values))):
-                values = part.values / self.effect(part)[:, : part.values.shape[1]]
-                _, parts, weights = _seasonal_parts(values, season)
+                values = part.values / self.effect(part)[:, :periods]
+                _, parts, weights = _detrended(values, season)
                 # The first season of a later series is measured against values that come after it.
                 start = np.isfinite(values).argmax(1)[:, None]
-                weights = weights * ((start == 0) | (np.arange(values.shape[1]) >= start + season - 1))
+                weights = weights * ((start == 0) | (np.arange(periods) >= start + season - 1))
                 sums += np.array([parts * weights, weights]).sum(1, keepdims=True)
-            total, weight = (_by_phase(each, season, 0.12)[0] for each in sums)
+            total, weight = (_seasonal_sums(each, season, SHARED_SPEED)[0] for each in sums)
             patterns.append(total / (weight + 1))
         return replace(self, patterns=tuple(patterns))
 
 
-class _Season(NamedTuple):
-    """A pattern as it is known after each period. It multiplies the level, or is added to it."""
+class _Pattern(NamedTuple):
+    """Seasonal indices as they are known after each period. They are 0 where the season does nothing."""
 
     length: int
-    pattern: np.ndarray
-    own: bool = False  # it comes from the series' own values
-    added: bool = False
-    late: int = 0  # how many periods pass before a period's part is known
+    indices: np.ndarray
+    own: bool = False  # they come from the series' own values
+    additive: bool = False
+    late: int = 0  # how many periods pass before a period's index is known
 
-    def at(self, step: int) -> np.ndarray:
-        """For the period `step` after each origin. Step 0 is as it was known a season before."""
-        return _shifted(
-            self.pattern, (-step - self.late) % self.length if step else self.length - self.late, 0.0
-        )
+    def at(self, step: int, least_factor: float) -> tuple[np.ndarray | float, np.ndarray | float]:
+        """The factor and the term `step` periods after each origin. Step 0 is as known a season before."""
+        lag = (-step - self.late) % self.length if step else self.length - self.late
+        indices = _lagged(self.indices, lag, 0.0)
+        return (1.0, indices) if self.additive else (np.maximum(1 + indices, least_factor), 0.0)
 
-    def factor(self, step: int) -> np.ndarray | float:
-        return 1.0 if self.added else np.maximum(1 + self.at(step), 0.02)
 
-    def term(self, step: int) -> np.ndarray | float:
-        return self.at(step) if self.added else 0.0
+class _Forecast(NamedTuple):
+    """The combined forecast of one step from every origin, with what came of it."""
+
+    step: int
+    summed: int  # the periods that the arrays add up: 1, or all of a total
+    labels: np.ndarray
+    baseline: np.ndarray
+    members: np.ndarray  # (speeds + patterns, series, origins): the mean of the smoothers that have each
+    planned: np.ndarray  # (series, origins, numbers) that are known ahead
+
+
+class _Errors(NamedTuple):
+    """One step's errors, at the periods in which they become known, and estimates of their spread."""
+
+    relative: np.ndarray  # to `reference`, as `slow` and `fast` are
+    reference: np.ndarray | float
+    slow: np.ndarray
+    fast: np.ndarray
 
 
 class _Run:
     """The smoothers' states along a part of a panel."""
 
     def __init__(self, smoother: Smoother, panel: Panel) -> None:
-        self.smoother, self.panel, self.values = smoother, panel, panel.values
+        self.smoother, self.tuning, self.panel, self.values = smoother, smoother.tuning, panel, panel.values
         self.known, self.periods = np.isfinite(panel.values), panel.values.shape[1]
-        self.age, self.effect = self.known.cumsum(1), smoother.effect(panel)
-        self.since_start = np.arange(self.periods) - self.known.argmax(1)[:, None]
-        self.negative = smoother.signed | np.logical_or.accumulate(self.values < 0, 1)
-        plain, sizes = self.values / self.effect[:, : self.periods], np.abs(self.values)
-        self.zeros = _mean(np.where(self.known, self.values == 0, np.nan), 2 * SLOW)
-        # How large a value is when there is one. It keeps the unit of a silent series from vanishing.
-        self.event = _mean(np.where(sizes > 0, sizes, np.nan), 2 * SLOW, smoother.size)
-        self.size = np.maximum(
-            _mean(sizes, 1 / np.clip(max(smoother.seasons, default=0), 8, 28)), self.event / 20
-        )
-        self.seasons = list(self._seasons(plain))
-        self.levels, self.slopes = self._states(plain)
+        places, sizes, tuning = np.arange(self.periods), np.abs(self.values), self.tuning
+        self.age, self.since_start = self.known.cumsum(1), places - self.known.argmax(1)[:, None]
+        self.silence = places - np.maximum.accumulate(self.known * places, 1)
+        self.lowest = np.where(smoother.signed | np.logical_or.accumulate(self.values < 0, 1), -np.inf, 0)
+        # As in Croston's method: how often a value is 0, and how large it is otherwise.
+        self.zeros = _ewma(np.where(self.known, self.values == 0, np.nan), 2 * tuning.slow)
+        self.nonzero = _ewma(np.where(sizes > 0, sizes, np.nan), 2 * tuning.slow, smoother.size)
+        size_speed = 1 / np.clip(max(smoother.seasons, default=0), *tuning.size_periods)
+        self.size = np.maximum(_ewma(sizes, size_speed), self.nonzero / tuning.sparsest)
+        self.ahead, self.effect = _filled_forward(panel.ahead), smoother.effect(panel)
+        seen = np.where(self.known[..., None], panel.ahead[:, : self.periods], np.nan)
+        self.usual_ahead = np.moveaxis(_ewma(np.moveaxis(seen, 2, 0), tuning.fast), 0, 2)
+        without_effect = self.values / self.effect[:, : self.periods]
+        self.patterns = list(self._patterns(without_effect))
+        self.levels, self.trends = self._levels_and_trends(without_effect)
 
     def steps(self, horizon: int, *, total: bool) -> Iterator[Step]:
-        places, signed = np.arange(self.periods), self.smoother.signed
-        silence = places - np.maximum.accumulate(self.known * places, 1)
-        ahead, usual = _carried(self.panel.ahead), self._usual_ahead()
-        # A pattern that has only just come into use has a good score that it did not earn.
-        tried = np.array(
-            [self.since_start - each.length if each.own else self.age + TRIAL for each in self.seasons]
-        )
-        trust = np.clip(tried / TRIAL, 0.1, 1)[:, None] ** 2
-        scores: np.ndarray | float = 0.0
-        priors: Sequence[np.ndarray | float]
-        worth: np.ndarray | float
-        sums: list[np.ndarray | float] = [0.0] * 4
-        for step in range(1, horizon + 1):
-            forecasts = self._forecasts(step)
-            labels = np.where(self.age > 0, _shifted(self.values, -step, np.nan), np.nan)
-            if step & (step - 1) == 0:  # the scores change little from one step to the next
-                misses = np.minimum(np.square((labels - forecasts) / self.size), 100) + 1e-12
-                scores = scores + _mean(_shifted(misses, step, np.nan), SLOW, 1.0) / step
-                sharpness = np.clip(self.age / 3, 1, SHARPEST) / step**0.25
-                weights = np.exp(sharpness * np.log(np.min(scores, (0, 1)) / scores)) + 1e-9
-                weights *= trust
-                weights /= weights.sum((0, 1))
-                by_season, by_speed = weights.sum(1), weights.sum(0)
-            baseline = np.einsum("abso,abso->so", weights, forecasts)
-            others = np.concatenate(
-                [
-                    np.einsum("abso,aso->bso", forecasts, by_season),
-                    np.einsum("abso,bso->aso", forecasts, by_speed),
-                ]
-            )
-            found = [labels, baseline, others, ahead[:, step : step + self.periods]]
-            sums = [before + now for before, now in zip(sums, found, strict=True)]
-            labels, baseline, others, planned = map(np.asarray, sums) if total else found
-            count = step if total else 1
-            reference = 1.0 if signed else 0.7 * np.abs(baseline) / count + 0.3 * self.size
-            errors = _shifted((labels - baseline) / reference, step, np.nan)
-            noise = self.smoother.noise * count**0.75
-            if step == 1:
-                priors = [noise * self.size if signed else noise] * 2
-                worth = PRIOR_ERRORS / (1 + np.isfinite(errors).cumsum(1) / 4) ** 4
-            else:  # later steps' errors are few and overlap, so each step leans on the one before
-                growth = (step / (step - 1)) ** (0.75 if total else 0.5)
-                priors, worth = [each * growth for each in priors], STEP_ERRORS * step
-            priors = [_spread(errors, *pair, worth) for pair in zip((SLOW, FAST), priors, strict=True)]
-            slow, fast = map(np.asarray, priors)
-            unit = np.maximum(reference * slow**0.7 * fast**0.3, 0.2 * self.event * self.zeros * count**0.5)
-            unit = np.maximum(unit, 1e-6 * self.size) * np.sqrt(1 + np.minimum(silence / step, 8))
-            if step == 1:
-                latest = np.nan_to_num(errors) * reference
-            features = {
-                "noise": np.log(unit / self.size / count),
-                "recent noise": np.log(fast / slow),
-                "size": np.log(self.size),
-                "baseline": np.arcsinh(baseline / unit),
-                "rise": np.arcsinh(baseline / count / self.size),
-                "zeros": self.zeros,
-                "age": np.log(np.clip(self.age, 1, 40)),
-                "silence": np.minimum(silence, 8),
-                "bias": _mean(errors, FAST) / slow,
-                "lasting bias": _mean(errors, SLOW) / slow,
-                "last error": latest * count / unit,
-                "error before": _shifted(latest, 1, 0.0) * count / unit,
-                **{f"smoother {index}": (each - baseline) / unit for index, each in enumerate(others)},
-            }
-            for season in self.smoother.repeated:
-                features[f"error {season} before"] = (
-                    _shifted(np.nan_to_num(errors), -step % season, 0.0) / slow
-                )
-            for index in range(planned.shape[2]):
-                features[f"ahead {index}"] = planned[..., index] / count
-                features[f"change {index}"] = planned[..., index] / count - usual[..., index]
-            # Halfway from the error to the level, where a squared loss prices padding by the level.
-            steadiness = 1.0 if signed else np.clip(noise * self.size / unit, 1 / 3, 9)
-            yield Step(baseline, unit, unit * steadiness**0.5, features)
+        errors, growth = None, self.tuning.error_growth[int(total)]
+        for forecast in self._combined(horizon, total):
+            errors = self._errors(forecast, errors, growth)
+            if forecast.step == 1:
+                latest = np.nan_to_num(errors.relative) * errors.reference
+            unit = self._unit(forecast, errors)
+            features = self._features(forecast, errors, unit, latest)
+            yield Step(forecast.baseline, unit, self._scale(forecast, unit), features)
+
+    def first_step(self) -> Step:
+        return next(self.steps(1, total=False))
 
     def completed(self) -> np.ndarray:
-        """The values, with each cut one at the mean of a normal forecast beyond it."""
-        step = next(self.steps(1, total=False))
-        centre, spread = (_shifted(each, 1, np.nan) for each in (step.baseline, step.unit))
+        """The values, with each censored one at the mean of its normal forecast, truncated there."""
+        step = self.first_step()
+        centre, spread = (_lagged(each, 1, np.nan) for each in (step.baseline, step.unit))
         expected = centre + spread * np.sqrt(2 / np.pi) / erfcx((self.values - centre) / spread / np.sqrt(2))
         return np.where(self.panel.censored & (self.age > 1), np.fmax(expected, self.values), self.values)
 
     def effects(self) -> tuple[float, ...]:
-        """How values differ from their forecasts where the numbers known ahead differ from the usual."""
+        """A Poisson regression of value over forecast, on how far the numbers known ahead are from usual."""
         from sklearn.linear_model import PoissonRegressor
 
-        baseline, labels = next(self.steps(1, total=False)).baseline[:, :-1], self.values[:, 1:]
-        changes = (_carried(self.panel.ahead)[:, 1 : self.periods] - self._usual_ahead()[:, :-1]).astype(
-            float
-        )
-        rows = np.isfinite(labels) & (self.age[:, :-1] > 3) & (baseline > self.size[:, :-1] / 20)
+        baseline, labels, size = self.first_step().baseline[:, :-1], self.values[:, 1:], self.size[:, :-1]
+        changes = (self.ahead[:, 1 : self.periods] - self.usual_ahead[:, :-1]).astype(float)
+        rows = np.isfinite(labels) & (self.age[:, :-1] > 3) & (baseline > size / 20)
         if rows.sum() < 5 * changes.shape[2] or not labels[rows].any():
             return ()
-        ratios, weights = np.minimum(labels / np.where(rows, baseline, 1), 30), baseline / self.size[:, :-1]
+        ratios, weights = np.minimum(labels[rows] / baseline[rows], 30), baseline[rows] / size[rows]
         line = PoissonRegressor(alpha=1 / rows.sum(), solver="newton-cholesky")
-        return tuple(line.fit(changes[rows], ratios[rows], weights[rows]).coef_.tolist())
+        return tuple(line.fit(changes[rows], ratios, weights).coef_.tolist())
 
-    def _usual_ahead(self) -> np.ndarray:
-        ahead = np.where(self.known[..., None], self.panel.ahead[:, : self.periods], np.nan)
-        return np.moveaxis(_mean(np.moveaxis(ahead, 2, 0), FAST), 0, 2)
-
-    def _seasons(self, values: np.ndarray) -> Iterator[_Season]:
-        yield _Season(1, np.zeros_like(values))
-        shorter: np.ndarray | float = 0.0
+    def _patterns(self, values: np.ndarray) -> Iterator[_Pattern]:
+        """None, and for each season the shared one and the series' own, which are shrunk towards a prior."""
+        tuning = self.tuning
+        yield _Pattern(1, np.zeros_like(values))
+        shorter: np.ndarray | float = 0.0  # how the series differs from the others in the season before
         for index, length in enumerate(self.smoother.seasons):
-            amounts, parts, weights = _seasonal_parts(values, length)
+            amounts, parts, weights = _detrended(values, length)
             shared = self.smoother.pattern(index, self.panel)
-            yield _Season(length, shared)
-            prior, own = shared + shorter, []
-            for speed, worth in PATTERNS:
-                total, weight = (_by_phase(each, length, speed) for each in (parts * weights, weights))
-                own.append((total + worth * prior) / (weight + worth))
-            shorter = own[1] - shared
-            yield from (_Season(length, pattern, own=True) for pattern in own)
-            if length >= LONG_SEASON:
-                yield _smoothed(parts, weights, shared, length)
-            total, weight = (_by_phase(each, length, 0.2) for each in (amounts * weights, weights))
-            yield _Season(length, total / (weight + 0.1), own=True, added=True)
+            yield _Pattern(length, shared)
+            own = [_indices(parts, weights, length, each, shared + shorter) for each in tuning.multiplicative]
+            shorter = own[len(own) // 2] - shared
+            yield from (_Pattern(length, indices, own=True) for indices in own)
+            if length >= tuning.long_season:
+                yield self._kernel_smoothed(parts, weights, shared, length)
+            for each in tuning.additive:
+                yield _Pattern(length, _indices(amounts, weights, length, each, 0.0), own=True, additive=True)
 
-    def _states(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Levels and slopes `(seasons, speeds, series, periods)`.
+    def _kernel_smoothed(
+        self, parts: np.ndarray, weights: np.ndarray, shared: np.ndarray, season: int
+    ) -> _Pattern:
+        """The shared pattern, and the series' distance from it under a triangular kernel."""
+        reach = season // self.tuning.kernel_parts
+        kernel = reach + 1.0 - np.abs(np.arange(-reach, reach + 1))
+        total, weight = (
+            scipy.signal.lfilter(kernel, [1], _seasonal_sums(each, season, self.tuning.kernel_speed))
+            for each in ((parts - shared) * weights, weights)
+        )
+        return _Pattern(season, total / (weight + reach) + _lagged(shared, reach, 0.0), own=True, late=reach)
 
-        A level is a ratio of sums, so that a period which is usually quiet says little.
+    def _levels_and_trends(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`(patterns, speeds, series, periods)`. A trend is the smoothed change of a level (Brown's method).
+
+        A level is the smoothed value over the smoothed factor, so that a usually quiet period says little.
         """
-        factors = np.array([np.where(self.known, season.factor(0), np.nan) for season in self.seasons])
-        values = np.array([values - season.term(0) for season in self.seasons])
-        levels = np.stack([_mean(values, speed) / _mean(factors, speed, 1.0) for speed, _ in SPEEDS], 1)
-        slopes = np.zeros_like(levels)
-        for index, (speed, slope_speed) in enumerate(SPEEDS):
-            if slope_speed:
-                rises = np.where(self.known & (self.age > 1), np.diff(levels[:, index], prepend=0), np.nan)
-                slopes[:, index] = _mean(rises, slope_speed) * self.age / (self.age + 4)
-                levels[:, index] += slopes[:, index] * (1 - speed) / speed
-        return levels, slopes
+        tuning = self.tuning
+        seasonal = [pattern.at(0, tuning.least_factor) for pattern in self.patterns]
+        factors = np.array([np.where(self.known, factor, np.nan) for factor, _ in seasonal])
+        values = np.array([values - term for _, term in seasonal])
+        levels = np.stack(
+            [_ewma(values, each) / _ewma(factors, each, 1.0) for each in tuning.level_speeds], 1
+        )
+        trends = np.zeros_like(levels)
+        for index in np.flatnonzero(tuning.trend_speeds):
+            speed, trend_speed = tuning.level_speeds[index], tuning.trend_speeds[index]
+            changes = np.where(self.known & (self.age > 1), np.diff(levels[:, index], prepend=0), np.nan)
+            trends[:, index] = _ewma(changes, trend_speed) * self.age / (self.age + tuning.trend_prior)
+            levels[:, index] += trends[:, index] * (1 - speed) / speed  # by so much a level lags a trend
+        return levels, trends
 
     def _forecasts(self, step: int) -> np.ndarray:
-        """`(seasons, speeds, series, origins)`."""
-        forecasts = self.levels + step * self.slopes
+        """`(patterns, speeds, series, origins)`. In a first season, own patterns use the shared one."""
+        forecasts = self.levels + step * self.trends
         shared = forecasts[0]
-        for each, season in zip(forecasts, self.seasons, strict=True):
-            each *= season.factor(step)
-            each += season.term(step)
-            if season.own:
-                np.copyto(each, shared, where=self.since_start < season.length - 1)
+        for each, pattern in zip(forecasts, self.patterns, strict=True):
+            factor, term = pattern.at(step, self.tuning.least_factor)
+            each *= factor
+            each += term
+            if pattern.own:
+                np.copyto(each, shared, where=self.since_start < pattern.length - 1)
             else:
                 shared = each
         forecasts *= self.effect[:, step : step + self.periods]
-        return np.maximum(forecasts, np.where(self.negative, -np.inf, 0), out=forecasts)
+        return np.maximum(forecasts, self.lowest, out=forecasts)
+
+    def _combined(self, horizon: int, total: bool) -> Iterator[_Forecast]:
+        scores: np.ndarray | float = 0.0
+        sums: list[np.ndarray] = []
+        for step in range(1, horizon + 1):
+            forecasts = self._forecasts(step)
+            labels = np.where(self.age > 0, _lagged(self.values, -step, np.nan), np.nan)
+            if step.bit_count() == 1:  # the weights change little between steps 1, 2, 4, 8 and so on
+                scores = scores + self._mean_squared(labels - forecasts, step) / step
+                weights = self._weights(scores, step)
+                of_patterns, of_speeds = weights.sum(1), weights.sum(0)
+            baseline = np.einsum("abso,abso->so", weights, forecasts)
+            by_speed = np.einsum("abso,aso->bso", forecasts, of_patterns)
+            by_pattern = np.einsum("abso,bso->aso", forecasts, of_speeds)
+            planned = self.ahead[:, step : step + self.periods]
+            now = [labels, baseline, np.concatenate([by_speed, by_pattern]), planned]
+            sums = list(map(np.add, sums, now)) if total and sums else now
+            yield _Forecast(step, step if total else 1, *sums)
+
+    def _mean_squared(self, errors: np.ndarray, step: int) -> np.ndarray:
+        squares = np.minimum(np.square(errors / self.size), self.tuning.most_squared_error) + 1e-12
+        return _ewma(_lagged(squares, step, np.nan), self.tuning.slow, 1.0)
+
+    def _weights(self, scores: np.ndarray, step: int) -> np.ndarray:
+        """The longer a series and the nearer the step, the more they favour the smoother of least error."""
+        tuning = self.tuning
+        sharpness = np.clip(self.age / tuning.periods_per_sharpness, 1, tuning.most_sharpness)
+        sharpness /= step**tuning.sharpness_decay
+        weights = np.exp(sharpness * np.log(np.min(scores, (0, 1)) / scores)) + 1e-9
+        for each, pattern in zip(weights, self.patterns, strict=True):
+            if pattern.own:  # at first it has the score of the shared pattern, which it did not earn
+                each *= (
+                    np.clip((self.since_start - pattern.length) / tuning.trial, tuning.trial_start, 1) ** 2
+                )
+        return weights / weights.sum((0, 1))
+
+    def _errors(self, forecast: _Forecast, before: _Errors | None, growth: float) -> _Errors:
+        """Step 1's spread is shrunk towards a usual series', and a later one's towards the step `before`."""
+        tuning, step, signed = self.tuning, forecast.step, self.smoother.signed
+        of_baseline, of_size = tuning.error_blend
+        level = of_baseline * np.abs(forecast.baseline) / forecast.summed + of_size * self.size
+        reference = 1.0 if signed else level
+        errors = _lagged((forecast.labels - forecast.baseline) / reference, step, np.nan)
+        if before is None:
+            priors = [self.smoother.noise * np.where(signed, self.size, 1)] * 2
+            decay = tuning.noise_prior_decay
+            weight = tuning.noise_prior / (1 + np.isfinite(errors).cumsum(1) / decay) ** decay
+        else:
+            priors = [each * (step / (step - 1)) ** growth for each in (before.slow, before.fast)]
+            weight = np.array(tuning.step_prior * step)
+        slow = self._spread(errors, tuning.slow, priors[0], weight)
+        return _Errors(errors, reference, slow, self._spread(errors, tuning.fast, priors[1], weight))
+
+    def _spread(self, errors: np.ndarray, speed: float, prior: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """A smoothed power mean of the errors' sizes, and of a `prior` with that `weight`."""
+        power, factor = self.tuning.error_power, self.tuning.error_factor
+        total, count = _discounted_sums(np.abs(errors) ** power, speed)
+        mean = (total + weight * (prior / factor) ** power) / (count + weight)
+        return np.maximum(factor * mean ** (1 / power), 1e-9)
+
+    def _unit(self, forecast: _Forecast, errors: _Errors) -> np.ndarray:
+        """The usual error in the label's units. It outlasts a run of zeros, and grows through a gap."""
+        tuning, (of_slow, of_fast) = self.tuning, self.tuning.speed_blend
+        unit = errors.reference * errors.slow**of_slow * errors.fast**of_fast
+        least = tuning.sparse_error * self.nonzero * self.zeros * forecast.summed**0.5
+        unit = np.maximum(np.maximum(unit, least), 1e-6 * self.size)
+        return unit * np.sqrt(1 + np.minimum(self.silence / forecast.step, tuning.longest_silence))
+
+    def _scale(self, forecast: _Forecast, unit: np.ndarray) -> np.ndarray:
+        """The geometric mean of this series' error and that of a usual series of its size.
+
+        A squared loss in this scale weighs padding as a part of the series' level.
+        """
+        if self.smoother.signed:
+            return unit
+        usual = self.smoother.noise * forecast.summed ** self.tuning.error_growth[1] * self.size
+        return unit * np.clip(usual / unit, *self.tuning.steadiness) ** 0.5
+
+    def _features(
+        self, forecast: _Forecast, errors: _Errors, unit: np.ndarray, latest: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Saved graphs read these by name. `latest` is the error of step 1 at each origin."""
+        tuning, baseline, summed = self.tuning, forecast.baseline, forecast.summed
+        features = {
+            "noise": np.log(unit / self.size / summed),
+            "recent noise": np.log(errors.fast / errors.slow),
+            "size": np.log(self.size),
+            "baseline": np.arcsinh(baseline / unit),
+            "rise": np.arcsinh(baseline / summed / self.size),
+            "zeros": self.zeros,
+            "age": np.log(np.clip(self.age, 1, tuning.oldest)),
+            "silence": np.minimum(self.silence, tuning.longest_silence),
+            "bias": _ewma(errors.relative, tuning.fast) / errors.slow,
+            "lasting bias": _ewma(errors.relative, tuning.slow) / errors.slow,
+            "last error": latest * summed / unit,
+            "error before": _lagged(latest, 1, 0.0) * summed / unit,
+        }
+        for index, member in enumerate(forecast.members):
+            features[f"smoother {index}"] = (member - baseline) / unit
+        for season in self.smoother.repeated:
+            before = _lagged(np.nan_to_num(errors.relative), -forecast.step % season, 0.0)
+            features[f"error {season} before"] = before / errors.slow
+        for index, planned in enumerate(np.moveaxis(forecast.planned / summed, 2, 0)):
+            features[f"ahead {index}"] = planned
+            features[f"change {index}"] = planned - self.usual_ahead[..., index]
+        return features
 
 
 def parts_of(panel: Panel, series: int) -> list[slice]:
@@ -315,54 +419,69 @@ def parts_of(panel: Panel, series: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, series, size)]
 
 
-def _seasonal_parts(values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each value less the mean of the season up to it: as it is, as a part of the size, and its weight.
+def wild_values(panel: Panel, tuning: Tuning) -> np.ndarray:
+    """Where a value dwarfs all before it in its series. If the next one is as large, that is believed."""
+    sizes = np.abs(np.nan_to_num(panel.values))
+    largest, seen = np.maximum.accumulate(sizes, 1)[:, :-1], (sizes > 0).cumsum(1)[:, :-1]
+    factors = np.where(seen < tuning.fewest_seen, tuning.wild**2, tuning.wild)
+    return np.pad((seen > 0) & (sizes[:, 1:] > factors * largest), [(0, 0), (1, 0)])
+
+
+def _without_wild(panel: Panel, tuning: Tuning) -> Panel:
+    """One typing error would swell a series' bounds for years."""
+    wild = wild_values(panel, tuning)
+    return panel._replace(values=np.where(wild, np.nan, panel.values), censored=panel.censored & ~wild)
+
+
+def _detrended(values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each value less the moving average of one season: as it is, as a part of the size, and its weight.
 
     A series' first season is measured against its own mean, so nothing may use it before it is over.
     """
     known, filled, places = np.isfinite(values), np.nan_to_num(values), np.arange(values.shape[1])
     ends = np.maximum(places, known.argmax(1)[:, None] + season - 1)
     running = np.cumsum([filled, np.abs(filled), filled != 0, known], 2, dtype=float)
-    sums = np.take_along_axis(running - _shifted(running, season, 0.0), ends.clip(max=places[-1])[None], 2)
+    sums = np.take_along_axis(running - _lagged(running, season, 0.0), ends.clip(max=places[-1])[None], 2)
     level, size, active = sums[:3] / np.maximum(sums[3], 1)
     weights = active * known * (ends <= places[-1]) * (sums[3] > season / 2)
     amounts = np.where(weights > 0, filled - level, 0)
     return amounts, amounts / np.where(weights > 0, np.maximum(size, 1e-300), 1), weights
 
 
-def _smoothed(parts: np.ndarray, weights: np.ndarray, shared: np.ndarray, season: int) -> _Season:
-    """The series' own pattern, where neighbouring periods lend each other evidence."""
-    reach = season // 13
-    kernel = reach + 1.0 - np.abs(np.arange(-reach, reach + 1))
-    total, weight = (
-        scipy.signal.lfilter(kernel, [1], _by_phase(each, season, 0.15))
-        for each in ((parts - shared) * weights, weights)
-    )
-    return _Season(season, total / (weight + reach) + _shifted(shared, reach, 0.0), own=True, late=reach)
+def _indices(
+    detrended: np.ndarray,
+    weights: np.ndarray,
+    season: int,
+    setting: tuple[float, float],
+    prior: np.ndarray | float,
+) -> np.ndarray:
+    """Seasonal indices: the smoothed mean at each place in the season, shrunk towards `prior`."""
+    speed, prior_weight = setting
+    total, weight = (_seasonal_sums(each, season, speed) for each in (detrended * weights, weights))
+    return (total + prior_weight * prior) / (weight + prior_weight)
 
 
-def _by_phase(values: np.ndarray, season: int, speed: float) -> np.ndarray:
-    """Fading sums over the periods that lie whole seasons apart."""
-    padded = np.pad(values, [(0, 0), (0, -values.shape[1] % season)]).reshape(len(values), -1, season)
-    return scipy.signal.lfilter([1], [1, speed - 1], padded, axis=1).reshape(len(values), -1)[
-        :, : values.shape[1]
-    ]
+def _seasonal_sums(values: np.ndarray, season: int, speed: float) -> np.ndarray:
+    """Discounted sums over the periods that lie whole seasons apart."""
+    series, periods = values.shape
+    by_season = np.pad(values, [(0, 0), (0, -periods % season)]).reshape(series, -1, season)
+    return _discounted(by_season, speed, axis=1).reshape(series, -1)[:, :periods]
 
 
-def _sums(values: np.ndarray, speed: float) -> tuple[np.ndarray, np.ndarray]:
-    """Fading sums of the known values along the last axis, and of their number."""
+def _discounted(values: np.ndarray, speed: float, axis: int = -1) -> np.ndarray:
+    """`sums[t] = values[t] + (1 - speed) * sums[t - 1]`."""
+    return scipy.signal.lfilter([1], [1, speed - 1], values, axis=axis)
+
+
+def _discounted_sums(values: np.ndarray, speed: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of the known values, and of their number. A tiny count keeps a long gap from fading into 0 / 0."""
     known = np.isfinite(values)
-    # The small number keeps a long gap from fading into 0 / 0.
-    total, count = (
-        scipy.signal.lfilter([1], [1, speed - 1], each)
-        for each in (np.where(known, values, 0), known + 1e-200)
-    )
-    return total, count
+    return _discounted(np.where(known, values, 0), speed), _discounted(known + 1e-200, speed)
 
 
-def _mean(values: np.ndarray, speed: float, before: float = 0.0) -> np.ndarray:
-    """The fading mean of the known values. It holds through a gap, and is `before` until the first one."""
-    total, count = _sums(values, speed)
+def _ewma(values: np.ndarray, speed: float, before: float = 0.0) -> np.ndarray:
+    """The exponentially weighted moving average. It holds through a gap, and starts as `before`."""
+    total, count = _discounted_sums(values, speed)
     means, faded = total / count, count < 1e-100
     if not faded.any():
         return means
@@ -370,26 +489,13 @@ def _mean(values: np.ndarray, speed: float, before: float = 0.0) -> np.ndarray:
     return np.take_along_axis(np.where(faded, before, means), last, -1)
 
 
-def _spread(
-    errors: np.ndarray, speed: float, prior: np.ndarray | float, worth: np.ndarray | float
-) -> np.ndarray:
-    """Between the root mean square, which one wild error rules, and the mean size, which misses spikes."""
-    total, count = _sums(np.abs(errors) ** 1.5, speed)
-    return np.maximum(1.1 * ((total + worth * (prior / 1.1) ** 1.5) / (count + worth)) ** (2 / 3), 1e-9)
-
-
-def _carried(ahead: np.ndarray) -> np.ndarray:
+def _filled_forward(ahead: np.ndarray) -> np.ndarray:
     """With the last known number in each gap, and 0, their mean, before the first."""
     last = np.maximum.accumulate(np.isfinite(ahead) * np.arange(ahead.shape[1])[:, None], 1)
     return np.nan_to_num(np.take_along_axis(ahead, last, 1))
 
 
-def _changes(ahead: np.ndarray) -> np.ndarray:
-    """Each number's distance from the series' first, which takes out what the series' level holds anyway."""
-    return _carried(ahead - np.take_along_axis(ahead, np.isfinite(ahead).argmax(1)[:, None], 1))
-
-
-def _shifted(values: np.ndarray, by: int, fill: float) -> np.ndarray:
+def _lagged(values: np.ndarray, by: int, fill: float) -> np.ndarray:
     """Along the last axis, the values of `by` places before."""
     found, length = np.full(values.shape, fill), values.shape[-1]
     if abs(by) < length:

@@ -101,7 +101,15 @@ RECORDS: dict[str, tuple[type, str]] = {
     "reading": (panel.Reading, "columns time series frequency horizon notation gaps fixed ahead common"),
     "frequency": (frequency.Frequency, "unit length phase into_month slots zone in_utc"),
     "ahead": (panel.Ahead, "encoder indicators logarithmic centres spreads"),
-    "smoother": (smoothing.Smoother, "seasons first patterns size signed repeated noise effects"),
+    "smoother": (smoothing.Smoother, "tuning seasons first patterns size signed repeated noise effects"),
+    "smoother tuning": (
+        smoothing.Tuning,
+        "level_speeds trend_speeds trend_prior multiplicative additive long_season kernel_speed "
+        "kernel_parts least_factor most_effect slow fast most_squared_error periods_per_sharpness "
+        "most_sharpness sharpness_decay trial trial_start size_periods sparsest error_blend error_power "
+        "error_factor noise_prior noise_prior_decay step_prior error_growth speed_blend sparse_error "
+        "steadiness longest_silence oldest wild fewest_seen",
+    ),
     # Findings
     "note": (findings.Note, "text"),
     "immature rows": (findings.ImmatureRows, "rows first unit time"),

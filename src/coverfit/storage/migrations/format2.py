@@ -25,6 +25,42 @@ _CORRECTION_TUNING = {
     "least_slope": -0.9,
     "longest_trend": 2.0,
 }
+_SMOOTHER_TUNING = {
+    "level_speeds": [0.8, 0.4, 0.15, 0.04, 0.005, 0.9, 0.6, 0.2],
+    "trend_speeds": [0, 0, 0, 0, 0, 0.3, 0.08, 0.04],
+    "trend_prior": 4.0,
+    "multiplicative": [[0.03, 6.0], [0.15, 0.7], [0.45, 0.1]],
+    "additive": [[0.2, 0.1]],
+    "long_season": 40,
+    "kernel_speed": 0.15,
+    "kernel_parts": 13,
+    "least_factor": 0.02,
+    "most_effect": 5.0,
+    "slow": 0.025,
+    "fast": 0.15,
+    "most_squared_error": 100.0,
+    "periods_per_sharpness": 3.0,
+    "most_sharpness": 20.0,
+    "sharpness_decay": 0.25,
+    "trial": 24,
+    "trial_start": 0.1,
+    "size_periods": [8, 28],
+    "sparsest": 20.0,
+    "error_blend": [0.7, 0.3],
+    "error_power": 1.5,
+    "error_factor": 1.1,
+    "noise_prior": 2.0,
+    "noise_prior_decay": 4.0,
+    "step_prior": 3.0,
+    "error_growth": [0.5, 0.75],
+    "speed_blend": [0.7, 0.3],
+    "sparse_error": 0.2,
+    "steadiness": [1 / 3, 9.0],
+    "longest_silence": 8,
+    "oldest": 40,
+    "wild": 20,
+    "fewest_seen": 8,
+}
 _LAGS = {"bands": [2.0**power for power in range(-7, 1)], "tolerance": 1.25}
 # The parts of findings that named a row's label or its series.
 _NAMED_ROWS = re.compile(
@@ -197,7 +233,7 @@ def _forecaster(state: State) -> State:
         "examples",
         examples,
         reading=reading,
-        smoother=_as("smoother", examples["smoother"]),
+        smoother=_as("smoother", examples["smoother"], tuning=_as("smoother tuning", _SMOOTHER_TUNING)),
         mostly_zeros=0.5,
     )
     return _as("forecaster", state, model=_as("model", model), examples=examples)
