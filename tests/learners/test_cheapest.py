@@ -38,14 +38,14 @@ def test_masses_give_the_moments_of_a_normal_law():
 
 @pytest.mark.parametrize("side", ["upper", "lower"])
 def test_squared_loss_meets_its_first_order_condition(side):
-    # (z s)^2 - price * Phi(z) is least where 2 z s^2 = price * phi(z).
+    # (z s)^2 - multiplier * Phi(z) is least where 2 z s^2 = multiplier * phi(z).
     spreads = spreads_between(0.3, 1.5)
     some = spreads[::100]
 
-    def best(price):
-        return np.array([brentq(lambda z, s=s: 2 * z * s**2 - price * norm.pdf(z), 0, 9) for s in some])
+    def best(multiplier):
+        return np.array([brentq(lambda z, s=s: 2 * z * s**2 - multiplier * norm.pdf(z), 0, 9) for s in some])
 
-    truth = best(brentq(lambda price: norm.cdf(best(price)).mean() - 0.9, 0.1, 100))
+    truth = best(brentq(lambda multiplier: norm.cdf(best(multiplier)).mean() - 0.9, 0.1, 100))
     scores = cheapest_scores(*known_law(spreads), task_for("squared", side))
     np.testing.assert_allclose(scores[::100, 0, 0], truth, atol=0.06)
 

@@ -58,15 +58,15 @@ def shifted_squares(bounds, labels):
 @pytest.mark.parametrize(("fit", "slack"), [(fit_network, 1.1), (fit_trees, 1.2), (fit_stack, 1.1)])
 def test_padding_is_near_the_least_possible(fit, slack):
     new, means, spreads = simulate(4000, seed=1)
-    # The best bounds by brute force: each row's best score at the price where 90% are covered.
+    # The best bounds by brute force: each row's best score at the multiplier where 90% are covered.
     scores = np.linspace(0, 4, 200)
     costs = spreads[:, None] * (scores * norm.cdf(scores) + norm.pdf(scores))
 
-    def best(price):
-        return scores[(costs - price * norm.cdf(scores)).argmin(1)]
+    def best(multiplier):
+        return scores[(costs - multiplier * norm.cdf(scores)).argmin(1)]
 
-    price = brentq(lambda price: norm.cdf(best(price)).mean() - 0.9, 0.01, 100, xtol=1e-3)
-    least, _ = true_padding(best(price) * spreads, spreads)
+    multiplier = brentq(lambda multiplier: norm.cdf(best(multiplier)).mean() - 0.9, 0.01, 100, xtol=1e-3)
+    least, _ = true_padding(best(multiplier) * spreads, spreads)
 
     bounds = run(fit(simulate(2500)[0], task_for("padding")), new.features)[:, 0, 0]
     padding, chances = true_padding(bounds - means, spreads)

@@ -13,12 +13,12 @@ from coverfit.graphs.formulas.quantiles import SHAPE_OUTPUTS
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.graphs.graph import Graph
 from coverfit.learners.blend import best_blend
-from coverfit.learners.boosters import COMMON_SETTINGS, compact_text, fit_centres, trust_in
+from coverfit.learners.boosters import COMMON_SETTINGS, compact_text, fit_centres, share_beside_trees
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Quantiles
 from coverfit.learners.folds import held_rows, in_row_order, make_folds
 from coverfit.learners.ridge import fit_ridge
-from coverfit.learners.tabular_network import TabularNetwork, batches, network_inputs, orthogonalise
+from coverfit.learners.tabular_network import Layers, TabularNetwork, batches, network_inputs, orthogonalise
 from coverfit.learners.task import Sample, Task
 from coverfit.tables.encoding import Features
 
@@ -58,7 +58,7 @@ def test_scaled_inputs_ignore_units_and_stay_bounded():
 
 
 def test_members_learn_nothing_from_each_other():
-    body = TabularNetwork(2, (3, 4), outputs=2, members=3, width=8)
+    body = TabularNetwork(2, (3, 4), outputs=2, layers=Layers(width=8), members=3)
     torch.nn.init.ones_(body.weights[-1])
     body(torch.ones(5, 2), torch.tensor([[2, 3]] * 5))[1].sum().backward()
     for parameter in body.parameters():
@@ -107,7 +107,7 @@ def test_the_graph_of_a_network_computes_what_was_trained(columns, cardinalities
         random.normal(size=(9, 2)),
     )
     scaler = Scaler.robust(features.numbers)
-    network = TabularNetwork(columns, cardinalities, SHAPE_OUTPUTS + 2, members=3, width=8)
+    network = TabularNetwork(columns, cardinalities, SHAPE_OUTPUTS + 2, layers=Layers(width=8), members=3)
     with torch.no_grad():
         for parameter in network.parameters():
             parameter += torch.tensor(random.normal(0, 0.1, parameter.shape))
@@ -166,8 +166,8 @@ def test_each_folds_trees_learn_only_what_its_start_leaves_over():
     _, left = fit_centres(sample, folds, Task(None, (0.9,), None), 40, 0.3, starts + shifts)
     for shift, fold in enumerate(folds):
         assert np.median(np.abs(left[fold.held] - (step[fold.held] - shift))) < 0.01
-    assert trust_in(starts + step, sample, folds[0]) > 0.9
-    assert trust_in(starts, numbers_sample(numbers, step), folds[0]) < 0.1
+    assert share_beside_trees(starts + step, sample, folds[0]) > 0.9
+    assert share_beside_trees(starts, numbers_sample(numbers, step), folds[0]) < 0.1
 
 
 def test_trees_on_a_wide_table_find_a_bend_and_a_category_in_their_own_columns(monkeypatch):

@@ -1,4 +1,4 @@
-"""How far to trust each of several models' predictions."""
+"""Combining several models' predictions, and testing one of them for leaked labels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 
 from coverfit.learners.task import Sample
 
-DOUBT = 3.0  # rows' worth of belief that the models err independently
+PRIOR_ROWS = 3.0  # the weight of the prior that the models err independently
 LEAST_SHARE = 0.02  # leaves every model within reach of the rows that it suits
 LEAK = 0.1  # a weaker correlation also arises from an honest model that was shrunk
 
@@ -16,11 +16,11 @@ LEAK = 0.1  # a weaker correlation also arises from an honest model that was shr
 def best_blend(anchors: np.ndarray, sample: Sample) -> np.ndarray:
     """Positive shares `(models,)` that sum to 1, for out-of-fold `anchors` `(rows, models)`.
 
-    They minimise `w' C w`, where `C` is the covariance of the models' errors.
+    The minimum-variance combination: they minimise `w' C w`, where `C` is the covariance of the errors.
     """
     errors = anchors - sample.labels[:, None]
     covariance = np.atleast_2d(np.cov(errors.T, aweights=sample.weights, ddof=0))
-    covariance += np.diag(covariance.diagonal() * DOUBT / len(errors) + 1e-12)
+    covariance += np.diag(covariance.diagonal() * PRIOR_ROWS / len(errors) + 1e-12)
     # Up to scale, that is the least `w' C w - 2 sum(w)` over `w >= 0`: a non-negative least squares problem.
     root = np.linalg.cholesky(covariance)
     shares, _ = nnls(root.T, np.linalg.solve(root, np.ones(len(root))))
@@ -28,16 +28,16 @@ def best_blend(anchors: np.ndarray, sample: Sample) -> np.ndarray:
     return shares / shares.sum()
 
 
-def remembers(base: np.ndarray, witnesses: list[np.ndarray], labels: np.ndarray) -> bool:
+def remembers(base: np.ndarray, references: list[np.ndarray], labels: np.ndarray) -> bool:
     """Whether `base` was fitted to these very labels, so that its errors here say nothing about new rows.
 
-    Such a model has moved part of the way from an out-of-fold prediction, a witness, to each label. The
-    label then lies beyond it, on the side away from the witness: given `base`, the two correlate
-    negatively. A model that never saw the rows shows no such sign, however good it is.
+    Such a model has moved part of the way from an out-of-fold prediction, a reference, to each label. The
+    partial correlation of label and reference, given `base`, is then negative. A model that never saw the
+    rows shows no such sign, however good it is.
     """
     design = np.column_stack([np.ones(len(base)), base])
-    for witness in witnesses:
-        both = np.column_stack([labels, witness])
+    for reference in references:
+        both = np.column_stack([labels, reference])
         left = both - design @ np.linalg.lstsq(design, both)[0]
         # Values reveal a model that remembers the outliers, and ranks one that saw only most of the rows.
         if _opposed(left) or _opposed(rankdata(left, axis=0) - (len(left) + 1) / 2):

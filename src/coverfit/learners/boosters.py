@@ -71,7 +71,7 @@ def fit_centres(
     return centres, centres.as_labels(scores)
 
 
-def trust_in(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
+def share_beside_trees(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
     """The share that `rival`, `(rows,)`, earns on the held rows, in a blend with a quick booster."""
     settings = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample))
     fitted, held = sample[fold.fitted[:: len(fold.fitted) // MOST_PILOT_ROWS + 1]], sample[fold.held]

@@ -34,7 +34,7 @@ class Count:
         signs = np.array(task.promise.signs)[:, None]
         self.centres, self.steps = centres[:, None, None], signs * spreads[:, None, None]
         self.reaches = (sample.labels[:, None, None] - self.centres) / self.steps
-        self.weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+        self.weights = sample.row_weights
         tails = np.array([min(share, 1 - share) for share in task.shares])
         totals = [np.bincount(codes, self.weights)[:, None] for codes in sample.groups.T]
         self.trusts = [total / (total + PRIOR_MISSES / tails) for total in totals]

@@ -1,7 +1,7 @@
 """The cheapest bounds that cover a share of rows, given each row's distribution.
 
-Each row takes the bound `a` that minimises `E[loss(a, Y)] - price * P(a covers Y)`. The price of cover is
-the Lagrange multiplier of the count: it is set so that the share is met, overall and in every group.
+Each row takes the bound `a` that minimises the Lagrangian `E[loss(a, Y)] - multiplier * P(a covers Y)`.
+The multiplier is set so that the share is met, overall and in every group.
 Bounds are named by their normal score in the row's distribution, counted towards the covered side.
 A small network then imitates them, so that prediction needs no loss function.
 """
@@ -18,10 +18,10 @@ from scipy.special import ndtr, ndtri
 from coverfit.graphs.formulas.networks import POLICY_OUTLINE, Policy, outline_of
 from coverfit.graphs.formulas.quantiles import LEVELS, MASSES, MIDDLE, NO_ATOM, SCORES, STEP, Atom, at_scores
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
+from coverfit.learners.tabular_network import Layers, Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 
-# Rows' worth of belief that the distributions are right, and that a group's price is the common one.
+# The weight, in rows, of two priors: that the distributions are right, and that groups share one multiplier.
 PRIOR_ROWS = 20.0
 LEAST_MISSES = 50  # no row aims at so many times fewer misses than are promised
 SWEEPS = 3
@@ -29,7 +29,8 @@ HALVINGS = 14
 CHUNK_CELLS = 400_000
 STAGE = "Choosing the bounds"
 MOST_ROWS = 6000
-MOST_GROUPED_ROWS = 40_000  # each group's price needs rows of its own
+MOST_GROUPED_ROWS = 40_000  # each group's multiplier needs rows of its own
+LAYERS = Layers(width=32, depth=2, frequencies=0)
 
 
 def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = NO_ATOM) -> Policy:
@@ -47,9 +48,8 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = N
     scaler = Scaler.robust(described.numbers, derived=len(POLICY_OUTLINE))
     numbers, categories = network_inputs(scaler, described, task.device)
     targets = torch.tensor((scores - usual).reshape(len(rows), -1), dtype=torch.float32, device=task.device)
-    network = TabularNetwork(
-        scaler.width, described.cardinalities, usual.size, width=32, depth=2, frequencies=0, seed=task.seed
-    ).to(task.device)
+    network = TabularNetwork(scaler.width, described.cardinalities, usual.size, LAYERS, seed=task.seed)
+    network.to(task.device)
     steps = min(60 + len(rows) // 10, 500 if grouped else 200)
     stream, optimiser = batches(np.arange(len(rows)), min(len(rows), 512), random), Muon(network, steps)
     with torch.enable_grad():
@@ -81,19 +81,19 @@ def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task, atom: Ato
     quantiles, sample = atom.opened(quantiles), replace(sample, labels=atom.opened(sample.labels))
     costs = expected_losses(quantiles, sample.labels, task)
     floors = floor_scores(task.shares, len(task.promise.signs))
-    markets = (
-        _Market(
+    problems = (
+        _Lagrangian(
             costs[..., index], quantiles, sample, np.array(task.promise.signs), share, floors[index], least
         )
         for index, share in enumerate(task.shares)
     )
-    return np.stack([market.settle() for market in markets], -1)
+    return np.stack([problem.solve() for problem in problems], -1)
 
 
 def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np.ndarray:
     """The expected loss with one end at each score, `(rows, ends, scores, shares)`.
 
-    An interval's loss adds up over its ends, so each end is priced with the other one at the median.
+    An interval's loss adds up over its ends, so each end is evaluated with the other one at the median.
     """
     signs, shares = task.promise.signs, len(task.shares)
     # A loss need not be defined for labels unlike any that were seen.
@@ -116,8 +116,8 @@ def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np
     return costs
 
 
-class _Market:
-    """One share's search for the prices at which the rows buy just enough cover."""
+class _Lagrangian:
+    """Minimises one share's expected loss, subject to covering that share of all rows and of each group."""
 
     def __init__(
         self,
@@ -133,49 +133,53 @@ class _Market:
         self.quantiles, self.sample, self.signs = quantiles, sample, signs
         self.share, self.floor, self.least = share, floor, least
         self.first = _first_place(floor)
-        # Where cover is nearly free, a bound would otherwise run far out into a tail that nobody has seen.
+        # Where the loss hardly grows, a bound would otherwise run far out into a tail that nobody has seen.
         last = MIDDLE + math.ceil(-ndtri((1 - share) / LEAST_MISSES / len(signs)) / STEP) + 1
         costs = np.nan_to_num(costs[..., self.first : last], nan=1e30, posinf=1e30, neginf=1e30)
         self.costs = costs - costs.min(-1, keepdims=True)
         # Less 1, so that float32 keeps the levels in the far tail apart.
         self.levels = (np.maximum(LEVELS[self.first : last], least[..., None]) - 1).astype(np.float32)
-        self.weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+        self.weights = sample.row_weights
         rises = np.ptp(self.costs[..., : max(MIDDLE + 6 - self.first, 3)], axis=-1)
         self.unit = 0.3 * float(np.median(rises[rises > 0])) if rises.any() else 1e-3
 
-    def settle(self) -> np.ndarray:
-        """The scores `(rows, ends)`. A row's price is `unit * sinh(common term + a term for each group)`."""
+    def solve(self) -> np.ndarray:
+        """The scores `(rows, ends)`. A row's multiplier is `unit * sinh(common term + its groups' terms)`."""
         rows = len(self.sample)
-        common = self._solve(np.zeros(rows), np.zeros(rows, dtype=np.int64), reach=24.0, stiffness=0.0)
+        common = self._bisect(np.zeros(rows), np.zeros(rows, dtype=np.int64), reach=24.0, penalty=0.0)
         columns = self.sample.groups.T
         terms = np.zeros((len(columns), rows))
-        stiffness = PRIOR_ROWS * self.share * (1 - self.share)
+        penalty = PRIOR_ROWS * self.share * (1 - self.share)
         for _ in range(SWEEPS if len(columns) > 1 else 1):
             for column, codes in enumerate(columns):
                 others = common + terms.sum(0) - terms[column]
-                terms[column] = self._solve(others, codes, reach=8.0, stiffness=stiffness)
+                terms[column] = self._bisect(others, codes, reach=8.0, penalty=penalty)
         return self._choose(common + terms.sum(0))
 
-    def _solve(self, others: np.ndarray, codes: np.ndarray, reach: float, stiffness: float) -> np.ndarray:
-        """Bisect for all groups' terms at once; returns each row's."""
+    def _bisect(self, others: np.ndarray, codes: np.ndarray, reach: float, penalty: float) -> np.ndarray:
+        """Bisect for each group's term of the Lagrange multiplier, all at once. Returns each row's term.
+
+        A group's coverage is its counted one, shrunk towards the one that the distributions expect.
+        """
         totals = np.bincount(codes, self.weights)
-        trust = (totals / (totals + PRIOR_ROWS / min(self.share, 1 - self.share)))[codes]
+        credibility = (totals / (totals + PRIOR_ROWS / min(self.share, 1 - self.share)))[codes]
         terms = np.zeros(len(totals))
         for _ in range(HALVINGS):
             scores = self._choose(others + terms[codes])
             bounds = at_scores(self.quantiles, scores * self.signs)
             covered = (self.signs * (bounds - self.sample.labels[:, None]) >= 0).all(1)
             expected = 1 - np.minimum(ndtr(-scores), 1 - self.least).sum(1)
-            excess = self.weights * (trust * covered + (1 - trust) * expected - self.share)
+            excess = self.weights * (credibility * covered + (1 - credibility) * expected - self.share)
             reach /= 2
-            terms -= reach * np.sign(np.bincount(codes, excess) + stiffness * terms)
+            terms -= reach * np.sign(np.bincount(codes, excess) + penalty * terms)
         return terms[codes]
 
     def _choose(self, terms: np.ndarray) -> np.ndarray:
-        prices = (self.unit * np.sinh(terms)).astype(np.float32)
-        net = self.costs - prices[:, None, None] * self.levels
+        """Each row's scores that minimise its Lagrangian."""
+        multipliers = (self.unit * np.sinh(terms)).astype(np.float32)
+        net = self.costs - multipliers[:, None, None] * self.levels
         places = net.argmin(-1, keepdims=True)
-        # The vertex of a parabola through three neighbours makes the choice continuous in the price.
+        # The vertex of a parabola through three neighbours makes the choice continuous in the multiplier.
         centres = places.clip(1, net.shape[-1] - 2)
         before, at, after = (np.take_along_axis(net, centres + step, -1) for step in (-1, 0, 1))
         bend = before - 2 * at + after

@@ -16,7 +16,7 @@ from coverfit.graphs.formulas.networks import Distribution
 from coverfit.graphs.formulas.quantiles import LEVELS, LOG_GAPS, MASSES, SCORES, SHAPE_OUTPUTS, SLOPES, SUMS
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, in_row_order
-from coverfit.learners.tabular_network import Muon, TabularNetwork, batches, network_inputs
+from coverfit.learners.tabular_network import Layers, Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 
 CHECKS = 20  # looks at the held rows in a whole run
@@ -32,9 +32,7 @@ LENIENCE = 0.03
 @dataclass(frozen=True)
 class Recipe:
     stage: str  # its name in progress reports
-    width: int
-    depth: int
-    frequencies: int
+    layers: Layers
     effort: float  # steps, per square root of the rows
     pace: float = 1.0  # multiplies the learning rates
     for_centre: bool = False  # a later stage estimates the spread anew, so only the mean decides when to stop
@@ -111,22 +109,19 @@ def fit_distribution(
     scaler = Scaler.robust(sample.features.numbers, derived)
     unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
     # Wide tables get fewer waves for each column, which bounds the cost of a step.
-    frequencies = min(recipe.frequencies, max(400 // max(scaler.width, 1), 2))
+    frequencies = min(recipe.layers.frequencies, max(400 // max(scaler.width, 1), 2))
+    # Fine detail takes rows to learn; with few, fast waves only fit the noise.
+    fastest = float(np.clip(math.sqrt(len(sample)) / 2, 4, 60))
+    layers, outputs = (
+        recipe.layers._replace(frequencies=frequencies, fastest=fastest),
+        SHAPE_OUTPUTS + len(blend),
+    )
     network = TabularNetwork(
-        scaler.width,
-        sample.features.cardinalities,
-        SHAPE_OUTPUTS + anchors.shape[1],
-        len(folds),
-        recipe.width,
-        recipe.depth,
-        frequencies,
-        task.seed,
-        # Fine detail takes rows to learn; with few, fast waves only fit the noise.
-        fastest=float(np.clip(math.sqrt(len(sample)) / 2, 4, 60)),
+        scaler.width, sample.features.cardinalities, outputs, layers, len(folds), task.seed
     )
     network.biases[-1].data[:, SHAPE_OUTPUTS:, 0] = torch.tensor(blend).log()
     numbers, categories = network_inputs(scaler, sample.features, task.device)
-    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    weights = sample.row_weights
     labels, anchor_rows, weight_rows = (
         torch.tensor(values, dtype=torch.float32, device=task.device)
         for values in (sample.labels, anchors, weights)

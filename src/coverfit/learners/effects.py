@@ -44,7 +44,7 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
 
     rows = np.arange(len(sample))
     codes = [each.codes(features) for each in candidates]
-    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    weights = sample.row_weights
     residuals = sample.labels - fit_ridge(sample, [Fold(rows[::2], rows[1::2], kept=True)])[0](features)
     sizes = [len(each.table) for each in candidates]
     found, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)

@@ -17,7 +17,7 @@ def fit_ridge(sample: Sample, folds: list[Fold]) -> tuple[Ridge, np.ndarray]:
     """Takes the penalty that does best out of fold, and also returns those predictions, `(held rows,)`."""
     numbers, stride = sample.features.numbers, len(sample) // MOST_ROWS + 1
     scaler = Scaler.standard(numbers[::stride])
-    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    weights = sample.row_weights
 
     def design_of(rows: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(rows)), scaler.scaled(numbers[rows], RIDGE_REACH)])

@@ -1,4 +1,4 @@
-"""The default learner: networks, trees and a line, joined on their out-of-fold predictions."""
+"""The default learner: stacked generalisation of networks, trees and a ridge regression."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from coverfit.graphs.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, opinions_of
+from coverfit.graphs.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, join_inputs
 from coverfit.graphs.formulas.quantiles import NO_ATOM, Atom, mean_of
 from coverfit.learners.blend import best_blend, remembers
-from coverfit.learners.boosters import fit_centres, is_wide, trust_in
+from coverfit.learners.boosters import fit_centres, is_wide, share_beside_trees
 from coverfit.learners.cheapest import fit_policy
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distribution
 from coverfit.learners.folds import Fold, held_rows, make_folds
 from coverfit.learners.ridge import fit_ridge
+from coverfit.learners.tabular_network import Layers
 from coverfit.learners.task import Sample, Task
 
-NETWORK = Recipe("Training networks", width=64, depth=3, frequencies=16, effort=7)
-JOIN = Recipe("Joining trees and networks", width=32, depth=2, frequencies=0, effort=3, pace=0.5)
+NETWORK = Recipe("Training networks", Layers(width=64, depth=3, frequencies=16), effort=7)
+JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=3, pace=0.5)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
 LEAST_ATOM = 0.2  # of the rows
 ATOM_ROWS = 20  # the fewest on an atom, and above it
-ATOM_DEPTH = 0.5
+ATOM_DEPTH = 0.5  # in spreads of the labels
 
 
 def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joined: bool = True) -> Stack:
@@ -43,11 +44,12 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
 
 
 def _atom_of(labels: np.ndarray, task: Task) -> Atom:
+    """The point mass at the lowest label, if enough rows share it."""
     lowest = float(labels.min())
     others = labels[labels > lowest]
     if len(others) < ATOM_ROWS or len(labels) - len(others) < max(LEAST_ATOM * len(labels), ATOM_ROWS):
         return NO_ATOM
-    # Under a limit, a resting bound lies deep enough that a small offset leaves it there.
+    # Under a limit, a bound on the atom lies so far below it that a small offset leaves it there.
     limit = task.promise.grid.limits[0]
     limited = limit > -np.inf and not task.scale.link.is_log and task.scale.scaled(np.array(limit)) >= lowest
     gap = float(f"{0.95 * (others.min() - lowest):.2g}")  # in full, it would give the next label away
@@ -57,9 +59,9 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
 def _fit_join(
     sample: Sample, folds: list[Fold], task: Task, networks: Fitted, base: np.ndarray | None, atom: float
 ) -> tuple[Join, np.ndarray, Sample]:
-    """Also returns its own out-of-fold quantiles, and their rows."""
+    """The second level of the stack. Also returns its own out-of-fold quantiles, and their rows."""
     quantiles, means = networks.quantiles, mean_of(networks.quantiles, atom)[:, 0]
-    # Plain trees are the keenest witness against a base of other trees that remembers its rows.
+    # Trees without a head start best reveal a base of other trees that remembers its rows.
     head_start = _head_start(networks, sample, folds) if base is None or task.honest_base else 0.0
     trees, left = fit_centres(sample, folds, task, ROUNDS, RATE, head_start * networks.means)
     centres = head_start * means + left
@@ -68,21 +70,24 @@ def _fit_join(
     # seen. The final models have seen it, so the repair would be made twice.
     held, blind = held_rows(folds), sample.times is not None or is_wide(sample)
     sample, anchors = sample[held], np.column_stack([means, centres, line])
-    witnesses = [centres, anchors @ best_blend(anchors, sample)]
-    if base is not None and (task.honest_base or not remembers(base[held], witnesses, sample.labels)):
+    references = [centres, anchors @ best_blend(anchors, sample)]
+    if base is not None and (task.honest_base or not remembers(base[held], references, sample.labels)):
         anchors = np.column_stack([anchors, base[held]])
     blend = best_blend(anchors, sample)
-    opinions = replace(sample, features=opinions_of(sample.features, quantiles, anchors, blend, blind))
+    inputs = replace(sample, features=join_inputs(sample.features, quantiles, anchors, blend, blind))
     folds = make_folds(sample, task.seed)
     start = Start(anchors, blend, derived=len(blend) + len(JOIN_OUTLINE))
-    distribution, quantiles, _ = fit_distribution(opinions, folds, task, JOIN, start, atom)
+    distribution, quantiles, _ = fit_distribution(inputs, folds, task, JOIN, start, atom)
     join = Join(trees, ridge, distribution, blend, blind, atom, head_start)
     return join, quantiles, sample[held_rows(folds)]
 
 
 def _head_start(networks: Fitted, sample: Sample, folds: list[Fold]) -> float:
-    """Trees that start from a network spend their splits on what it misses, but they inherit its noise."""
+    """The share of the networks' mean that boosting starts from.
+
+    Trees that start from a network spend their splits on what it misses, but they inherit its noise.
+    """
     if is_wide(sample):
         return 0.0
     member = max(place for place, fold in enumerate(folds) if len(fold.held))
-    return MOST_HEAD_START * math.sqrt(trust_in(networks.means[member], sample, folds[member]))
+    return MOST_HEAD_START * math.sqrt(share_beside_trees(networks.means[member], sample, folds[member]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +20,22 @@ MOMENTUM = 0.9
 WARM_UP = 0.05
 
 
+class Layers(NamedTuple):
+    width: int = 128
+    depth: int = 3
+    frequencies: int = 12  # of each number's periodic embedding
+    fastest: float = 4.0  # their typical sizes start between 1 and this
+
+
+DEFAULT_LAYERS = Layers()
+
+
 class TabularNetwork(nn.Module):
     """An MLP on periodic embeddings of the numbers and learned embeddings of the categories.
 
     Each number `x` enters as itself and as a learned mix of `cos(frequency * x + phase)`, which lets the
     network bend sharply along one column (Gorishniy et al. 2022; Holzmüller et al. 2024). Members share no
-    weights. The waves' typical frequencies start between 1 and `fastest`, and the last layer starts at 0.
-    The global random state is not touched.
+    weights, and the last layer starts at 0. The global random state is not touched.
     """
 
     def __init__(
@@ -33,15 +43,13 @@ class TabularNetwork(nn.Module):
         numbers: int,
         cardinalities: Sequence[int],
         outputs: int,
+        layers: Layers = DEFAULT_LAYERS,
         members: int = 1,
-        width: int = 128,
-        depth: int = 3,
-        frequencies: int = 12,
         seed: int = 0,
-        fastest: float = 4.0,
     ) -> None:
         super().__init__()
         self.members = members
+        width, depth, frequencies, fastest = layers
         generator = torch.Generator().manual_seed(seed)
 
         def normal(spread: float, *shape: int) -> nn.Parameter:
@@ -110,15 +118,8 @@ class Muon:
         self.network, self.steps, self.pace, self.done = network, steps, pace, 0
         *self.matrices, last = network.weights
         self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
-        others = [
-            network.frequencies,
-            network.phases,
-            network.mixes,
-            network.table,
-            network.gains,
-            last,
-            *network.biases,
-        ]
+        embeddings = network.frequencies, network.phases, network.mixes, network.table
+        others = [*embeddings, network.gains, last, *network.biases]
         self.adam = torch.optim.Adam(others, betas=(MOMENTUM, 0.95), fused=True)
 
     def step(self, objective: Tensor) -> None:

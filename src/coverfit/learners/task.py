@@ -42,6 +42,14 @@ class Sample:
         parts: Any = (None if values is None else values[rows] for values in vars(self).values())
         return Sample(*parts)
 
+    @property
+    def row_weights(self) -> np.ndarray:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    def thinned(self, most: int) -> Sample:
+        """At most so many rows, evenly spaced."""
+        return self[:: len(self) // most + 1]
+
     def with_numbers(self, *columns: np.ndarray) -> Sample:
         return replace(self, features=self.features.with_numbers(*columns))
 

@@ -88,7 +88,7 @@ class Policy:
     usual: np.ndarray  # (ends, shares) the scores that an output of 0 stands for
     floors: np.ndarray  # (shares,)
     signs: Sequence[float]
-    grouped: bool  # prices differ by group, so the policy also reads the features
+    grouped: bool  # multipliers differ by group, so the policy also reads the features
     atom: Atom = NO_ATOM
 
     def __call__(self, quantiles: np.ndarray, features: Features) -> np.ndarray:

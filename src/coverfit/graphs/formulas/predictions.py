@@ -60,9 +60,8 @@ class Ridge:
     coefficients: np.ndarray  # (1 + number columns,) the intercept first
 
     def __call__(self, features: Features) -> np.ndarray:
-        return (self.scaler.scaled(features.numbers, RIDGE_REACH) * self.coefficients[1:]).sum(
-            1
-        ) + self.coefficients[0]
+        scaled = self.scaler.scaled(features.numbers, RIDGE_REACH)
+        return (scaled * self.coefficients[1:]).sum(1) + self.coefficients[0]
 
 
 @dataclass(frozen=True)
@@ -85,19 +84,19 @@ class Join:
         mean = mean_of(quantiles, self.atom)[:, 0]
         models = [mean, self.head_start * mean + self.trees(features), self.ridge(features)]
         anchors = np.column_stack(models if base is None else [*models, base])
-        return self.distribution(opinions_of(features, quantiles, anchors, self.blend, self.blind), anchors)
+        return self.distribution(join_inputs(features, quantiles, anchors, self.blend, self.blind), anchors)
 
 
-def opinions_of(
+def join_inputs(
     features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, blind: bool
 ) -> Features:
     """What the joining network reads. Where the models disagree, a row is uncertain."""
     if blind:
         features = features.without_columns()
-    consensus = anchors @ blend[:, None]
-    dissent = anchors - consensus
-    discord = np.log(np.sqrt((dissent * dissent) @ blend[:, None]) + 1e-3)
-    return features.with_numbers(consensus, dissent[:, 1:], discord, log_gaps(quantiles, JOIN_OUTLINE))
+    blended = anchors @ blend[:, None]
+    deviations = anchors - blended
+    log_spread = np.log(np.sqrt((deviations * deviations) @ blend[:, None]) + 1e-3)
+    return features.with_numbers(blended, deviations[:, 1:], log_spread, log_gaps(quantiles, JOIN_OUTLINE))
 
 
 @dataclass(frozen=True)
