@@ -1,4 +1,4 @@
-"""Learning from a wide sparse matrix: its most telling columns, and a ridge regression on all of them."""
+"""Learning from a wide sparse matrix: its screened columns, and a ridge regression on all of them."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 def fit_encoder(
     table: Table, labels: np.ndarray | None, time: str | None, named: Collection[str] = ()
 ) -> Encoder:
-    """Of a sparse table, it reads the fullest columns, the `named` ones, and those that tell of `labels`.
+    """Of a sparse table, it reads the fullest columns, the `named` ones, and those that go with `labels`.
 
     Labels that will be counted must not choose columns, so None chooses the fullest in their place.
     """
     if not isinstance(table, SparseTable):
         return Encoder.fit(table, time)
-    chosen = {*table.columns, *named, time, *(_fullest(table) if labels is None else _telling(table, labels))}
+    chosen = {
+        *table.columns,
+        *named,
+        time,
+        *(_fullest(table) if labels is None else _screened(table, labels)),
+    }
     encoder = Encoder.fit(Table.of([table.column(name) for name in table.names if name in chosen]), time)
     read = dict(zip(encoder.columns, encoder.fitted, strict=True))
     return Encoder(tuple(read.get(name) or FittedColumn(name, "empty") for name in table.names))
@@ -69,17 +74,16 @@ def _fullest(table: SparseTable) -> list[str]:
     return [names[place] for place in np.argsort(-filled, kind="stable")[: MOST_DENSE // 2]]
 
 
-def _telling(table: SparseTable, labels: np.ndarray) -> list[str]:
-    """Columns that go with the labels' level or spread by more than the luckiest useless column would."""
+def _screened(table: SparseTable, labels: np.ndarray) -> list[str]:
+    """Columns that correlate with the labels' level or spread beyond the universal threshold."""
     matrix, rows = table.finite(), len(table)
     ranks = np.unique(labels, return_inverse=True)[1].astype(np.float64)
     squares = np.asarray(matrix.power(2).sum(0)).ravel() - np.asarray(matrix.sum(0)).ravel() ** 2 / rows
     scores = np.zeros(matrix.shape[1])
     for values in (ranks, np.abs(ranks - ranks.mean())):
         noise = values.std() * np.sqrt(squares.clip(0))
-        scores = np.maximum(
-            scores, np.abs((values - values.mean()) @ matrix) / np.where(noise > 0, noise, np.inf)
-        )
+        covariances = np.abs((values - values.mean()) @ matrix)
+        scores = np.maximum(scores, covariances / np.where(noise > 0, noise, np.inf))
     best = np.argsort(-scores, kind="stable")[: min(MOST_DENSE, MOST_CELLS // rows)]
     names = table.names
     return [names[place] for place in best if scores[place] > math.sqrt(2 * math.log(len(names)))]

@@ -22,6 +22,7 @@ from coverfit.graphs.formulas.predictions import Centres
 from coverfit.learners.blend import best_blend
 from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.task import Sample, Task
+from coverfit.promise.link import Link
 from coverfit.tables.encoding import Features
 from coverfit.tables.summaries import middle
 
@@ -34,10 +35,8 @@ COMMON_SETTINGS = QUIET_SETTINGS | {
     "max_cat_threshold": 16,
 }
 PATIENCE = 20
-WIDE = 200  # number columns; with more, and more of them than rows, trees read only the most telling
+WIDE = 200  # number columns; with more, and more of them than rows, trees read only screened ones
 _UNREAD = ("tree_sizes", "objective", "split_gain", "leaf_weight", "leaf_count", "internal_")
-
-
 CENTRE_SETTINGS = {
     "objective": "l2",
     "min_data_in_leaf": 5,
@@ -48,8 +47,8 @@ CENTRE_SETTINGS = {
 }
 SOFTNESS = 2.0  # the scale of asinh, in mean absolute deviations
 LEAVES = 40
-PILOT_SETTINGS = {"num_iterations": 60, "num_leaves": LEAVES, "learning_rate": 0.2}
-MOST_PILOT_ROWS = 100_000
+PILOT_SETTINGS = {"num_leaves": LEAVES, "learning_rate": 0.2}
+PILOT_ROUNDS, MOST_PILOT_ROWS = 60, 100_000
 
 
 def fit_centres(
@@ -65,7 +64,7 @@ def fit_centres(
     # A round costs a pass over the rows, so large data spend the same leaves on fewer and deeper trees.
     depth = float(np.clip(np.sqrt(len(sample) / 25_000), 1, 3))
     size = {"num_iterations": int(rounds / depth), "num_leaves": int(LEAVES * depth), "learning_rate": rate}
-    targets = np.arcsinh((left - median) / scale)
+    targets = Link("asinh", scale, median).to_raw(left)
     forest, scores = cross_fit(sample, targets, folds, task, CENTRE_SETTINGS | size, "Growing trees")
     centres = Centres(forest, median, scale)
     return centres, centres.as_labels(scores)
@@ -74,10 +73,9 @@ def fit_centres(
 def share_beside_trees(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
     """The share that `rival`, `(rows,)`, earns on the held rows, in a blend with a quick booster."""
     settings = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample))
-    fitted, held = sample[fold.fitted[:: len(fold.fitted) // MOST_PILOT_ROWS + 1]], sample[fold.held]
-    booster = lightgbm.train(settings, as_dataset(fitted, settings))
-    guesses = booster.predict(as_matrix(held.features), num_threads=1)
-    return float(best_blend(np.column_stack([rival[fold.held], np.asarray(guesses)]), held)[0])
+    fitted, held = sample[fold.fitted].thinned(MOST_PILOT_ROWS), sample[fold.held]
+    guesses = quick_predictions(fitted, held.features, settings, PILOT_ROUNDS)
+    return float(best_blend(np.column_stack([rival[fold.held], guesses]), held)[0])
 
 
 def cross_fit(
@@ -94,7 +92,7 @@ def cross_fit(
         """The model text, the held rows' scores, and the best round."""
         fold, table, features = folds[member], shared, sample.features
         if table is None:
-            columns = _most_telling(features.numbers[fold.fitted], targets[member, fold.fitted])
+            columns = _screened(features.numbers[fold.fitted], targets[member, fold.fitted])
             features = replace(features, numbers=features.numbers[:, columns])
             table = as_dataset(replace(sample, features=features), settings)
         fitted, *held = (
@@ -109,9 +107,8 @@ def cross_fit(
             callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False) for _ in held],
             keep_training_booster=True,
         )
-        scores = (
-            booster.predict(as_matrix(features[fold.held]), raw_score=True, num_threads=1) if held else []
-        )
+        matrix = as_matrix(features[fold.held])
+        scores = booster.predict(matrix, raw_score=True, num_threads=1) if held else []
         text = compact_text(booster)
         if shared is None:
             texts = sample.features.numbers.shape[1] + np.arange(len(features.cardinalities))
@@ -131,13 +128,13 @@ def is_wide(sample: Sample) -> bool:
     return sample.features.numbers.shape[1] > max(len(sample), WIDE)
 
 
-def _most_telling(numbers: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """As many columns as rows: those whose ranks follow the targets best, by a slope, a bend or gaps."""
+def _screened(numbers: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Sure independence screening: the columns whose ranks follow the targets by slope, bend or gaps."""
     ranks = rankdata(np.nan_to_num(numbers, nan=np.inf), axis=0) / (len(numbers) + 1) - 0.5
     centred = targets - targets.mean()
     shapes = (ranks, np.abs(ranks), np.isnan(numbers))
-    likeness = np.max([np.abs(centred @ shape) / (shape.std(0) + 1e-9) for shape in shapes], 0)
-    return np.sort(np.argsort(-likeness, kind="stable")[: max(len(numbers), WIDE)])
+    correlations = np.max([np.abs(centred @ shape) / (shape.std(0) + 1e-9) for shape in shapes], 0)
+    return np.sort(np.argsort(-correlations, kind="stable")[: max(len(numbers), WIDE)])
 
 
 def _renumbered(text: str, columns: np.ndarray) -> str:

@@ -37,7 +37,7 @@ class Count:
         self.weights = sample.row_weights
         tails = np.array([min(share, 1 - share) for share in task.shares])
         totals = [np.bincount(codes, self.weights)[:, None] for codes in sample.groups.T]
-        self.trusts = [total / (total + PRIOR_MISSES / tails) for total in totals]
+        self.credibilities = [total / (total + PRIOR_MISSES / tails) for total in totals]
         # A Newton step needs the loss's curvature. Its slope one spread off the label has the same scale,
         # and does not vanish for losses that are piecewise linear.
         slopes = (self._loss(self.reaches + side, slopes=True)[1] for side in (-1, 1))
@@ -51,16 +51,14 @@ class Count:
         common = np.array([quantile(needs[:, index], share, None, weights)[0] for index, share in shares])
         common = np.where(common > -1e9, common, 0)
         extra = np.zeros_like(needs)
-        for codes, trust in zip(self.sample.groups.T, self.trusts, strict=True):
+        for codes, credibility in zip(self.sample.groups.T, self.credibilities, strict=True):
             left = needs - common - extra
-            own = np.column_stack(
-                [quantile(left[:, index], share, codes, weights) for index, share in shares]
-            )
-            extra += (trust * np.where(own > -1e8, own, 0))[codes]
+            own = np.column_stack([quantile(left[:, at], share, codes, weights) for at, share in shares])
+            extra += (credibility * np.where(own > -1e8, own, 0))[codes]
         return common, extra
 
     def loss(self, scores: np.ndarray) -> float:
-        """The loss, plus a charge for the groups' offsets that the trees have yet to take over."""
+        """The loss, plus a penalty for the groups' offsets that the trees have yet to take over."""
         common, extra = self.offsets(scores)
         loss, _ = self._loss(np.maximum(scores + (common + extra)[:, None], self.floors), slopes=False)
         return loss + float((self.curvatures * extra[:, None] ** 2).sum()) / len(scores)
@@ -78,33 +76,32 @@ class Count:
         kernel = kernel * (distances == needs)
 
         free = moved > self.floors
-        prices = self._prices((slopes * free).sum(1), (kernel * free).sum(1))[:, None]
-        slopes = slopes - prices * kernel
+        multipliers = self._multipliers((slopes * free).sum(1), (kernel * free).sum(1))[:, None]
+        slopes = slopes - multipliers * kernel
         slopes = np.where(free, slopes, np.minimum(slopes, 0))
-        curvatures = self.curvatures + 0.15 * np.abs(prices) * self.weights[:, None, None] + 1e-12
+        curvatures = self.curvatures + 0.15 * np.abs(multipliers) * self.weights[:, None, None] + 1e-12
         # The trees take over the groups' offsets, which leaves little for the final ones to do.
         slopes -= curvatures * extra[:, None]
         scale = curvatures.mean((0, 1))
         return loss, slopes / scale, curvatures / scale
 
-    def _prices(self, slopes: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-        """Each row's multiplier `(rows, shares)`: `sum(g) / sum(kernel)`, plus a term for each group."""
-        prices = np.broadcast_to(slopes.sum(0) / (kernel.sum(0) + 1e-12), slopes.shape)
-        for codes, trust in zip(self.sample.groups.T, self.trusts, strict=True):
+    def _multipliers(self, slopes: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+        """The Lagrange multipliers `(rows, shares)`: `sum(g) / sum(kernel)`, plus a term for each group."""
+        multipliers = np.broadcast_to(slopes.sum(0) / (kernel.sum(0) + 1e-12), slopes.shape)
+        for codes, credibility in zip(self.sample.groups.T, self.credibilities, strict=True):
             left, density = (
                 np.column_stack([np.bincount(codes, column) for column in values.T])
-                for values in (slopes - prices * kernel, kernel)
+                for values in (slopes - multipliers * kernel, kernel)
             )
             usual = np.bincount(codes, self.weights)[:, None] * kernel.sum(0) / self.weights.sum()
-            prices = prices + (trust * left / (np.maximum(density, usual / 4) + 1e-12))[codes]
-        return prices
+            multipliers = multipliers + (credibility * left / (np.maximum(density, usual / 4) + 1e-12))[codes]
+        return multipliers
 
     def _loss(self, scores: np.ndarray, *, slopes: bool) -> tuple[float, np.ndarray]:
         bounds = torch.tensor(self.centres + self.steps * scores, requires_grad=slopes)
+        labels, weights = torch.tensor(self.sample.labels), torch.tensor(self.weights)
         with torch.enable_grad():
-            total = self.task.loss.mean(
-                bounds, torch.tensor(self.sample.labels), torch.tensor(self.weights)
-            ).sum()
+            total = self.task.loss.mean(bounds, labels, weights).sum()
             gradient = torch.autograd.grad(total, bounds)[0] if slopes else torch.zeros(())
         check_finite(gradient, self.task.loss.name)
         return total.item(), gradient.numpy() * self.steps * len(scores)
@@ -118,7 +115,7 @@ def boost(
     The kernel and the steps end at `narrowing` times their first size. The text is empty for 0 rounds.
     """
     sample, task = count.sample, count.task
-    shape = (len(task.promise.signs), len(task.shares))
+    shape = count.floors.shape
     settings = fitted_to_size(settings, len(sample))
     settings |= {"objective": "none", "num_class": shape[0] * shape[1], "seed": task.seed % 2**31}
     table = as_dataset(sample, settings)

@@ -18,7 +18,7 @@ from coverfit.learners.monotone import imitate, with_signs
 from coverfit.learners.own_module import OwnModule, fit_module
 from coverfit.learners.plain_network import fit_plain_network
 from coverfit.learners.stack import fit_stack
-from coverfit.learners.taming import tamed
+from coverfit.learners.taming import winsorised
 from coverfit.learners.task import Sample, Task
 from coverfit.learners.trees import fit_trees
 from coverfit.tables.summaries import outer_range
@@ -34,7 +34,7 @@ def learn(
 
     `base` holds a user's regressor's predictions, in the label's units. The graph may leave them unread.
     """
-    sample = tamed(sample)
+    sample = winsorised(sample)
     if isinstance(learner, torch.nn.Module):
         return passing_on(task.scale, sample.features, task.promise.shape), fit_module(sample, task, learner)
     base = None if base is None else task.scale.guess(base)

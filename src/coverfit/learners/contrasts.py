@@ -1,4 +1,4 @@
-"""What is left of a column once the columns that move with it are taken out.
+"""Contrasts: the residuals of each collinear column's regression on the others.
 
 Among sizes that all grow together, the signal often lies in their ratios, such as rooms for each household.
 Those are faint directions of the input, which a network is slow to find.
@@ -21,12 +21,12 @@ MOST_MISSING = 0.05
 SKEWED = 1.0
 LOG_SHIFT = 0.05  # of the median; a skewed column is read by its logarithm above that
 LEAST_LEFT, MOST_LEFT = 0.002, 1 / 3  # of a column's variance, beside the others; with less it is a copy
-TELLING = 0.06  # the least rank correlation with the label
+LEAST_CORRELATION = 0.06  # of ranks, with the label
 
 
 def fit_contrasts(sample: Sample) -> Contrasts | None:
-    """The remainders that tell of the label, or None if there is none."""
-    sample = sample[:: len(sample) // MOST_ROWS + 1]
+    """The residuals that correlate with the label, or None if there is none."""
+    sample = sample.thinned(MOST_ROWS)
     numbers = sample.features.numbers
     columns = np.flatnonzero(np.isfinite(numbers).mean(0) >= 1 - MOST_MISSING)
     columns = columns[[len(np.unique(numbers[:, column])) > FEWEST_VALUES for column in columns]]
@@ -47,8 +47,10 @@ def fit_contrasts(sample: Sample) -> Contrasts | None:
         precision = np.linalg.inv(np.corrcoef(standard[:, kept].T))
         weights = precision / precision.diagonal()
         ranks = _standard(rankdata(np.column_stack([labels, standard[:, kept] @ weights]), axis=0))
-    telling = np.abs(ranks[:, 0] @ ranks[:, 1:]) > max(TELLING * len(ranks), 2 * np.sqrt(len(ranks)))
-    chosen = telling & (precision.diagonal() > 1 / MOST_LEFT)
+    related = np.abs(ranks[:, 0] @ ranks[:, 1:]) > max(
+        LEAST_CORRELATION * len(ranks), 2 * np.sqrt(len(ranks))
+    )
+    chosen = related & (precision.diagonal() > 1 / MOST_LEFT)
     weights = weights[:, chosen] / values.std(0)[kept, None]
     return Contrasts(columns[kept].tolist(), shifts[kept], weights) if chosen.any() else None
 

@@ -1,4 +1,4 @@
-"""An ensemble of networks that estimates each row's distribution, with one member for each fold."""
+"""Quantile regression at all levels at once, by an ensemble of networks with one member for each fold."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from coverfit.learners.folds import Fold, in_row_order
 from coverfit.learners.tabular_network import Layers, Muon, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 
-CHECKS = 20  # looks at the held rows in a whole run
-PATIENCE = 4  # looks without a gain, before stopping
+CHECKS = 20  # evaluations on the held rows in a whole run
+PATIENCE = 4  # checks without a gain, before stopping
 MOST_STEPS = 6000
 CHUNK = 2048
 CENTRE_POWER = 1.5  # of the errors that judge a mean: a few huge ones must not decide
-# Each member is judged alone, and much of its overfitting cancels in the ensemble. So a later look wins
+# Each member is judged alone, and much of its overfitting cancels in the ensemble. So a later check wins
 # even if it is worse than the best by this share, times the share of the loss that training has removed.
 LENIENCE = 0.03
 
@@ -97,6 +97,35 @@ class Quantiles(torch.nn.Module):
         return (margins * slopes) @ self.emphasis
 
 
+class _Rows:
+    """A sample on the device. `rows` are `(batch,)`, or each member's own `(members, batch)`."""
+
+    def __init__(
+        self, sample: Sample, scaler: Scaler, anchors: np.ndarray, head: Quantiles, device: torch.device
+    ) -> None:
+        self.head = head.to(device)
+        self.numbers, self.categories = network_inputs(scaler, sample.features, device)
+        self.labels, self.anchors, self.weights = (
+            torch.tensor(values, dtype=torch.float32, device=device)
+            for values in (sample.labels, anchors, sample.row_weights)
+        )
+
+    def quantiles(self, network: TabularNetwork, rows: Tensor) -> Tensor:
+        """`(members, batch, levels)`."""
+        return self.head(network(self.numbers[rows], self.categories[rows]), self.anchors[rows])
+
+    def means(self, network: TabularNetwork, rows: Tensor) -> Tensor:
+        return self.head.mean(self.quantiles(network, rows))
+
+    def pinball(self, network: TabularNetwork, rows: Tensor) -> Tensor:
+        losses = self.head.pinball(self.quantiles(network, rows), self.labels[rows])
+        return (losses * self.weights[rows]).mean(1)
+
+    def error_of_mean(self, network: TabularNetwork, rows: Tensor) -> Tensor:
+        distances = (self.means(network, rows) - self.labels[rows]).abs()
+        return (distances**CENTRE_POWER * self.weights[rows]).mean(1) ** (1 / CENTRE_POWER)
+
+
 def fit_distribution(
     sample: Sample,
     folds: list[Fold],
@@ -108,73 +137,40 @@ def fit_distribution(
     anchors, blend, derived = start or Start(np.empty((len(sample), 0)), np.empty(0), 0)
     scaler = Scaler.robust(sample.features.numbers, derived)
     unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
-    # Wide tables get fewer waves for each column, which bounds the cost of a step.
-    frequencies = min(recipe.layers.frequencies, max(400 // max(scaler.width, 1), 2))
-    # Fine detail takes rows to learn; with few, fast waves only fit the noise.
-    fastest = float(np.clip(math.sqrt(len(sample)) / 2, 4, 60))
-    layers, outputs = (
-        recipe.layers._replace(frequencies=frequencies, fastest=fastest),
-        SHAPE_OUTPUTS + len(blend),
+    layers = recipe.layers._replace(
+        # Wide tables get fewer waves for each column, which bounds the cost of a step.
+        frequencies=min(recipe.layers.frequencies, max(400 // max(scaler.width, 1), 2)),
+        # Fine detail takes rows to learn; with few, fast waves only fit the noise.
+        fastest=float(np.clip(math.sqrt(len(sample)) / 2, 4, 60)),
     )
-    network = TabularNetwork(
-        scaler.width, sample.features.cardinalities, outputs, layers, len(folds), task.seed
-    )
+    cardinalities, outputs = sample.features.cardinalities, SHAPE_OUTPUTS + len(blend)
+    network = TabularNetwork(scaler.width, cardinalities, outputs, layers, len(folds), task.seed)
     network.biases[-1].data[:, SHAPE_OUTPUTS:, 0] = torch.tensor(blend).log()
-    numbers, categories = network_inputs(scaler, sample.features, task.device)
-    weights = sample.row_weights
-    labels, anchor_rows, weight_rows = (
-        torch.tensor(values, dtype=torch.float32, device=task.device)
-        for values in (sample.labels, anchors, weights)
-    )
-    head = Quantiles(unit, atom).to(task.device)
-
-    def quantiles(network: TabularNetwork, rows: Tensor) -> Tensor:
-        """`(members, batch, levels)`, for `rows` `(batch,)`, or each member's own `(members, batch)`."""
-        return head(network(numbers[rows], categories[rows]), anchor_rows[rows])
-
-    def losses(network: TabularNetwork, rows: Tensor) -> Tensor:
-        return (head.pinball(quantiles(network, rows), labels[rows]) * weight_rows[rows]).mean(1)
-
-    def errors(network: TabularNetwork, rows: Tensor) -> Tensor:
-        distances = (head.mean(quantiles(network, rows)) - labels[rows]).abs()
-        return (distances**CENTRE_POWER * weight_rows[rows]).mean(1) ** (1 / CENTRE_POWER)
-
+    data = _Rows(sample, scaler, anchors, Quantiles(unit, atom), task.device)
     with torch.enable_grad():
-        judge = errors if recipe.for_centre else losses
-        network = _train(network.to(task.device), losses, judge, len(sample), folds, task, recipe)
+        network = _train(network.to(task.device), data, folds, task, recipe)
 
-    def in_chunks(rows: np.ndarray) -> tuple[Tensor, ...]:
-        return torch.as_tensor(rows, device=task.device).split(CHUNK // 4, -1)
+    def in_chunks(output: Callable[[TabularNetwork, Tensor], Tensor], rows: np.ndarray) -> np.ndarray:
+        chunks = torch.as_tensor(rows, device=task.device).split(CHUNK // 4, -1)
+        return torch.cat([output(network, chunk) for chunk in chunks], 1).cpu().double().numpy()
 
-    held = np.array([np.resize(fold.held, max(len(fold.held) for fold in folds)) for fold in folds])
-    found = torch.cat([quantiles(network, rows) for rows in in_chunks(held)], 1).cpu().double().numpy()
-    means = np.empty((len(folds), 0))
-    if recipe.for_centre:
-        chunks = [head.mean(quantiles(network, rows)) for rows in in_chunks(np.arange(len(sample)))]
-        means = torch.cat(chunks, 1).cpu().double().numpy()
+    longest = max(len(fold.held) for fold in folds)
+    padded = in_chunks(data.quantiles, np.array([np.resize(fold.held, longest) for fold in folds]))
+    quantiles = in_row_order(folds, [own[: len(fold.held)] for own, fold in zip(padded, folds, strict=True)])
+    means = in_chunks(data.means, np.arange(len(sample))) if recipe.for_centre else np.empty((len(folds), 0))
     kept = [member for member, fold in enumerate(folds) if fold.kept]
-    return Fitted(
-        Distribution(network.trained(scaler).only(kept), unit),
-        in_row_order(folds, [own[: len(fold.held)] for own, fold in zip(found, folds, strict=True)]),
-        means,
-    )
+    return Fitted(Distribution(network.trained(scaler).only(kept), unit), quantiles, means)
 
 
 def _train(
-    network: TabularNetwork,
-    losses: Callable[[TabularNetwork, Tensor], Tensor],
-    judge: Callable[[TabularNetwork, Tensor], Tensor],
-    count: int,
-    folds: list[Fold],
-    task: Task,
-    recipe: Recipe,
+    network: TabularNetwork, data: _Rows, folds: list[Fold], task: Task, recipe: Recipe
 ) -> TabularNetwork:
-    """The running average of the weights, from the moment when it was best on the held rows.
+    """Early stopping on an exponential moving average of the weights (Polyak averaging).
 
-    `losses` trains each member on its own rows, and `judge` says how good it is on them.
     All members stop together. One choice made on all rows leaks next to nothing into the out-of-fold
     predictions, and it also serves a member that holds no rows out.
     """
+    count, judge = len(data.labels), data.error_of_mean if recipe.for_centre else data.pinball
     # Large data seldom stop early and take larger batches, so their steps grow more slowly.
     steps = recipe.effort * math.sqrt(count) * min(25_000 / count, 1) ** 0.15
     stride = math.ceil(min(steps, MOST_STEPS) / CHECKS)
@@ -194,12 +190,12 @@ def _train(
     for check in range(CHECKS):
         drawn = np.array([[next(stream) for stream in streams] for _ in range(stride)])
         for batch in torch.as_tensor(drawn, device=task.device):
-            optimiser.step(losses(network, batch).sum())
+            optimiser.step(data.pinball(network, batch).sum())
             for mean, weight in pairs:
                 mean.lerp_(weight, max(1 / stride, 4 / (optimiser.done + 3)))
         loss = float(judge(average, held)[judges].mean())
         slack = LENIENCE * (1 - least / first) if recipe.for_centre and first > 0 else 0
-        # The latest rows may hold news that no earlier member can vouch for, and that takes time to learn.
+        # The latest rows may hold a change that no held rows can validate, and that takes time to learn.
         if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
             best, least, best_check = copy.deepcopy(average), loss, check
         elif loss < least * (1 + slack):

@@ -1,7 +1,8 @@
 """Columns with many values, such as product IDs, as random effects: each value's mean, shrunk by its noise.
 
-Trees and embeddings waste the few rows that each value has. A fitted row gets the effect that the other folds
-give its value, so a learner trusts the effect only as far as it will hold for new rows.
+This is cross-fitted target encoding with empirical Bayes shrinkage. Trees and embeddings waste the few rows
+that each value has. A fitted row gets the effect that the other folds give its value, so a learner relies on
+the effect only as far as it will hold for new rows.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.graphs.formulas.surroundings import Effect, Effects
-from coverfit.learners.folds import Fold, shuffled_places
+from coverfit.learners.folds import Fold, fold_numbers
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
 from coverfit.tables.encoding import FEWEST_ID_ROWS
@@ -26,35 +27,20 @@ ROUGH = 2.0  # times the noise, by which the means of neighbouring whole numbers
 
 def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     """Also returns the sample as the learner is to see it."""
-    features = sample.features
-    candidates = [
-        Effect(column, None, np.empty((size, 2)))
-        for column, size in enumerate(features.cardinalities)
-        if size > FEWEST_VALUES
-    ]
-    for column, values in enumerate(features.numbers.T):
-        if (
-            not (task.monotone and task.monotone[column])
-            and (keys := _keys(values, sample.labels)) is not None
-        ):
-            candidates.append(Effect(column, keys, np.empty((len(keys) + 1, 2))))
-    candidates = sorted(candidates, key=lambda each: -len(each.table))[:MOST_COLUMNS]
+    features, candidates = sample.features, _candidates(sample, task)
     if not candidates or task.promise.holds_on == "training":
         return Effects((), (), ()), sample
 
     rows = np.arange(len(sample))
     codes = [each.codes(features) for each in candidates]
-    weights = sample.row_weights
     residuals = sample.labels - fit_ridge(sample, [Fold(rows[::2], rows[1::2], kept=True)])[0](features)
-    sizes = [len(each.table) for each in candidates]
-    found, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
+    sizes, weights = [len(each.table) for each in candidates], sample.row_weights
+    out_of_fold, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
     for fold in np.unique(fold_of):
         held = fold_of == fold
-        for values, table, own in zip(
-            found, _tables(codes, sizes, residuals, weights * ~held), codes, strict=True
-        ):
-            values[held] = table[own[held]]
-    tables = _tables(codes, sizes, residuals, weights)
+        for column, table in enumerate(_backfit(codes, sizes, residuals, weights * ~held)):
+            out_of_fold[column, held] = table[codes[column][held]]
+    tables = _backfit(codes, sizes, residuals, weights)
     sparse = [
         each
         for each, own in zip(candidates, codes, strict=True)
@@ -65,13 +51,27 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
         [each.column for each in sparse if each.keys is not None and _unordered(each, sample)],
         [each.column for each in sparse if each.keys is None],
     )
-    return effects, replace(sample, features=effects.joined(features, list(found)))
+    return effects, replace(sample, features=effects.joined(features, list(out_of_fold)))
 
 
-def _tables(
+def _candidates(sample: Sample, task: Task) -> list[Effect]:
+    """The columns that act as IDs, with tables that are still empty. Those with most values come first."""
+    found = [
+        Effect(column, None, np.empty((size, 2)))
+        for column, size in enumerate(sample.features.cardinalities)
+        if size > FEWEST_VALUES
+    ]
+    for column, values in enumerate(sample.features.numbers.T):
+        ordered = task.monotone and task.monotone[column]
+        if not ordered and (keys := _keys(values, sample.labels)) is not None:
+            found.append(Effect(column, keys, np.empty((len(keys) + 1, 2))))
+    return sorted(found, key=lambda each: -len(each.table))[:MOST_COLUMNS]
+
+
+def _backfit(
     codes: list[np.ndarray], sizes: list[int], residuals: np.ndarray, weights: np.ndarray
 ) -> list[np.ndarray]:
-    """Backfit all columns' effects. A value's trust is `rows / (rows + noise variance / effect variance)`."""
+    """Each value's effect, and its shrinkage factor `rows / (rows + noise variance / effect variance)`."""
     tables = [np.zeros((size, 2)) for size in sizes]
     left = residuals - weights @ residuals / max(weights.sum(), 1e-12)
     for _ in range(SWEEPS if len(codes) > 1 else 1):
@@ -93,8 +93,7 @@ def _fold_of(sample: Sample, seed: int) -> np.ndarray:
     """Whole subjects, or blocks of time, since new rows will differ from the fitted ones in that way."""
     if sample.clusters is None and sample.times is not None:
         return np.searchsorted(sample.times, sample.times) * FOLDS // len(sample)
-    units = np.arange(len(sample)) if sample.clusters is None else sample.clusters
-    return shuffled_places(units, np.random.default_rng([seed, FOLDS])) % FOLDS
+    return fold_numbers(sample, FOLDS, [seed, FOLDS])
 
 
 def _keys(values: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
@@ -114,7 +113,7 @@ def _keys(values: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
 
 
 def _unordered(effect: Effect, sample: Sample) -> bool:
-    """Whether the numbers' order says nothing about the label."""
+    """Whether the numbers' order says nothing about the label: von Neumann's ratio is then near 2."""
     codes = effect.codes(sample.features)
     means = (np.bincount(codes, sample.labels) / np.maximum(np.bincount(codes), 1))[1:]
     return bool(np.mean(np.diff(means) ** 2) > 1.8 * means.var())

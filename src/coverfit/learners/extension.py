@@ -16,12 +16,12 @@ MOST_COLUMNS = 40
 MOST_ROWS = 20_000
 ROWS_PER_COLUMN = 15
 CLEAR = 3.0  # standard errors
-HASTE = 1.1
+STEEPER = 1.1  # times the measured slope
 
 
 def fit_extension(sample: Sample, task: Task, lows: np.ndarray, highs: np.ndarray) -> Extension | None:
-    """From an additive fit with three straight pieces for each column. None if no trend is clear."""
-    sample = sample[:: len(sample) // MOST_ROWS + 1]
+    """From an additive linear spline with two knots for each column. None if no trend is clear."""
+    sample = sample.thinned(MOST_ROWS)
     with np.errstate(all="ignore"):
         places = (sample.features.numbers - lows) / (highs - lows)
     usable = np.flatnonzero(np.isfinite(places).any(0))
@@ -29,22 +29,17 @@ def fit_extension(sample: Sample, task: Task, lows: np.ndarray, highs: np.ndarra
         return None
     places, labels = places[:, usable], sample.labels - sample.labels.mean()
     places = np.where(np.isfinite(places), places, np.nanmean(places, 0))
-    likeness = np.abs(labels @ places) / (places.std(0) + 1e-12)
-    chosen = np.sort(np.argsort(-likeness)[: min(MOST_COLUMNS, len(sample) // ROWS_PER_COLUMN)])
+    correlations = np.abs(labels @ places) / (places.std(0) + 1e-12)
+    chosen = np.sort(np.argsort(-correlations)[: min(MOST_COLUMNS, len(sample) // ROWS_PER_COLUMN)])
     places, columns = places[:, chosen], usable[chosen]
 
     # A column with few values has nothing beyond its quantile, and shows its trend over its outer half.
-    first, last = np.quantile(places, [EDGE, 1 - EDGE], axis=0)
-    first, last = (
-        np.where(first > 0, first, np.minimum(last, 0.5)),
-        np.where(last < 1, last, np.maximum(first, 0.5)),
-    )
-    design = np.hstack(
-        [np.maximum(first - places, 0), np.maximum(places - last, 0), places.clip(first, last)]
-    )
+    low, high = np.quantile(places, [EDGE, 1 - EDGE], axis=0)
+    low, high = np.where(low > 0, low, np.minimum(high, 0.5)), np.where(high < 1, high, np.maximum(low, 0.5))
+    design = np.hstack([np.maximum(low - places, 0), np.maximum(places - high, 0), places.clip(low, high)])
     slopes, errors = (each[: 2 * len(columns)].reshape(2, -1, 1) for each in _regression(design, labels))
     signs = np.array(task.promise.signs)
-    moves = signs * np.where(signs * slopes > CLEAR * errors, HASTE * signs * slopes + 2 * errors, 0)
+    moves = signs * np.where(signs * slopes > CLEAR * errors, STEEPER * signs * slopes + 2 * errors, 0)
     if task.monotone:
         directions = np.array([-1, 1])[:, None, None] * np.array(task.monotone)[columns, None]
         moves = np.where(directions * moves < 0, 0, moves)
@@ -54,7 +49,7 @@ def fit_extension(sample: Sample, task: Task, lows: np.ndarray, highs: np.ndarra
 
 
 def _regression(design: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Slopes and their robust standard errors. A slight ridge keeps collinear columns from cancelling out."""
+    """Slopes and their sandwich standard errors. A slight ridge keeps collinear columns from cancelling."""
     design = design - design.mean(0)
     gram = design.T @ design
     solver = np.linalg.solve(gram + np.diag(0.01 * gram.diagonal() + 1e-12), design.T)

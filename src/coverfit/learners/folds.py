@@ -40,6 +40,12 @@ def shuffled_places(units: np.ndarray, random: np.random.Generator) -> np.ndarra
     return random.permutation(len(distinct))[codes]
 
 
+def fold_numbers(sample: Sample, count: int, seed: int | list[int]) -> np.ndarray:
+    """Each row's fold among `count` random ones, which keep subjects whole."""
+    units = np.arange(len(sample)) if sample.clusters is None else sample.clusters
+    return shuffled_places(units, np.random.default_rng(seed)) % count
+
+
 def held_rows(folds: list[Fold]) -> np.ndarray:
     """The rows that have an out-of-fold prediction, ascending."""
     return np.sort(np.concatenate([fold.held for fold in folds]))

@@ -1,4 +1,4 @@
-"""Bounds that keep an order along some columns: a model that cannot break it imitates the free one."""
+"""Monotone bounds by distillation: a model that cannot break the order imitates the free one."""
 
 from __future__ import annotations
 
@@ -69,10 +69,9 @@ def imitate(free: Formula, sample: Sample, task: Task, base: np.ndarray | None) 
     }
 
     def fit(place: int) -> Forest:
-        lessons = replace(
-            sample[rows], features=features.with_numbers(given[:, place]), labels=bounds[:, place].copy()
-        )
-        return Forest([compact_text(lightgbm.train(settings, as_dataset(lessons, settings)))])
+        inputs = features.with_numbers(given[:, place])
+        targets = replace(sample[rows], features=inputs, labels=bounds[:, place].copy())
+        return Forest([compact_text(lightgbm.train(settings, as_dataset(targets, settings)))])
 
     forests = side_by_side(fit, range(bounds.shape[1]), lambda done: task.progress(STAGE, done))
     return Imitation(forests, task.promise.shape, start)
@@ -89,7 +88,7 @@ def _pinned(free: Formula, numbers: np.ndarray, directions: np.ndarray) -> Pinne
 
 def with_signs(line: Linear, sample: Sample, task: Task) -> Linear:
     """The line with the right signs whose bounds on these rows are nearest to those of `line`."""
-    design = line.scaler.with_flags(sample.features.numbers[:: len(sample) // MOST_ROWS + 1])
+    design = line.scaler.with_flags(sample.thinned(MOST_ROWS).features.numbers)
     directions = np.r_[task.monotone, np.zeros(len(line.scaler.flagged))]
     limits = np.where(directions > 0, 0, -np.inf), np.where(directions < 0, 0, np.inf)
     means = design.mean(0)

@@ -29,13 +29,10 @@ class Head(torch.nn.Module):
 
     def __init__(self, features: Features, task: Task, base: np.ndarray | None = None) -> None:
         super().__init__()
-        self.scaler, (self.ends, shares) = (
-            Scaler.robust(with_base(features, base).numbers),
-            task.promise.shape,
-        )
-        self.network = TabularNetwork(
-            self.scaler.width, features.cardinalities, self.ends * shares, seed=task.seed
-        )
+        self.scaler = Scaler.robust(with_base(features, base).numbers)
+        self.ends, shares = task.promise.shape
+        outputs = self.ends * shares
+        self.network = TabularNetwork(self.scaler.width, features.cardinalities, outputs, seed=task.seed)
 
     def forward(self, numbers: Tensor, categories: Tensor, base: Tensor) -> Tensor:
         return self.network(numbers, categories)[0].unflatten(1, (self.ends, -1)) + base[:, None, None]
@@ -52,11 +49,5 @@ def fit_plain_network(sample: Sample, task: Task, base: np.ndarray | None = None
     head, rows = Head(sample.features, task, base), len(sample)
     batch_size = WHOLE_BATCH_ROWS if rows <= WHOLE_BATCH_ROWS else BATCH_SIZE
     steps = int(np.clip(EPOCHS * rows / batch_size, np.clip(3 * rows, 100, 1200), MOST_STEPS))
-    train(
-        head,
-        head.inputs(sample.features, base),
-        sample,
-        task,
-        Budget(steps, LEARNING_RATE, batch_size),
-    )
+    train(head, head.inputs(sample.features, base), sample, task, Budget(steps, LEARNING_RATE, batch_size))
     return head.trained()

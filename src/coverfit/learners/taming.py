@@ -1,4 +1,4 @@
-"""Wild labels and numbers are learned as the nearest ordinary ones. The count takes labels as they are."""
+"""Winsorising: wild labels and numbers are learned as the nearest ordinary ones, but counted as they are."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from coverfit.tables.summaries import FEWEST_ROWS
 from coverfit.tables.wild_values import are_wild
 
 
-def tamed(sample: Sample) -> Sample:
+def winsorised(sample: Sample) -> Sample:
     features, far = sample.features, are_wild(sample.labels)
     numbers = features.numbers
     for column, values in enumerate(features.numbers.T):

@@ -38,13 +38,9 @@ NO_FLOOR = -1e8
 
 
 def fit_trees(sample: Sample, task: Task) -> Trees:
-    return (
-        _fit_for_training(sample, task) if task.promise.holds_on == "training" else _fit_for_new(sample, task)
-    )
-
-
-def _fit_for_new(sample: Sample, task: Task) -> Trees:
     """Each stage learns from the out-of-fold predictions of the one before, which err as on new rows."""
+    if task.promise.holds_on == "training":
+        return _fit_for_training(sample, task)
     folds = make_folds(sample, task.seed)
     trees, centres = fit_centres(sample, folds, task, rounds=250, rate=0.2)
     sample = sample[held_rows(folds)].with_numbers(centres)

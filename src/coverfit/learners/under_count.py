@@ -79,9 +79,8 @@ def _split(rows: Batch, sample: Sample, task: Task) -> tuple[Batch, Batch]:
         return rows, rows
     if sample.times is None and sample.clusters is not None:
         stops = latest_rows(shuffled_places(sample.clusters, np.random.default_rng(task.seed)), held)
-        return (
-            (rows, rows) if stops.all() else (rows.take(torch.tensor(~stops)), rows.take(torch.tensor(stops)))
-        )
+        mask = torch.tensor(stops)
+        return (rows, rows) if stops.all() else (rows.take(~mask), rows.take(mask))
     if sample.times is None:
         order = torch.randperm(len(sample))
         return rows.take(order[held:]), rows.take(order[:held])
@@ -106,9 +105,8 @@ def descend(
     while solver.done < solver.steps:
         solver.step(next(batches))
         # A forecast's warm start may overfit, and then one of its iterates is the best there is.
-        if (solver.steps - solver.done) % interval == 0 and (
-            solver.forecasts or solver.done >= solver.warm_steps
-        ):
+        eligible = solver.forecasts or solver.done >= solver.warm_steps
+        if eligible and (solver.steps - solver.done) % interval == 0:
             solver.best.offer(predict(solver.judged.eval(), judged.inputs), judged)
             solver.module.train()
         yield
@@ -122,9 +120,8 @@ def _batches(rows: Batch, size: int) -> Iterator[Batch]:
         if total <= size:
             yield rows
         else:
-            yield from map(
-                rows.take, torch.randperm(total, device=rows.labels.device).tensor_split(-(-total // size))
-            )
+            order = torch.randperm(total, device=rows.labels.device)
+            yield from map(rows.take, order.tensor_split(-(-total // size)))
 
 
 class _Unpacking(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Short text as counts of its frequent words.
+"""Short text as a bag of words: the counts of its frequent ones.
 
 Text is only ever cut at spaces and line breaks, and each piece is looked up among a word's spellings. An
 exported file can do exactly the same, which it could not with a regular expression.
@@ -22,7 +22,7 @@ _CLOSINGS = tuple(mark + end for mark in ("", ").", "),", *'.,;:!?)"') for end i
 
 
 def frequent_words(counts: Mapping[str | None, int]) -> dict[str, int]:
-    """The rows that hold each of the most telling words, from the rows that hold each text."""
+    """The rows that hold each of the most useful words, from the rows that hold each text."""
     rows: Counter[str] = Counter()
     texts: Counter[str] = Counter()
     for text, count in counts.items():
@@ -31,8 +31,8 @@ def frequent_words(counts: Mapping[str | None, int]) -> dict[str, int]:
             texts[word] += 1
     total = sum(counts.values())
     # A word that nearly every row holds tells as little as a rare one.
-    telling = {word: min(rows[word], total - rows[word]) for word in rows if texts[word] >= FEWEST_TEXTS}
-    kept = sorted((word for word in telling if telling[word]), key=lambda word: (-telling[word], word))
+    minority = {word: min(rows[word], total - rows[word]) for word in rows if texts[word] >= FEWEST_TEXTS}
+    kept = sorted((word for word in minority if minority[word]), key=lambda word: (-minority[word], word))
     return {word: rows[word] for word in sorted(kept[:MOST_WORDS])}
 
 

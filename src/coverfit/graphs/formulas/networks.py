@@ -33,9 +33,8 @@ class Network:
             flat = name in ("frequencies", "phases", "mixes", "table")
             return values.reshape(members, len(values) // members, *values.shape[1:]) if flat else values
 
-        return cls(
-            scaler, {name: by_member(name, values).astype(np.float64) for name, values in parameters.items()}
-        )
+        arrays = {name: by_member(name, values).astype(np.float64) for name, values in parameters.items()}
+        return cls(scaler, arrays)
 
     def only(self, members: Sequence[int]) -> Network:
         return Network(self.scaler, {name: values[list(members)] for name, values in self.parameters.items()})
@@ -55,18 +54,15 @@ class Network:
             vectors = entries(own["table"].transpose(1, 0, 2), codes).transpose(2, 1, 3, 0)
             parts.append(vectors.reshape(members, len(features.cardinalities) * CATEGORY_SIZE, -1))
         # SiLU(x) is h + h tanh(h) with h = x / 2, and ONNX Runtime has a fast float64 tanh.
-        firsts = np.split(
-            own["weights.0"] * own["gains"] / 2, np.cumsum([part.shape[-2] for part in parts]), 2
-        )
+        cuts = np.cumsum([part.shape[-2] for part in parts])
+        firsts = np.split(own["weights.0"] * own["gains"] / 2, cuts, 2)
         half = own["biases.0"] / 2 if parts else own["biases.0"] / 2 + zeros(features)
         for weight, part in zip(firsts, parts, strict=False):
             half = half + weight @ part
         for layer in range(1, layers):
             factor = 0.5 if layer < layers - 1 else 1.0
-            half = (
-                factor * own[f"weights.{layer}"] @ (half + half * np.tanh(half))
-                + factor * own[f"biases.{layer}"]
-            )
+            weight, bias = factor * own[f"weights.{layer}"], factor * own[f"biases.{layer}"]
+            half = weight @ (half + half * np.tanh(half)) + bias
         return half
 
 

@@ -18,6 +18,7 @@ from coverfit.graphs.formulas.quantiles import log_gaps, mean_of
 from coverfit.graphs.formulas.scalers import Contrasts, LabelScale, Scaler
 from coverfit.graphs.graph import Formula, Graph
 from coverfit.promise.arrays import entries
+from coverfit.promise.link import Link
 from coverfit.tables.encoding import Features
 
 RIDGE_REACH = 4.0  # standard deviations, beyond which a number counts no further
@@ -51,7 +52,7 @@ class Centres:
         return self.as_labels(self.forest(features)[:, 0])
 
     def as_labels(self, scores: np.ndarray) -> np.ndarray:
-        return self.median + self.scale * (np.exp(scores) - np.exp(-scores)) / 2
+        return Link("asinh", self.scale, self.median).to_labels(scores)
 
 
 @dataclass(frozen=True)

@@ -39,12 +39,8 @@ class LabelScale:
 
     def scaled(self, labels: np.ndarray) -> np.ndarray:
         """Rounded to float32, so that labels in other units give the very same numbers, and the same fit."""
-        return (
-            ((self.link.to_raw(labels) - self.centre) / self.spread)
-            .clip(-1e12, 1e12)
-            .astype(np.float32)
-            .astype(np.float64)
-        )
+        scaled = (self.link.to_raw(labels) - self.centre) / self.spread
+        return scaled.clip(-1e12, 1e12).astype(np.float32).astype(np.float64)
 
     def guess(self, predictions: np.ndarray) -> np.ndarray:
         """A regressor's predictions on this scale. They are not rounded, and may be 0 or less."""
@@ -84,9 +80,8 @@ class Scaler:
             return middle(values), (high - low) or (most - least) / 2
 
         scaler = cls._fit(numbers[:: len(numbers) // MOST_ROWS + 1], measure)
-        scaler.spreads[:derived] = np.nan_to_num(scaler.spreads[:derived], posinf=0).clip(
-            min=LEAST_DERIVED_SPREAD
-        )
+        spreads = np.nan_to_num(scaler.spreads[:derived], posinf=0)
+        scaler.spreads[:derived] = spreads.clip(min=LEAST_DERIVED_SPREAD)
         return scaler
 
     @classmethod

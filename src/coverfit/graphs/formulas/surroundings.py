@@ -21,7 +21,7 @@ class Effect:
 
     column: int  # among the categories, or among the numbers if there are `keys`
     keys: np.ndarray | None  # ascending: the numbers that have codes 1, 2, ...
-    table: np.ndarray  # (codes, 2): the effect on the label, and how far it can be trusted
+    table: np.ndarray  # (codes, 2): the effect on the label, and its shrinkage factor
 
     def codes(self, features: Features) -> np.ndarray:
         if self.keys is None:
@@ -94,8 +94,7 @@ class Surrounded:
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
         seen = self.effects(features)
-        inside = np.where(
-            seen.numbers < self.lows, self.lows, np.where(seen.numbers > self.highs, self.highs, seen.numbers)
-        )
+        inside = np.where(seen.numbers > self.highs, self.highs, seen.numbers)
+        inside = np.where(seen.numbers < self.lows, self.lows, inside)
         bounds = self.inner(Features(inside, seen.categories, seen.cardinalities), base)
         return bounds if self.extension is None else bounds + self.extension(features.numbers)[:, :, None]
