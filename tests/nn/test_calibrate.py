@@ -294,14 +294,3 @@ def test_nothing_is_cast_to_float64_before_it_reaches_the_cpu(rows):
 def test_counts_travel_on_a_device_that_the_group_serves(backends, carrier):
     with mock.patch("torch.distributed.get_backend_config", return_value=backends):
         assert processes._carrier(torch.device("cpu")).type == carrier
-
-
-def test_a_group_for_a_gpu_can_also_carry_a_fit_on_the_cpu(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with (
-        mock.patch("torch.cuda.set_device"),
-        mock.patch("torch.distributed.init_process_group") as start,
-        mock.patch("torch.distributed.destroy_process_group"),
-        processes.joined(torch.device("cuda")),
-    ):
-        assert "cpu:gloo" in start.call_args.args[0]

@@ -124,7 +124,7 @@ def test_evaluation_mode_freezes_the_offset_and_still_has_a_gradient():
     assert torch.equal(criterion.running.statistics, before)
 
 
-def test_a_scaled_loss_teaches_the_same():
+def test_a_scaled_loss_trains_the_same():
     """`GradScaler` changes its factor as it goes."""
     plain, scaled = CoverLoss(cover=0.99), CoverLoss(cover=0.99)
     for scale in (65536.0, 65536.0, 1024.0, 4.0, 0.25):
@@ -135,7 +135,7 @@ def test_a_scaled_loss_teaches_the_same():
 
 @pytest.mark.parametrize("steps", [0, 5])
 @pytest.mark.parametrize(("prediction", "label"), [(0.0, torch.nan), (torch.inf, 0.0), (1e30, 0.0)])
-def test_a_spoiled_batch_teaches_nothing(steps, prediction, label):
+def test_a_spoiled_batch_gets_no_gradient(steps, prediction, label):
     criterion = settled(CoverLoss(), noise, steps)
     twin, spoiled, batch = copy.deepcopy(criterion), noise(), noise()
     spoiled[0][3], spoiled[1][3] = prediction, label
@@ -197,7 +197,7 @@ def test_the_scale_of_the_weights_does_not_matter():
         )
 
 
-def test_pooled_cells_teach_each_images_level_in_batches_of_one():
+def test_pooled_cells_fit_each_images_level_in_batches_of_one():
     def draw():
         level = torch.randn(1, 1)
         return level[:, :, None].expand(1, 500, 1), 2 * level + torch.randn(1, 500)
@@ -272,7 +272,7 @@ def test_what_cannot_be_differentiated_is_refused():
         torch.func.grad(CoverLoss())(prediction, label)
 
 
-def test_a_compiled_step_teaches_the_same_and_a_full_graph_is_refused():
+def test_a_compiled_step_trains_the_same_and_a_full_graph_is_refused():
     compiled, plain = torch.compile(CoverLoss(), backend="eager"), CoverLoss()
     for batch in (noise(), noise()):
         assert torch.equal(slopes_of(compiled, *batch), slopes_of(plain, *batch))

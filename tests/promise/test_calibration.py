@@ -9,7 +9,7 @@ from scipy import stats
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.promise.bounds import finish
-from coverfit.promise.calibration import calibrate
+from coverfit.promise.calibration import Placement, calibrate
 from coverfit.promise.certificate import certify
 from coverfit.promise.grid import Grid
 from coverfit.promise.link import LOG, Link
@@ -27,7 +27,7 @@ def run(promise, labels, raw=None, groups=None, weights=None, loss=None, pieces=
         Rows(*(None if column is None else column[piece] for column in rows))
         for piece in np.array_split(np.arange(len(labels)), pieces)
     ]
-    calibration = calibrate(promise, batches, list(sizes), loss=loss)
+    calibration = calibrate(promise, batches, list(sizes), Placement(loss=loss))
     bounds = finish(promise, raw, calibration.offsets.of_rows(groups))
     names = [[str(code) for code in range(size)] for size in sizes]
     return bounds, certify(calibration, [rows._replace(bounds=bounds)], names), calibration.offsets
@@ -235,7 +235,7 @@ def test_one_wild_bound_leaves_the_other_rows_alone():
 
 def test_needs_closer_than_the_noise_do_not_chain_into_one_tie():
     labels, promise = 1000 + np.linspace(0, 0.5, 2000), Promise.of(count=1000, holds_on="training")
-    offsets = calibrate(promise, [Rows(np.full((2000, 1, 1), 1000.0), labels)], epsilon=2**-23).offsets
+    offsets = calibrate(promise, [Rows(np.full((2000, 1, 1), 1000.0), labels)], [], Placement(2**-23)).offsets
     assert 1000 <= (1000 + offsets.of_rows(None)[0] >= labels).sum() <= 1002
 
 

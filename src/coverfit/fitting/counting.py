@@ -18,7 +18,7 @@ from coverfit.fitting.sources import Source
 from coverfit.model.model import Model
 from coverfit.nn.losses import loss_in_own_units
 from coverfit.promise.bounds import finished
-from coverfit.promise.calibration import Calibration, calibrate
+from coverfit.promise.calibration import PLAIN, Calibration, Placement, calibrate
 from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.order import Reduce
 from coverfit.promise.promise import Promise
@@ -51,7 +51,7 @@ class Counter:
         model, promise = models[0], models[0].promise
         with self.rows("Counting", [each.raw for each in models]) as given:
             censored, rows = self.cut_labels(given), mapped(partial(completed_for_count, promise), given)
-            calibration = self.calibration(promise, rows, **self.options(model, loss))
+            calibration = self.calibration(promise, rows, self.placement(model, loss))
             if spares_resting_rows(loss, model):
                 with suppress(TooFewRowsError):
                     moving = self.calibration(promise, mapped(partial(off_the_limit, model), rows))
@@ -67,21 +67,17 @@ class Counter:
         folds = len(models) if models[1:] else 0
         return Fit(replace(model, offsets=offsets), replace(certificate, censored=censored, folds=folds))
 
-    def options(self, model: Model, loss: Any) -> dict[str, Any]:
-        """For `calibrate`: the precision of the raw bounds, and the loss that a training count minimises."""
-        sample = self.sources[0].sample
-        options: dict[str, Any] = {"epsilon": model.predictor.precision(sample.table)}
-        if model.promise.holds_on == "training":
-            row_loss = loss_in_own_units(
-                loss, model.promise.side, model.shares, model.label_spread, sample.labels
-            )
-            options["loss"] = row_loss.on_arrays
-        return options
+    def placement(self, model: Model, loss: Any) -> Placement:
+        sample, promise = self.sources[0].sample, model.promise
+        epsilon = model.predictor.precision(sample.table)
+        if promise.holds_on == "new":
+            return Placement(epsilon)
+        row_loss = loss_in_own_units(loss, promise.side, model.shares, model.label_spread, sample.labels)
+        return Placement(epsilon, row_loss.on_arrays)
 
-    def calibration(self, promise: Promise, rows: Iterable[Rows], **options: Any) -> Calibration:
-        return calibrate(
-            promise, rows, self.groups.sizes, heaviest=self.heaviest, reduce=self._reduce, **options
-        )
+    def calibration(self, promise: Promise, rows: Iterable[Rows], placed: Placement = PLAIN) -> Calibration:
+        sizes = self.groups.sizes
+        return calibrate(promise, rows, sizes, placed, heaviest=self.heaviest, reduce=self._reduce)
 
     def certify(self, calibration: Calibration, rows: Iterable[Rows]) -> Certificate:
         return certify(calibration, rows, self.groups.names, reduce=self._reduce)

@@ -36,12 +36,12 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, *, keeps_ord
         plain = rows = completed_for_count(promise, given)
     column, times = model.encoder.times(table, name), model.inputs(table).column(name)
     day = DAY / 1e6 if column.kind == "date" else 0.0
-    days, options, correction = times // day if day else times, counter.options(model, None), None
+    days, placement, correction = times // day if day else times, counter.placement(model, None), None
     # The correction hides long runs of like days, but they return in rows that it has not been told of.
     effects = day_effects(needs(promise, plain.bounds[:, :, -1], plain.labels), days)
     if promise.confidence is not None and any(effects):
         rows = rows._replace(subjects=_independent_stretches(promise, effects[1], days))
-    calibration = counter.calibration(promise, [rows], **options)
+    calibration = counter.calibration(promise, [rows], placement)
     span = float(np.ptp(times)) or float(np.ptp(np.r_[times, model.inputs(fitted.table).column(name)])) / 4
     if promise.confidence is None and span and len(fitted) > 2:
         some = fitted[:: len(fitted) // LINE_ROWS + 1]
@@ -50,7 +50,7 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, *, keeps_ord
         correction = Correction.start(known, own, span, float(times.min()), keeps_order=keeps_order)
         resolution, step = Tracker.start(calibration, rows).resolution(rows), day if span > 10 * day else 0.0
         correction, rows = _replayed(promise, correction, rows._replace(times=times), resolution, step)
-        calibration = counter.calibration(promise, [rows], **options)
+        calibration = counter.calibration(promise, [rows], placement)
     final = finished(promise, rows, calibration.offsets)
     persistent = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
     missed = ~covers(promise, final.bounds, final.labels)

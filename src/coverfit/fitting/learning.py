@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ from coverfit.fitting.timing import trend_of, without_trend
 from coverfit.graphs.formulas.scalers import LabelScale
 from coverfit.learners.task import Progress, Task, scaled_loss
 from coverfit.model.model import Model, Roles
-from coverfit.nn.losses import loss_in_own_units
+from coverfit.nn.losses import loss_in_own_units, runs_on
 from coverfit.promise.bounds import Offsets
 from coverfit.promise.link import IDENTITY, LOG
 from coverfit.tables.encoding import Encoder
@@ -70,7 +71,7 @@ class Learner:
             scaled_loss(scale, loss, promise, shares, labels),
             scale,
             self.settings.seed,
-            learning.device_for(rows.survey.rows),
+            learning.device_for(rows.survey.rows, partial(runs_on, loss, labels)),
             progress,
             learning.solver,
             extrapolates=learning.extrapolates,

@@ -31,6 +31,7 @@ from coverfit.units.notation import Notation
 from coverfit.wording import counted, setting
 
 _SALT = int.from_bytes(b"coverfit")
+GPU = torch.device("cuda")  # without a number, so that each process of a launcher takes its own card
 GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
 
 
@@ -50,10 +51,12 @@ class Learning:
     def builds_on_regressor(self) -> bool:
         return not isinstance(self.learner, str | torch.nn.Module)
 
-    def device_for(self, rows: int) -> torch.device:
+    def device_for(self, rows: int, suits: Callable[[torch.device], bool] = lambda _: True) -> torch.device:
+        """`suits` says whether the user's own code runs on a device."""
         if self.device is not None:
             return self.device
-        return torch.device("cuda" if rows >= GPU_ROWS and torch.cuda.is_available() else "cpu")
+        gains = rows >= GPU_ROWS and torch.cuda.is_available()
+        return GPU if gains and suits(GPU) else torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -269,12 +272,13 @@ def _device(device: Any) -> torch.device | None:
     if is_word(device, "auto"):
         return None
     try:
-        return torch.zeros(1, dtype=torch.float64, device=device).device
+        found = torch.zeros(1, dtype=torch.float64, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).splitlines()[0].rstrip(".")
         raise CoverfitError(
             f"{setting('device')} {device!r} cannot be used: {reason}. Use 'auto' or 'cpu'."
         ) from error
+    return GPU if str(device) == "cuda" else found
 
 
 def _seed(random_state: Any) -> int:

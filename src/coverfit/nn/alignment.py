@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from coverfit.errors import CoverfitError, check_choice
+from coverfit.errors import CoverfitError
 from coverfit.promise.arrays import Arrays
 from coverfit.promise.bounds import distances
 from coverfit.promise.promise import SIGNS
 
-OVER = ("each", "pooled", "joint")
 PADDING = -100  # the label that PyTorch's and Hugging Face's collators pad with
 MASK_ADVICE = "If they are padding, give a mask that is true where a label is real."
 
@@ -58,10 +56,10 @@ def _layout(prediction: torch.Size, label: torch.Size, ends: int, shares: int) -
     if not label.numel():
         raise CoverfitError("A batch has no rows. Skip empty batches.")
     rows, per_row = label[:1].numel(), label[1:].numel()
-    expected = [size for size in (rows, ends, *(label[1:] if per_row > 1 else [shares])) if size != 1]
+    expected = squeezed([rows, ends, *(label[1:] if per_row > 1 else [shares])])
     if per_row > 1 and shares not in (1, per_row):
         raise CoverfitError(f"cover lists {shares} shares for {per_row} labels a row. Give one, or one each.")
-    if [size for size in prediction if size != 1] != expected:
+    if squeezed(prediction) != expected:
         raise CoverfitError(
             f"Predictions of shape {tuple(prediction)} do not fit labels of shape {tuple(label)} "
             f"and {shares} share(s): expected {tuple(expected)}."
@@ -75,26 +73,8 @@ def needs(bounds: Tensor, labels: Tensor, side: str) -> Tensor:
     return distances(SIGNS[side], bounds, [labels] * len(SIGNS[side]), TORCH)
 
 
-def moved(bounds: Tensor, offsets: Tensor, side: str) -> Tensor:
-    """Bounds `(rows, ends, outputs)` pushed toward the covered side by offsets `(rows, outputs)`."""
-    offsets = offsets.unsqueeze(1)
-    if side == "both":
-        return bounds + torch.cat([-offsets, offsets], 1)
-    return bounds + offsets if side == "upper" else bounds - offsets
-
-
-def check_over(over: Any, shares: Sequence[float]) -> None:
-    check_choice("over", over, OVER)
-    if over != "each" and len(shares) > 1:
-        raise CoverfitError(f"over={over!r} makes one count, so cover must be one share. Or use over='each'.")
-
-
-def check_group_count(groups: Any) -> int | None:
-    if groups is not None and (
-        not isinstance(groups, Integral) or isinstance(groups, bool) or int(groups) < 1
-    ):
-        raise CoverfitError(f"groups must be the number of groups, such as 4; got {groups!r}.")
-    return None if groups is None else int(groups)
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def group_numbers(groups: Tensor | None, count: int | None, rows: int, *, checked: bool) -> Tensor | None:
@@ -132,12 +112,11 @@ def cell_weights(
 def _per_label(given: Any, label: Tensor, name: str) -> Tensor:
     """Axes line up from the first, so `(rows,)` gives one value for each row."""
     values = torch.as_tensor(given).detach().to(label.device)
-    if [size for size in values.shape if size != 1] == [size for size in label.shape if size != 1]:
+    if squeezed(values.shape) == squeezed(label.shape):
         return values.reshape(label.shape)
     shape = (*values.shape, *[1] * (label.ndim - values.ndim))
-    if len(shape) > label.ndim or any(
-        size not in (1, wanted) for size, wanted in zip(shape, label.shape, strict=True)
-    ):
+    fits = all(size in (1, wanted) for size, wanted in zip(shape, label.shape, strict=False))
+    if len(shape) > label.ndim or not fits:
         raise CoverfitError(
             f"A {name} of shape {tuple(values.shape)} does not fit labels of shape {tuple(label.shape)}. "
             "Give one value for each row, or for each label."

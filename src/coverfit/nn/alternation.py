@@ -13,7 +13,7 @@ import torch
 from coverfit.errors import CoverfitError, InfeasibleError, check_choice
 from coverfit.nn import projections
 from coverfit.nn.loaders import keeping_modes
-from coverfit.nn.projections import Problem
+from coverfit.nn.projections import Measure, Problem
 from coverfit.promise.promise import Promise
 
 _WARM_STEPS = 1500
@@ -104,9 +104,8 @@ def alternate(
     if projection == "nearest":
         steps = steps or max(problem.batch_count, 3)
         rounds = rounds or max(_LATER_STEPS // steps, 20)
-    scheme = _Scheme(
-        problem, _checked(optimizer, problem, learning_rate), first_steps, steps or 200, max_iterations
-    )
+    optimizer = _checked(optimizer, problem, learning_rate)
+    scheme = _Scheme(problem, optimizer, first_steps, steps or 200, max_iterations)
     history: list[Round] = []
     best, best_weights = None, {}
     with keeping_modes(model):
@@ -142,20 +141,18 @@ def _checked(optimizer: Any, problem: Problem, learning_rate: float) -> torch.op
     return optimizer
 
 
+@dataclass
 class _Scheme:
     """The rounds, for either projection."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        optimizer: torch.optim.Optimizer,
-        first_steps: int,
-        steps: int,
-        max_iterations: int,
-    ) -> None:
-        self.problem, self.optimizer, self.max_iterations = problem, optimizer, max_iterations
-        self.first_steps, self.steps = first_steps, steps
-        self.rates = [float(group["lr"]) for group in optimizer.param_groups]
+    problem: Problem
+    optimizer: torch.optim.Optimizer
+    first_steps: int
+    steps: int
+    max_iterations: int
+
+    def __post_init__(self) -> None:
+        self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def nearest(self, rounds: int) -> Iterator[Round]:
         """Short rounds slide along the weights that keep the count, so the rate falls on a plain schedule."""
@@ -187,7 +184,7 @@ class _Scheme:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = pace * rate
 
-    def _minimise_loss(self, pace: float, steps: int) -> tuple[projections.Measure, torch.Tensor]:
+    def _minimise_loss(self, pace: float, steps: int) -> tuple[Measure, torch.Tensor]:
         """`P_M`. Returns the measure and the weights where it stops."""
         problem = self.problem
         self.set_pace(pace)
@@ -204,9 +201,7 @@ class _Scheme:
             self.optimizer.step(loss)
         return problem.checked(problem.measure()), problem.weights()
 
-    def _round(
-        self, pace: float, start: projections.Measure, minimum: torch.Tensor, end: projections.Measure
-    ) -> Round:
+    def _round(self, pace: float, start: Measure, minimum: torch.Tensor, end: Measure) -> Round:
         problem = self.problem
         distance = float((problem.weights() - minimum).norm())
         loss = problem.checked(end).loss

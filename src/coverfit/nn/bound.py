@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass, fields
 from typing import Any, Self
 
 import msgspec
@@ -28,6 +28,8 @@ from coverfit.storage.records import from_record, to_record
 
 _VERSION = 2
 _RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives
+# The saved keys of `Layout`'s fields, in their order. They stay when a field is renamed.
+_LAYOUT_KEYS = ("over", "shape", "axes", "order", "groups", "dtype", "takes_batches")
 _WITHOUT_FLOAT64 = ("mps",)
 
 
@@ -126,12 +128,8 @@ class Bound(torch.nn.Module):
         """The shape of one row's bounds. Refuses a prediction that the offsets were not made for."""
         layout, shape = self.layout, prediction.shape
         if layout.over == "each":
-            wanted = [size for size in layout.shape if size != 1]
-            fits = torch.jit.is_tracing() or wanted in (
-                [size for size in shape[1:] if size != 1],
-                list(shape),
-            )
-            if not fits:
+            wanted = alignment.squeezed(layout.shape)
+            if not torch.jit.is_tracing() and wanted not in (alignment.squeezed(shape[1:]), list(shape)):
                 raise CoverfitError(
                     f"This bound has an offset for each output of shape {layout.shape}, but the module gave "
                     f"{tuple(shape)}. For sizes that vary, calibrate with over='pooled' or over='joint'."
@@ -153,9 +151,7 @@ class Bound(torch.nn.Module):
                 "Use torch.save on the bound's state_dict()."
             )
         # Tied weights share memory, which the format refuses.
-        tensors = {
-            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state.items()
-        }
+        tensors = {name: each.cpu().contiguous().clone() for name, each in state.items()}
         with replacing(path) as file:
             file.write(safetensors.torch.save(tensors))
 
@@ -182,8 +178,8 @@ class Bound(torch.nn.Module):
         """As `load`, from the keys that start with `prefix`, such as "bound." in a larger checkpoint."""
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         certificates, layout = _read_record(own.get(_RECORD))
-        if layout is None or "offset" not in own:
-            raise ModelFileError("This state lacks a Bound's layout or offset. Calibrate and save it again.")
+        if "offset" not in own:
+            raise ModelFileError("This state lacks a Bound's offset. Calibrate and save it again.")
         if layout.takes_batches != (predict is not None):
             how = "with" if layout.takes_batches else "without"
             raise CoverfitError(f"This bound was calibrated {how} predict, so load it {how} predict.")
@@ -199,11 +195,8 @@ class Bound(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """JSON in a tensor, since tracers and safetensors take nothing else."""
-        record = {
-            "version": _VERSION,
-            "certificates": to_record(self.certificates),
-            "layout": asdict(self.layout),
-        }
+        layout = dict(zip(_LAYOUT_KEYS, astuple(self.layout), strict=True))
+        record = {"version": _VERSION, "certificates": to_record(self.certificates), "layout": layout}
         return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Any) -> None:
@@ -211,8 +204,8 @@ class Bound(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any, **named: Any) -> None:
         """Refuse another layout before anything is overwritten."""
-        if prefix + _RECORD in state_dict and (layout := _read_record(state_dict[prefix + _RECORD])[1]):
-            for name, theirs in vars(layout).items():
+        if prefix + _RECORD in state_dict:
+            for name, theirs in vars(_read_record(state_dict[prefix + _RECORD])[1]).items():
                 if theirs != (ours := getattr(self.layout, name)):
                     what = "order of shares" if name == "order" else name
                     raise CoverfitError(
@@ -240,16 +233,15 @@ def dtype_name(module: torch.nn.Module) -> str | None:
     return None if example is None else str(example.dtype).removeprefix("torch.")
 
 
-def _read_record(state: Any) -> tuple[list[Certificate], Layout | None]:
-    """The first release kept only a list of certificates."""
+def _read_record(state: Any) -> tuple[list[Certificate], Layout]:
     try:
-        record: dict[str, Any] = (
-            {"certificates": state} if isinstance(state, list) else json.loads(state.cpu().numpy().tobytes())
-        )
+        record = json.loads(state.cpu().numpy().tobytes())
         if record.get("version", _VERSION) > _VERSION:
             raise ModelFileError("This bound was saved by a newer coverfit. Upgrade to read it.")
         certificates = [from_record(migrated_certificate(each)) for each in record["certificates"]]
-        return certificates, msgspec.convert(record["layout"], Layout) if "layout" in record else None
+        saved = [record["layout"][key] for key in _LAYOUT_KEYS]
+        layout = {field.name: value for field, value in zip(fields(Layout), saved, strict=True)}
+        return certificates, msgspec.convert(layout, Layout)
     except ModelFileError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

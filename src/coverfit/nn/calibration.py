@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from coverfit.errors import CoverfitError, TooFewRowsError
-from coverfit.nn import alignment, processes
+from coverfit.nn import processes
 from coverfit.nn.bound import Bound, Layout, nested
+from coverfit.nn.counts import Counts, as_cells
 from coverfit.nn.loaders import Predict
 from coverfit.nn.losses import loss_name, named_loss, own_loss
 from coverfit.nn.reading import Predicted, Reader
@@ -23,7 +24,7 @@ from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.findings import FitFinding, JointCells, PooledCells
 from coverfit.promise.grid import Grid
 from coverfit.promise.order import Reduce, alone
-from coverfit.promise.promise import Promise, listed_shares
+from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
 from coverfit.wording import percent
@@ -62,12 +63,11 @@ def calibrate(
         dtype: The precision of the copy. By default it is float64 for a training count, and otherwise the
             model's own, but at least float32. The offsets keep a margin for its rounding.
     """
-    shares, groups = listed_shares(cover, repeats=True), alignment.check_group_count(groups)
+    counts = Counts.of(cover, side, groups, over)
     by = ("group",) if groups else ()
-    promise = Promise.of(None if cover is None else shares[0], count, side, holds_on, confidence, by)
+    promise = Promise.of(None if cover is None else counts.shares[0], count, side, holds_on, confidence, by)
     promise = promise.with_values(Grid.for_labels(None, round_to, limits))  # refuses durations and sizes
     loss_name(loss or "auto", side)
-    alignment.check_over(over, shares)
     if over == "pooled" and confidence is not None:
         raise CoverfitError(
             "confidence needs independent counts, and the cells of one row are not. "
@@ -76,7 +76,7 @@ def calibrate(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise CoverfitError(f"dtype must be a float type, such as torch.float32; got {dtype!r}.")
     with nullcontext() if distributed else processes.apart():
-        return _calibrate(Reader(model, promise, shares, groups, over, predict, dtype), loader, loss)
+        return _calibrate(Reader(model, promise, counts, predict, dtype), loader, loss)
 
 
 def _calibrate(reader: Reader, loader: Iterable[Any], loss: Any) -> Bound:
@@ -84,9 +84,9 @@ def _calibrate(reader: Reader, loader: Iterable[Any], loss: Any) -> Bound:
     layout, promise, reduce = reader.layout(), reader.promise, processes.reducer()
     if reduce is not alone and _same_in_every_process(batches, reduce):
         reduce = alone
-    counter = _Counter(layout.groups, reader.epsilon(), loss, reduce)
+    counter = _Counter(reader.counts, reader.epsilon(), loss, reduce)
     if layout.over == "each":
-        table, certificates = counter.each(promise, reader.shares, batches, layout)
+        table, certificates = counter.each(promise, batches, layout)
         shape = layout.shape[promise.shape[0] - 1 :]
     else:
         table, certificate = (counter.pooled if layout.over == "pooled" else counter.joint)(promise, batches)
@@ -99,34 +99,27 @@ def _calibrate(reader: Reader, loader: Iterable[Any], loss: Any) -> Bound:
 class _Counter:
     """Three ways to count. Each gives offsets `(groups + 1, counts)`, and recounts as `Bound` predicts."""
 
-    groups: int | None
+    counts: Counts
     epsilon: float
     loss: Any
     reduce: Reduce
 
     def each(
-        self, promise: Promise, shares: list[float], batches: list[Predicted], layout: Layout
+        self, promise: Promise, batches: list[Predicted], layout: Layout
     ) -> tuple[np.ndarray, list[Certificate]]:
         raw, labels, groups, weights = _joined(batches)
-        outputs = raw.shape[2]
+        outputs, shares = raw.shape[2], self.counts.shares
         if layout.order:
             counts = [(replace(promise, shares=tuple(sorted(shares))), list(layout.order))]
         else:
-            if promise.confidence is not None:
+            if promise.confidence is not None:  # Bonferroni's correction
                 promise = replace(promise, confidence=float(1 - (1 - exact(promise.confidence)) / outputs))
-            counts = [
-                (
-                    promise if promise.count else replace(promise, shares=(shares[output % len(shares)],)),
-                    [output],
-                )
-                for output in range(outputs)
-            ]
-        table, certificates = np.empty(((self.groups or 0) + 1, outputs)), []
+            promises = [promise if promise.count else replace(promise, shares=(share,)) for share in shares]
+            counts = [(promises[output % len(shares)], [output]) for output in range(outputs)]
+        table, certificates = np.empty(((self.counts.groups or 0) + 1, outputs)), []
         for label, (own, columns) in enumerate(counts):
-            rows = Rows(
-                raw[:, :, columns], labels[:, label], groups, None if weights is None else weights[:, label]
-            )
-            rows = _real(rows, promise)
+            own_weights = None if weights is None else weights[:, label]
+            rows = _real(Rows(raw[:, :, columns], labels[:, label], groups, own_weights), promise)
             try:
                 found = self._offsets(own, rows, self.loss)
             except TooFewRowsError as error:
@@ -150,7 +143,7 @@ class _Counter:
         if promise.holds_on == "training":
             found = self._offsets(promise, cells, self.loss)
             return found.offsets.tables[0], self._certificate(found, _finished(found, cells), finding)
-        heaviest = np.zeros(self.groups or 1)
+        heaviest = np.zeros(self.counts.groups or 1)
         for _, labels, groups, weights in batches:
             sums = np.full(len(labels), labels.shape[1]) if weights is None else weights.sum(1)
             np.maximum.at(heaviest, np.zeros(len(labels), int) if groups is None else groups[:, 0], sums)
@@ -172,57 +165,50 @@ class _Counter:
         def worst(batch: Predicted, cells: Rows, badness: np.ndarray) -> Rows:
             rows, width = batch.labels.shape
             badness = badness.reshape(rows, width).astype(float).clip(min=np.finfo(float).min)
-            real = np.ones((rows, width), bool) if batch.weights is None else batch.weights > 0
-            chosen = cells.take(np.arange(rows) * width + np.where(real, badness, -np.inf).argmax(1))
-            return _real(
-                chosen._replace(weights=None if batch.weights is None else batch.weights.max(1)), promise
-            )
+            weights = None
+            if batch.weights is not None:
+                badness, weights = np.where(batch.weights > 0, badness, -np.inf), batch.weights.max(1)
+            chosen = cells.take(np.arange(rows) * width + badness.argmax(1))
+            return _real(chosen._replace(weights=weights), promise)
 
-        pairs = [(batch, _cells(batch)) for batch in batches]
-        with np.errstate(invalid="ignore"):  # masked labels may be NaN
-            parts = [
-                worst(batch, cells, needs(promise, cells.bounds[..., 0], cells.labels))
-                for batch, cells in pairs
-            ]
-        found = self._offsets(promise, Rows.joined(parts), None)
-        finished = [(batch, _finished(found, cells)) for batch, cells in pairs]
-        parts = [
-            worst(batch, cells, ~covers(promise, cells.bounds, cells.labels)) for batch, cells in finished
-        ]
-        return found.offsets.tables[0], self._certificate(found, Rows.joined(parts), JointCells())
+        def neediest(batch: Predicted) -> Rows:
+            cells = _cells(batch)
+            with np.errstate(invalid="ignore"):  # masked labels may be NaN
+                return worst(batch, cells, needs(promise, cells.bounds[..., 0], cells.labels))
+
+        def missed(batch: Predicted) -> Rows:
+            cells = _finished(found, _cells(batch))
+            return worst(batch, cells, ~covers(promise, cells.bounds, cells.labels))
+
+        found = self._offsets(promise, Rows.joined(list(map(neediest, batches))), None)
+        finished = Rows.joined(list(map(missed, batches)))
+        return found.offsets.tables[0], self._certificate(found, finished, JointCells())
 
     def _offsets(
         self, promise: Promise, rows: Rows, loss: Any, heaviest: Sequence[np.ndarray] = ()
     ) -> counting.Calibration:
-        sizes, row_loss = [self.groups] if self.groups else [], _row_loss(loss, promise, rows.labels)
-        return counting.calibrate(
-            promise, [rows], sizes, loss=row_loss, epsilon=self.epsilon, reduce=self.reduce, heaviest=heaviest
-        )
+        sizes = [self.counts.groups] if self.counts.groups else []
+        placement = counting.Placement(self.epsilon, _row_loss(loss, promise, rows.labels))
+        return counting.calibrate(promise, [rows], sizes, placement, heaviest=heaviest, reduce=self.reduce)
 
     def _certificate(self, found: counting.Calibration, finished: Rows, *findings: FitFinding) -> Certificate:
-        names = [list(map(str, range(self.groups)))] if self.groups else []
+        names = [list(map(str, range(self.counts.groups)))] if self.counts.groups else []
         return replace(certify(found, [finished], names, reduce=self.reduce), found=findings)
 
 
 def _joined(batches: list[Predicted]) -> Predicted:
     if any(batch.weights is not None for batch in batches):
-        batches = [
-            batch._replace(weights=np.ones_like(batch.labels)) if batch.weights is None else batch
-            for batch in batches
-        ]
-    fields: Any = (None if each[0] is None else np.concatenate(each) for each in zip(*batches, strict=True))
-    return Predicted(*fields)
+        filled = (np.ones_like(each.labels) if each.weights is None else each.weights for each in batches)
+        batches = [batch._replace(weights=weights) for batch, weights in zip(batches, filled, strict=True)]
+    columns = zip(*batches, strict=True)
+    return Predicted._make(None if each[0] is None else np.concatenate(each) for each in columns)
 
 
 def _cells(batch: Predicted) -> Rows:
     """Every cell as a row of its own."""
     raw, labels, groups, weights = batch
-    return Rows(
-        raw.swapaxes(1, 2).reshape(-1, raw.shape[1], 1),
-        labels.ravel(),
-        None if groups is None else groups.repeat(labels.shape[1], 0),
-        None if weights is None else weights.ravel(),
-    )
+    groups = None if groups is None else groups.repeat(labels.shape[1], 0)
+    return Rows(as_cells(raw), labels.ravel(), groups, None if weights is None else weights.ravel())
 
 
 def _real(rows: Rows, promise: Promise) -> Rows:
@@ -235,10 +221,8 @@ def _real(rows: Rows, promise: Promise) -> Rows:
 
 def _finished(found: counting.Calibration, rows: Rows) -> Rows:
     offsets = torch.from_numpy(found.offsets.of_rows(rows.groups))
-    order = range(rows.bounds.shape[2])
-    return rows._replace(
-        bounds=nested(found.targets.promise, torch.from_numpy(rows.bounds), offsets, order).numpy()
-    )
+    bounds = nested(found.targets.promise, torch.from_numpy(rows.bounds), offsets, range(offsets.shape[1]))
+    return rows._replace(bounds=bounds.numpy())
 
 
 def _same_in_every_process(batches: list[Predicted], reduce: Reduce) -> bool:

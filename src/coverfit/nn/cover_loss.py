@@ -11,6 +11,7 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError, CoverfitWarning
 from coverfit.nn import alignment
+from coverfit.nn.counts import Counts
 from coverfit.nn.losses import not_finite
 from coverfit.nn.running_offset import RunningOffset
 from coverfit.nn.scoring import Cells, Scoring
@@ -55,10 +56,10 @@ class CoverLoss(torch.nn.Module):
         over: str = "each",
     ) -> None:
         super().__init__()
-        self.scoring = Scoring(loss, cover, side, groups, over)
+        self.scoring = Scoring(loss, Counts.of(cover, side, groups, over))
         self.loss = loss  # a module's parameters move and save with this one
-        self.running = RunningOffset(self.scoring.shares, side, self.scoring.groups or 1, over)
-        self._counts = {"calls": 0, "spoiled": 0}  # setting a module's attribute is slow
+        self.running = RunningOffset(self.scoring.counts)
+        self._batches = {"seen": 0, "spoiled": 0}  # setting a module's attribute is slow
 
     def forward(
         self,
@@ -74,9 +75,7 @@ class CoverLoss(torch.nn.Module):
             return _run_outside_the_graph(self._loss)(prediction, label, groups, mask, weight)
         return self._loss(prediction, label, groups, mask, weight)
 
-    def _loss(
-        self, prediction: Tensor, label: Tensor, groups: Tensor | None, mask: Any, weight: Any
-    ) -> Tensor:
+    def _loss(self, prediction: Tensor, label: Tensor, groups: Any, mask: Any, weight: Any) -> Tensor:
         if torch._C._are_functorch_transforms_active():
             raise CoverfitError(
                 "CoverLoss learns its offset in the backward pass, which torch.func cannot follow. Use "
@@ -84,28 +83,30 @@ class CoverLoss(torch.nn.Module):
             )
         scoring, running = self.scoring, self.running
         # Reading a value back would stall a GPU, so there only the first batch is checked.
-        checked = label.is_cpu or not self._counts["calls"]
+        checked = label.is_cpu or not self._batches["seen"]
         cells = scoring.cells(prediction, label, groups, mask, weight, checked=checked)
-        self._counts["calls"] += 1
-        if checked and mask is None and self._counts["calls"] <= _PADDING_CHECKS:
-            _warn_of_padding(cells.labels)
-        lesson = running.forward(cells)
-        moved = cells.bounds if lesson is None else scoring.moved(cells, lesson.shift())
+        self._batches["seen"] += 1
+        searched = checked and mask is None and self._batches["seen"] <= _PADDING_CHECKS
+        if searched and alignment.looks_padded(cells.labels):
+            found = f"Many labels are exactly {alignment.PADDING}, and count as real ones."
+            warnings.warn(f"{found} {alignment.MASK_ADVICE}", CoverfitWarning, stacklevel=5)
+        step = running.forward(cells)
+        moved = cells.bounds if step is None else scoring.moved(cells, step.shift())
         # Torch's losses of chances raise on NaN, and such a batch must only be passed over.
         spoiled = checked and scoring.has_domain and not _finite(moved, cells.labels)
         value = moved.sum() * math.nan if spoiled else scoring.value(moved, cells)
-        if lesson is not None and moved.requires_grad:
-            lesson.attach(moved, value)
-        elif lesson is not None:
-            value = value + lesson.price_of_misses()
+        if step is not None and moved.requires_grad:
+            step.attach(moved, value)
+        elif step is not None:
+            value = value + step.price_of_misses()
         if checked:
             self._check(value.item(), cells)
         return value
 
     def _check(self, value: float, cells: Cells) -> None:
-        """Say why a batch teaches nothing, and give up when none does."""
+        """Say why a batch gets no gradient, and give up when none gets one."""
         if math.isfinite(value):
-            self._counts["spoiled"] = 0
+            self._batches["spoiled"] = 0
             return
         if not _finite(cells.labels):
             cause = f"Some labels are NaN or infinite. {alignment.MASK_ADVICE}"
@@ -115,28 +116,19 @@ class CoverLoss(torch.nn.Module):
             return
         else:
             raise not_finite(self.scoring.name)
-        self._counts["spoiled"] += 1
-        if self._counts["spoiled"] >= _MOST_SPOILED:
+        self._batches["spoiled"] += 1
+        if self._batches["spoiled"] >= _MOST_SPOILED:
             raise CoverfitError(f"{_MOST_SPOILED} batches in a row taught nothing. {cause}")
         warnings.warn(f"This batch teaches nothing. {cause}", CoverfitWarning, stacklevel=6)
 
     def extra_repr(self) -> str:
-        each = self.scoring
-        promise = f"cover={each.shares}, side={each.side!r}, groups={each.groups}, over={each.over!r}"
-        return f"loss={each.name}, {promise}"
+        each = self.scoring.counts
+        promise = f"cover={list(each.shares)}, side={each.side!r}, groups={each.groups}, over={each.over!r}"
+        return f"loss={self.scoring.name}, {promise}"
 
 
 def _finite(*tensors: Tensor) -> bool:
     return all(tensor.isfinite().all() for tensor in tensors)
-
-
-def _warn_of_padding(labels: Tensor) -> None:
-    if alignment.looks_padded(labels):
-        warnings.warn(
-            f"Many labels are exactly {alignment.PADDING}, and count as real ones. {alignment.MASK_ADVICE}",
-            CoverfitWarning,
-            stacklevel=6,
-        )
 
 
 def _run_outside_the_graph(function: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import alignment, processes
+from coverfit.nn.counts import Counts
 from coverfit.nn.scoring import Cells, Scoring
 from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alone
 from coverfit.promise.promise import DEFAULT_COVER
@@ -40,7 +41,7 @@ class CoverMetric:
         over: str = "each",
         distributed: bool = True,
     ) -> None:
-        self.scoring, self.distributed = Scoring(loss, cover, side, groups, over), distributed
+        self.scoring, self.distributed = Scoring(loss, Counts.of(cover, side, groups, over)), distributed
         self.reset()
 
     def reset(self) -> None:
@@ -55,11 +56,7 @@ class CoverMetric:
         mask: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> None:
-        given: Any = (
-            each.detach().to("cpu", copy=True) if isinstance(each, Tensor) else each
-            for each in (prediction, label, groups, mask, weight)
-        )
-        cells = self.scoring.cells(*given)
+        cells = self.scoring.cells(*map(_on_cpu, (prediction, label, groups, mask, weight)))
         if not cells.labels.isfinite().all():
             raise CoverfitError(f"Some labels are NaN or infinite. {alignment.MASK_ADVICE}")
         key = cells.bounds.shape[1:], cells.labels.shape[1:], cells.weights is None, cells.weighted
@@ -68,62 +65,50 @@ class CoverMetric:
     @torch.no_grad()
     def compute(self) -> Validation:
         """The loss is NaN if a prediction is not finite."""
-        scoring, reduce = self.scoring, processes.reducer() if self.distributed else alone
+        counts, reduce = self.scoring.counts, processes.reducer() if self.distributed else alone
         batches = [_joined(alike) for alike in self._batches.values()]
-        needs = [self._needs(cells) for cells in batches]
-        widths = {values.shape[1] for values, _ in needs}
-        counts = int(reduce(np.array([max(widths, default=0)]), "max")[0])
+        measured = [self._needs(cells) for cells in batches]
+        widths = {width for _, width in measured}
+        width = int(reduce(np.array([max(widths, default=0)]), "max")[0])
         if len(widths) > 1:
             raise CoverfitError("The batches differ in their outputs. Use over='pooled' or over='joint'.")
-        parts = [self._values(cells, *pair) for cells, pair in zip(batches, needs, strict=True)]
-        population = Population(parts, (scoring.groups or 1) * max(counts, 1), reduce)
+        parts = [needs for needs, _ in measured]
+        population = Population(parts, (counts.groups or 1) * max(width, 1), reduce)
         weights = population.totals.weight
         if not weights.any():
             raise TooFewRowsError("There are no labels to measure. Call update with at least one.")
-        shares = np.resize(scoring.shares, len(weights))
+        shares = np.resize(counts.shares, len(weights))
         offsets = np.where(weights > 0, population.select(shares * weights * WEIGHT_SLACK), 0)
         coverage = population.count_up_to(np.zeros(len(weights))).sum() / weights.sum()
-        return Validation(self._loss(batches, offsets.reshape(-1, counts), reduce), float(coverage))
+        loss = self._loss(batches, torch.from_numpy(offsets).reshape(-1, width), reduce)
+        return Validation(loss, float(coverage))
 
-    def _needs(self, cells: Cells) -> tuple[Tensor, Tensor]:
-        """Needs and weights, `(units, counts)`."""
-        scoring, rows = self.scoring, len(cells.bounds)
-        bounds, labels = cells.bounds.double().reshape(rows, scoring.ends, -1), cells.labels.reshape(rows, -1)
-        needs = alignment.needs(bounds, labels, scoring.side)
-        weights = torch.ones(1) if cells.weights is None else cells.weights.reshape(rows, -1)
-        weights = weights.double().expand_as(needs)
-        if scoring.over == "joint":
-            return needs.masked_fill(weights == 0, -math.inf).amax(1, True), weights.amax(1, True)
-        return (needs, weights) if scoring.over == "each" else (needs.reshape(-1, 1), weights.reshape(-1, 1))
+    @np.errstate(all="ignore")
+    def _needs(self, cells: Cells) -> tuple[Values, int]:
+        """The real units' needs, with a code for each pair of a group and a count. Then how many counts."""
+        counts, weights = self.scoring.counts, None if cells.weights is None else cells.weights.numpy()
+        found = counts.needs(cells.bounds.double().numpy(), cells.labels.numpy(), weights, np)
+        needs, width = found.units[:, 0], found.units.shape[2]
+        weights = np.ones_like(needs) if weights is None else found.unit_weights[:, 0].astype(float)
+        codes = np.broadcast_to(np.arange(width), needs.shape)
+        if (groups := counts.unit_groups(cells.groups, cells.labels)) is not None:
+            codes = codes + width * groups.numpy()[:, None]
+        return Values(*(each[weights > 0] for each in (needs, codes, weights))), width
 
-    def _values(self, cells: Cells, needs: Tensor, weights: Tensor) -> Values:
-        """With one code for each pair of a group and a count."""
-        codes = torch.arange(needs.shape[1]).expand_as(needs)
-        if cells.groups is not None:
-            codes = (
-                codes
-                + needs.shape[1] * cells.groups.repeat_interleave(len(needs) // len(cells.groups))[:, None]
-            )
-        return Values(*(each[weights > 0].numpy() for each in (needs, codes, weights)))
-
-    def _loss(self, batches: list[Cells], offsets: np.ndarray, reduce: Reduce) -> float:
+    def _loss(self, batches: list[Cells], offsets: Tensor, reduce: Reduce) -> float:
         sums = np.zeros(2)
         for cells in batches:
             weight = cells.labels.numel() if cells.weights is None else float(cells.weights.sum())
-            value = (
-                self._value(cells, torch.from_numpy(offsets)) if cells.bounds.isfinite().all() else math.nan
-            )
+            value = self._value(cells, offsets) if cells.bounds.isfinite().all() else math.nan
             sums += value * (1 if cells.summed else weight), weight
         total, weight = reduce(sums, "sum")
         return float(total / weight)
 
     def _value(self, cells: Cells, offsets: Tensor) -> float:
-        scoring, rows = self.scoring, len(cells.bounds)
-        zeros = torch.zeros_like(cells.bounds).reshape(rows, scoring.ends, -1)
-        shift = alignment.moved(
-            zeros, offsets if cells.groups is None else offsets[cells.groups], scoring.side
-        )
-        shift = shift.to(zeros.dtype).reshape(cells.bounds.shape)
+        scoring, bounds = self.scoring, cells.bounds
+        shift = scoring.counts.shifts(offsets if cells.groups is None else offsets[cells.groups])
+        shift = shift.to(bounds.dtype).expand_as(bounds.reshape(len(bounds), scoring.ends, -1))
+        shift = shift.reshape(bounds.shape)
         # The exact shift serves unless it leaves the loss's domain.
         with suppress(RuntimeError):
             if math.isfinite(value := float(scoring.value(cells.bounds + shift, cells))):
@@ -131,9 +116,10 @@ class CoverMetric:
         return float(scoring.value(scoring.moved(cells, shift), cells))
 
 
+def _on_cpu(given: Any) -> Any:
+    return given.detach().to("cpu", copy=True) if isinstance(given, Tensor) else given
+
+
 def _joined(batches: list[Cells]) -> Cells:
-    fields: Any = (
-        torch.cat(values) if isinstance(values[0], Tensor) else values[0]
-        for values in zip(*batches, strict=True)
-    )
-    return Cells(*fields)
+    columns = zip(*batches, strict=True)
+    return Cells._make(torch.cat(each) if isinstance(each[0], Tensor) else each[0] for each in columns)

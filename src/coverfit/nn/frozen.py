@@ -18,19 +18,14 @@ from coverfit.nn.loaders import Predict, first_float, like_model
 def copied(model: torch.nn.Module) -> torch.nn.Module:
     """A deep copy. Activations that a module keeps are part of a graph, which `deepcopy` alone refuses."""
     kept = (value for module in model.modules() for value in vars(module).values())
-    memo: dict[int, Any] = {
-        id(each): each.detach() for each in kept if isinstance(each, Tensor) and not each.is_leaf
-    }
+    activations = [each for each in kept if isinstance(each, Tensor) and not each.is_leaf]
+    memo: dict[int, Any] = {id(each): each.detach() for each in activations}
     twin = copy.deepcopy(model, memo)
     # A compiled method is a plain function, which `deepcopy` leaves tied to the original module.
     for module in model.modules():
         for name, value in vars(module).items():
-            method = (
-                inspect.unwrap(value, stop=lambda each: not _is_compiled(each))
-                if _is_compiled(value)
-                else None
-            )
-            if method is not None and vars(memo.get(id(module), module)).get(name) is value:
+            if _is_compiled(value) and vars(memo.get(id(module), module)).get(name) is value:
+                method = inspect.unwrap(value, stop=lambda each: not _is_compiled(each))
                 vars(memo[id(module)])[name] = copy.deepcopy(method, memo)
     return twin
 

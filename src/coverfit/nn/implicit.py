@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from coverfit.nn import alignment
+from coverfit.nn.counts import Counts
 from coverfit.nn.frozen import copied
 from coverfit.nn.losses import Loss
 from coverfit.nn.running_offset import RunningOffset
@@ -53,6 +54,9 @@ class Objective:
     shares: tuple[float, ...]
     loss: Loss
 
+    def counts(self, groups: int | None = None) -> Counts:
+        return Counts(self.shares, self.promise.side, groups)
+
     def exact_offsets(
         self, needs: Tensor, batch: Batch, far: Sequence[bool], bandwidth: float = BANDWIDTH
     ) -> Tensor:
@@ -85,12 +89,10 @@ class Objective:
         """The loss once the count is kept on these rows: what the best iterate is chosen by."""
         side, training = self.promise.side, self.promise.holds_on == "training"
         needs = alignment.needs(raw, batch.labels[:, None], side)
-        ends = [
-            self.exact_offsets(needs, batch, [far] * len(self.shares)) for far in sorted({False, training})
-        ]
-        losses = [
-            self.loss.mean(alignment.moved(raw, end, side), batch.labels, batch.weights) for end in ends
-        ]
+        choices = [False, True] if training else [False]
+        ends = [self.exact_offsets(needs, batch, [far] * len(self.shares)) for far in choices]
+        shifts = map(self.counts().shifts, ends)
+        losses = [self.loss.mean(raw + shift, batch.labels, batch.weights) for shift in shifts]
         value = float(torch.minimum(losses[0], losses[-1]).sum())
         if training and batch.weights is None and not self.promise.by:
             # Equal rows differ by a few roundings, with their place in the batch.
@@ -148,20 +150,17 @@ class ImplicitSolver:
         )
         counts = [] if group_counts is None else group_counts or [1]
         self.running = torch.nn.ModuleList(
-            RunningOffset(objective.shares, promise.side, count, floor=self.forecasts) for count in counts
+            RunningOffset(objective.counts(count), floor=self.forecasts) for count in counts
         )
         # The count's gradient is noisy, and a running mean of the weights is steadier than the last ones.
-        self.average = copied(module).eval().requires_grad_(False) if self.blends else None
+        self.average = _still(module) if self.blends else None
         self.best = BestIterate(self.judged, objective)
         # A loss that is free on the missed side would abandon noisy rows, so a forecast stays on the
         # covered side of the median fit. Small shares rightly lie beyond it.
-        floored = [
-            self.forecasts and promise.side != "both" and share**2 >= 0.5 for share in objective.shares
-        ]
+        one_sided = self.forecasts and promise.side != "both"
+        floored = [one_sided and share**2 >= 0.5 for share in objective.shares]
         self.floored = torch.tensor(floored).to(parameters[0])
-        self.median = (
-            copied(module).eval().requires_grad_(False) if any(floored) and not self.blends else None
-        )
+        self.median = _still(module) if any(floored) and not self.blends else None
 
     @property
     def judged(self) -> torch.nn.Module:
@@ -229,22 +228,26 @@ class ImplicitSolver:
     def _constrained(self, raw: Tensor, batch: Batch, fraction: float) -> Tensor:
         promise = self.objective.promise
         if self.running:
-            # Each step serves the next `by` column. The pull draws every column's offsets to 0 alike.
+            # Each step serves the next `by` column. The penalty draws every column's offsets to 0 alike.
             column = self.done % len(self.running)
             codes = batch.groups[:, column] if promise.by else None
             running = cast(RunningOffset, self.running[column])
             running.stage = _LAST_STAGE * fraction if self.blends else 1.0
-            lesson = running(Cells(raw, batch.labels, codes, batch.weights))
-            bounds = lesson.attach(raw + lesson.shift())
+            step = running(Cells(raw, batch.labels, codes, batch.weights))
+            bounds = step.attach(raw + step.shift())
         else:
             shrink = 1 if self.forecasts else (_FINAL_BANDWIDTH / BANDWIDTH) ** fraction
             if (self.done - self.warm_steps) % 50 == 0:
                 self._far = self.objective.judge(raw.detach(), batch).far
             needs = alignment.needs(raw, batch.labels[:, None], promise.side)
             offsets = self.objective.exact_offsets(needs, batch, self._far, BANDWIDTH * shrink)
-            bounds = alignment.moved(raw, offsets, promise.side)
+            bounds = raw + self.objective.counts().shifts(offsets)
         value = self.objective.loss.mean(bounds, batch.labels, batch.weights).sum()
         if self.median is None:
             return value
         shortfall = (promise.signs[0] * (self.median(*batch.inputs) - bounds)).relu()
         return value + (shortfall.mean(0) * self.floored).sum()
+
+
+def _still(module: torch.nn.Module) -> torch.nn.Module:
+    return copied(module).eval().requires_grad_(False)

@@ -104,9 +104,8 @@ def _each_once(sampler: Iterable[Any]) -> list[int]:
 def unpacked(batch: Any, *, grouped: bool = False, whole: bool = False) -> Parts:
     """With `whole`, the batch is the input of a user's `predict`, which also finds the labels."""
     if whole:
-        return Parts(
-            batch, None, *(batch.get(key) if isinstance(batch, Mapping) else None for key in _KEYS[2:])
-        )
+        named = batch if isinstance(batch, Mapping) else {}
+        return Parts(batch, None, *map(named.get, _KEYS[2:]))
     if isinstance(batch, Mapping) and {*_KEYS[:2]} <= batch.keys() <= {*_KEYS}:
         return Parts(**batch)
     if isinstance(batch, tuple | list) and len(batch) == 2 + grouped:
@@ -122,12 +121,9 @@ def unpacked(batch: Any, *, grouped: bool = False, whole: bool = False) -> Parts
 
 def counted_labels(labels: Any, mask: Any = None, weight: Any = None) -> tuple[Tensor, Tensor | None]:
     """Labels and their weights, in float64 on the CPU. Refuses labels that cannot be counted."""
-    # Some devices have no float64, so the move comes before the cast.
-    labels = (
-        labels.detach().cpu().double()
-        if isinstance(labels, Tensor)
-        else torch.tensor(labels, dtype=torch.float64)
-    )
+    if not isinstance(labels, Tensor):
+        labels = torch.tensor(labels, dtype=torch.float64)
+    labels = labels.detach().cpu().double()  # some devices have no float64, so the move comes first
     weights = alignment.cell_weights(labels, mask, weight, torch.float64, checked=True)
     if not (labels if weights is None else labels[weights > 0]).isfinite().all():
         raise CoverfitError(

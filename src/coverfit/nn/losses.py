@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from coverfit.errors import CoverfitError
 from coverfit.promise.promise import SIGNS
@@ -23,6 +27,10 @@ _BY_MARGIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "padding": lambda margin, label: margin.relu(),
 }
 NAMES = ("auto", *_BY_MARGIN, "huber", "pinball", "width")
+_DEFINED_EVERYWHERE = (
+    *(str, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss),
+    *(functional.mse_loss, functional.l1_loss, functional.huber_loss, functional.smooth_l1_loss),
+)
 
 _ADVICE = "Write it with torch operations on two tensors, f(prediction, label)."
 
@@ -59,13 +67,11 @@ class Loss:
 def loss_name(loss: Any, side: str) -> str:
     """What to call `loss` in messages. Refuses one that is unknown, or has no meaning for `side`."""
     if callable(loss) and not isinstance(loss, type):
-        name = getattr(loss, "__name__", type(loss).__name__)
-        return f"{name}()"
+        return getattr(loss, "__name__", type(loss).__name__) + "()"
     if not isinstance(loss, str) or loss not in NAMES:
         raise CoverfitError(
             f"{setting('loss')} must be one of {', '.join(map(repr, NAMES))}, a torch loss such as "
-            "torch.nn.L1Loss(), "
-            f"or a function f(prediction, label); got {loss!r}."
+            f"torch.nn.L1Loss(), or a function f(prediction, label); got {loss!r}."
         )
     if loss == "width" and side != "both":
         raise CoverfitError(
@@ -83,9 +89,7 @@ def named_loss(name: str, side: str, shares: Sequence[float], huber_delta: float
 
     def of_end(margin: Tensor, labels: Tensor) -> Tensor:
         if name == "huber":
-            return torch.nn.functional.huber_loss(
-                margin, torch.zeros_like(margin), reduction="none", delta=huber_delta
-            )
+            return functional.huber_loss(margin, torch.zeros_like(margin), "none", huber_delta)
         if name == "pinball":
             return margin.relu() - margin.new_tensor(levels) * margin
         return _BY_MARGIN[name](margin, labels)
@@ -103,16 +107,31 @@ def named_loss(name: str, side: str, shares: Sequence[float], huber_delta: float
     return Loss(name, function)
 
 
+def has_domain(loss: Any) -> bool:
+    """Whether the loss may be undefined for some predictions, as one with a logarithm is."""
+    return not any(each is loss or each is type(loss) for each in _DEFINED_EVERYWHERE)
+
+
+def unreduced(loss: Any) -> Any:
+    """The loss with a value for each label, if it has PyTorch's switch for that."""
+    if hasattr(loss, "reduction"):
+        loss = copy.copy(loss)
+        loss.reduction = "none"
+        return loss
+    with suppress(ValueError):  # a built-in function has no signature
+        if "reduction" in inspect.signature(loss).parameters:
+            return partial(loss, reduction="none")
+    return loss
+
+
 def own_loss(loss: Pairwise, labels: Tensor) -> Loss:
     """A user's `loss(prediction, label)`, which may return a value per row, or one for the batch.
 
     It is tried on a few of `labels` first, so that a broken loss is named before any training.
     """
     name = loss_name(loss, "upper")
-    if isinstance(loss, torch.nn.Module):
-        loss = copy.deepcopy(loss).double().requires_grad_(False)
-        if hasattr(loss, "reduction"):
-            loss.reduction = "none"  # type: ignore[assignment]
+    if isinstance(loss, nn.Module):
+        loss = unreduced(copy.deepcopy(loss).double().requires_grad_(False))
     predictions, labels = _trial_rows(labels)
     try:
         value = loss(predictions, labels)
@@ -159,6 +178,18 @@ def check_gradient(loss: Loss, labels: Tensor, shape: tuple[int, int]) -> None:
     if not slopes.any():
         raise no_gradient(loss.name)
     check_finite(slopes, loss.name)
+
+
+def runs_on(loss: Loss, labels: np.ndarray, device: torch.device) -> bool:
+    """False for a user's loss that holds a tensor of another device."""
+    if loss.name in NAMES:
+        return True
+    predictions, some = _trial_rows(torch.tensor(labels))
+    try:
+        loss(predictions[:, None, None].to(device), some.to(device))
+    except Exception:  # it has passed the same trial on the CPU
+        return False
+    return True
 
 
 def _trial_rows(labels: Tensor) -> tuple[Tensor, Tensor]:

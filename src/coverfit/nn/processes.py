@@ -17,7 +17,6 @@ from coverfit.promise.order import Reduce, alone
 
 Value = TypeVar("Value")
 
-
 _APART = ContextVar("apart", default=False)
 
 
@@ -66,11 +65,8 @@ def from_first(value: Value) -> Value:
 def joined(device: torch.device) -> Iterator[None]:
     """Join the launcher's process group, if there is one, and name the cause when another process is lost."""
     joins = int(os.environ.get("WORLD_SIZE", "1")) > size()
-    if joins and device.type == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if joins:
-        # A fit that could use a GPU may still choose the CPU, and NCCL carries no tensors of the CPU.
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group(_take_card() if device.type == "cuda" else "gloo")
     try:
         yield
     except RuntimeError as error:
@@ -86,6 +82,16 @@ def joined(device: torch.device) -> Iterator[None]:
             distributed.destroy_process_group()
 
 
+def _take_card() -> str:
+    """Deal this machine's cards out to its processes in turn, and return the backend that they can use."""
+    cards = torch.cuda.device_count()
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % cards)
+    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > cards:
+        return "gloo"  # NCCL refuses processes that share a card
+    # A fit that could use a GPU may still choose the CPU, and NCCL carries no tensors of the CPU.
+    return "cpu:gloo,cuda:nccl"
+
+
 def add_up(tensor: torch.Tensor) -> None:
     """Sum `tensor` over the processes, in place."""
     if size() > 1:
@@ -96,9 +102,7 @@ def add_up(tensor: torch.Tensor) -> None:
 
 def _all_reduce(values: np.ndarray, operation: str) -> np.ndarray:
     tensor = torch.tensor(values, device=_carrier(torch.device("cpu")))
-    distributed.all_reduce(
-        tensor, distributed.ReduceOp.SUM if operation == "sum" else distributed.ReduceOp.MAX
-    )
+    distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation.upper()))
     return tensor.cpu().numpy()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import alignment, processes
+from coverfit.nn.counts import Counts
 from coverfit.nn.loaders import counted_labels, each_row_once, like_model, unpacked
 from coverfit.nn.losses import check_finite
 from coverfit.nn.scoring import Cells, Scoring
@@ -49,7 +50,7 @@ class Problem:
             raise TooFewRowsError("The loader gave no rows. Give at least one batch.")
         shares = promise.shares_among(self.rows)
         self.required = rows_to_cover(self.rows, shares[0], "training")
-        self.scoring = Scoring(loss, shares, promise.side)
+        self.scoring = Scoring(loss, Counts(shares, promise.side))
         self.batches = _endless(loader if next(iter(loader), None) is not None else self.all_rows)
 
     def predicted(self, batch: Any) -> tuple[Cells, Tensor]:
@@ -106,9 +107,8 @@ def nearest(
             slopes = _boundary_slopes(problem, now.needs, gap, bandwidth * spread + 1e-30)
             sizes = _step_sizes(optimizer, problem.parameters, scaled)
             direction = [slope * size for slope, size in zip(slopes, sizes, strict=True)]
-            first_rate = rate = float(
-                sum((slope * way).sum() for slope, way in zip(slopes, direction, strict=True))
-            )
+            rates = [(slope * way).sum() for slope, way in zip(slopes, direction, strict=True)]
+            first_rate = rate = float(sum(rates))
         if not (gap and 0 < rate < min(_MOST_CAUTION * first_rate, math.inf)):
             break
         # Other rows reach the boundary on the way, so a wide gap is crossed in stages.
@@ -168,9 +168,8 @@ def _step_sizes(optimizer: torch.optim.Optimizer, parameters: list[Tensor], scal
     """
     rates = {id(each): group["lr"] for group in optimizer.param_groups for each in group["params"]}
     states = [optimizer.state.get(each, {}) for each in parameters]
-    roots = [
-        next((state[name].sqrt() for name in _SQUARED_SLOPES if name in state), None) for state in states
-    ]
+    squares = [next((state[name] for name in _SQUARED_SLOPES if name in state), None) for state in states]
+    roots = [None if each is None else each.sqrt() for each in squares]
     known = [each.mean() for each in roots if each is not None and each.numel()]
     if not (scaled and known):
         return [rates.get(id(each), 0.0) for each in parameters]
@@ -194,10 +193,8 @@ def by_mean(problem: Problem, start: Measure, learning_rate: float, max_iteratio
         if wanted != direction:
             # A fixed step can jump over the band for ever, and old momentum points the wrong way.
             learning_rate /= 2 if direction else 1
-            direction, optimizer = (
-                wanted,
-                torch.optim.Adam(problem.parameters, learning_rate, eps=_usual_slope(problem)),
-            )
+            direction = wanted
+            optimizer = torch.optim.Adam(problem.parameters, learning_rate, eps=_usual_slope(problem))
         optimizer.step()
         now = problem.measure()
     return now

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from coverfit.errors import CoverfitError, TooFewRowsError
 from coverfit.nn import alignment, processes
+from coverfit.nn.alignment import squeezed
 from coverfit.nn.bound import Layout, dtype_name
+from coverfit.nn.counts import Counts
 from coverfit.nn.frozen import check_detached, check_repeatable, frozen_copy, output_of, precision
 from coverfit.nn.loaders import Predict, counted_labels, each_row_once, first_float, unpacked
 from coverfit.promise.promise import Promise
@@ -30,22 +32,9 @@ class Reader:
     """Freezes a model, and predicts a loader's rows with it."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        promise: Promise,
-        shares: list[float],
-        groups: int | None,
-        over: str,
-        predict: Predict | None,
-        dtype: torch.dtype | None,
+        self, model: torch.nn.Module, promise: Promise, counts: Counts, predict: Predict | None, dtype: Any
     ) -> None:
-        self.promise, self.shares, self.groups, self.over, self.predict = (
-            promise,
-            shares,
-            groups,
-            over,
-            predict,
-        )
+        self.promise, self.counts, self.predict = promise, counts, predict
         self.frozen = frozen_copy(model)
         if processes.size() > 1:  # batch norm's statistics differ between processes
             state = self.frozen.state_dict()
@@ -60,30 +49,26 @@ class Reader:
         batches: list[Predicted] = []
         unmasked = []
         for given in each_row_once(loader):
-            parts = unpacked(given, grouped=self.groups is not None, whole=self.predict is not None)
+            parts = unpacked(given, grouped=self.counts.groups is not None, whole=self.predict is not None)
             if not batches:
                 self._choose_precision(parts.inputs)
             prediction, found = output_of(self.frozen, parts.inputs, self.predict)
             label, weights = counted_labels(found if self.predict else parts.labels, parts.mask, parts.weight)
-            raw, labels = alignment.aligned(prediction, label, self.promise.shape[0], len(self.shares))
+            raw, labels = alignment.aligned(prediction, label, self.counts.ends, len(self.counts.shares))
             if not batches:
                 self._examine(parts.inputs, raw)
             self.shapes.add((tuple(prediction.shape[1:]), tuple(label.shape[1:])))
             numbers = None if parts.group is None else torch.as_tensor(parts.group).cpu()
-            codes = alignment.group_numbers(numbers, self.groups, len(labels), checked=True)
+            codes = alignment.group_numbers(numbers, self.counts.groups, len(labels), checked=True)
             if parts.weight is not None:
                 self.promise.check_weights(equal=True)
                 self.promise = replace(self.promise, weighted=True)
             if parts.mask is None:
                 unmasked.append(labels.flatten())
-            batches.append(
-                Predicted(
-                    raw.cpu().double().numpy().copy(),
-                    labels.numpy().copy(),
-                    None if codes is None else codes.numpy()[:, None].copy(),
-                    None if weights is None else weights.reshape(labels.shape).numpy().copy(),
-                )
-            )
+            codes = None if codes is None else codes[:, None]
+            weights = None if weights is None else weights.reshape(labels.shape)
+            tensors = raw.cpu().double(), labels, codes, weights
+            batches.append(Predicted._make(None if each is None else each.numpy().copy() for each in tensors))
         self._agree(bool(unmasked) and alignment.looks_padded(torch.cat(unmasked)))
         return batches or [self._no_rows()]
 
@@ -131,38 +116,33 @@ class Reader:
 
     def _no_rows(self) -> Predicted:
         labels = math.prod(min(self.shapes)[1])
-        return Predicted(
-            np.empty((0, self.promise.shape[0], max(labels, len(self.shares)))),
-            np.empty((0, labels)),
-            np.empty((0, 1), np.int64) if self.groups else None,
-            None,
-        )
+        raw = np.empty((0, self.counts.ends, max(labels, len(self.counts.shares))))
+        groups = np.empty((0, 1), np.int64) if self.counts.groups else None
+        return Predicted(raw, np.empty((0, labels)), groups, None)
 
     def epsilon(self) -> float:
         return max(precision(self.frozen), self.noise)
 
     def layout(self) -> Layout:
         output, label = max(self.shapes, key=lambda pair: (math.prod(pair[1]), len(pair[0]), pair))
-        several = len(self.shares) > 1 and math.prod(label) == 1
-        shape = (*([2] if self.promise.side == "both" else []), *([len(self.shares)] if several else label))
-        if self.over != "each":
+        shares = len(self.counts.shares)
+        several = shares > 1 and math.prod(label) == 1
+        shape = (*squeezed([self.counts.ends]), *([shares] if several else label))
+        if self.counts.over != "each":
             # Axes of size 1 may differ between the output and the labels. The others pair up in order.
             axes = (-axis for axis, size in enumerate(output, 1) if size != 1 or output == shape)
             shape = tuple(next(axes) if size != 1 or output == shape else 1 for size in shape)
-        elif any(
-            [size for size in other if size != 1] != [size for size in label if size != 1]
-            for _, other in self.shapes
-        ):
+        elif any(squeezed(other) != squeezed(label) for _, other in self.shapes):
             raise CoverfitError(
                 "Each output has its own count, but the labels' shape varies between batches. For sizes that "
                 "vary, use over='pooled' or over='joint'."
             )
         return Layout(
-            over=self.over,
+            over=self.counts.over,
             shape=shape,
-            axes=0 if self.over == "each" else len(output) + 1,
-            order=tuple(np.argsort(self.shares).tolist()) if several else (),
-            groups=self.groups,
+            axes=0 if self.counts.over == "each" else len(output) + 1,
+            order=tuple(np.argsort(self.counts.shares).tolist()) if several else (),
+            groups=self.counts.groups,
             dtype=dtype_name(self.frozen),
             takes_batches=self.predict is not None,
         )

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from coverfit.errors import CoverfitError, check_choice
+from coverfit.errors import CoverfitError
 from coverfit.nn import alignment
-from coverfit.nn.losses import loss_name, named_loss, no_gradient
-from coverfit.promise.promise import SIGNS, listed_shares
+from coverfit.nn.counts import Counts
+from coverfit.nn.losses import has_domain, loss_name, named_loss, no_gradient, unreduced
 
 _FILLER = 0.5  # for masked cells: inside the domain of every usual loss
-_DEFINED_EVERYWHERE = (
-    *(str, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss),
-    *(functional.mse_loss, functional.l1_loss, functional.huber_loss, functional.smooth_l1_loss),
-)
 
 
 class Cells(NamedTuple):
@@ -36,15 +28,12 @@ class Cells(NamedTuple):
 
 
 class Scoring:
-    """The checked arguments that `CoverLoss`, `CoverMetric` and `alternate` share."""
+    """A loss under some counts, as `CoverLoss`, `CoverMetric` and `alternate` apply it."""
 
-    def __init__(self, loss: Any, cover: Any, side: str, groups: Any = None, over: str = "each") -> None:
-        check_choice("side", side, SIGNS)
-        self.shares, self.groups = listed_shares(cover, repeats=True), alignment.check_group_count(groups)
-        alignment.check_over(over, self.shares)
-        self.loss, self.name, self.side, self.over = loss, loss_name(loss, side), side, over
-        self.ends, self.summed = len(SIGNS[side]), getattr(loss, "reduction", None) == "sum"
-        self.has_domain = not any(each is loss or each is type(loss) for each in _DEFINED_EVERYWHERE)
+    def __init__(self, loss: Any, counts: Counts) -> None:
+        self.loss, self.counts, self.name = loss, counts, loss_name(loss, counts.side)
+        self.ends, self.summed = counts.ends, getattr(loss, "reduction", None) == "sum"
+        self.has_domain = has_domain(loss)
 
     def cells(
         self,
@@ -57,7 +46,7 @@ class Scoring:
         checked: bool = True,
     ) -> Cells:
         """`checked` allows the checks that read values, which would stall a GPU."""
-        rows, outputs = alignment.layout(prediction, label, self.ends, len(self.shares))
+        rows, outputs = alignment.layout(prediction, label, self.ends, len(self.counts.shares))
         # Every view is one more node in the graph, so keep to the label's shape where that will do.
         label = label if label.ndim else label[None]
         shape = label.shape if prediction.numel() == label.numel() else (rows, self.ends, outputs)
@@ -72,7 +61,7 @@ class Scoring:
             bounds = torch.where(real if shape == label.shape else real.reshape(rows, 1, -1), bounds, _FILLER)
         if checked and self.name == "relative" and label.min() <= 0:
             raise CoverfitError("loss='relative' divides by the label, so labels must be positive.")
-        groups = alignment.group_numbers(groups, self.groups, rows, checked=checked)
+        groups = alignment.group_numbers(groups, self.counts.groups, rows, checked=checked)
         return Cells(bounds, label, groups, weights, weight is not None, self.summed)
 
     def moved(self, cells: Cells, shift: Tensor) -> Tensor:
@@ -85,16 +74,15 @@ class Scoring:
             raw, labels = cells.bounds.detach(), cells.labels.detach()
             positive = torch.minimum(raw.min(), labels.min()) >= 0
             chances = positive & (torch.maximum(raw.max(), labels.max()) <= 1)
-            shift = shift.clamp(
-                torch.where(positive, -raw / 2, -torch.inf), torch.where(chances, (1 - raw) / 2, torch.inf)
-            )
+            least = torch.where(positive, -raw / 2, -torch.inf)
+            shift = shift.clamp(least, torch.where(chances, (1 - raw) / 2, torch.inf))
         return cells.bounds + shift
 
     def value(self, bounds: Tensor, cells: Cells) -> Tensor:
         """The loss of `bounds`, which are shaped like those of `cells`, as one number."""
         labels, weights = cells.labels, cells.weights
         if isinstance(self.loss, str):
-            rows, loss = len(bounds), named_loss(self.loss, self.side, self.shares)
+            rows, loss = len(bounds), named_loss(self.loss, self.counts.side, self.counts.shares)
             losses = loss(bounds.reshape(rows, self.ends, -1), labels.reshape(rows, -1))
             return losses.mean() if weights is None else self._weighted(losses, weights.reshape(rows, -1))
         if bounds.shape == labels.shape:
@@ -102,13 +90,12 @@ class Scoring:
         if labels.numel() < bounds[:, 0].numel():  # several shares of one label
             labels = labels.reshape(-1, 1).expand_as(bounds[:, 0])
             weights = None if weights is None else weights.reshape(-1, 1).expand_as(labels)
-        ends = [
-            self._own(end.reshape(labels.shape), labels, weights, cells.weighted) for end in bounds.unbind(1)
-        ]
+        own = partial(self._own, labels=labels, weights=weights, weighted=cells.weighted)
+        ends = [own(end.reshape(labels.shape)) for end in bounds.unbind(1)]
         return sum(ends[1:], ends[0])
 
     def _own(self, bounds: Tensor, labels: Tensor, weights: Tensor | None, weighted: bool) -> Tensor:
-        value = (self.loss if weights is None else _unreduced(self.loss))(bounds, labels)
+        value = (self.loss if weights is None else unreduced(self.loss))(bounds, labels)
         if not isinstance(value, Tensor) or (bounds.requires_grad and not value.requires_grad):
             raise no_gradient(self.name)
         if weights is None:
@@ -126,15 +113,3 @@ class Scoring:
     def _weighted(self, losses: Tensor, weights: Tensor) -> Tensor:
         total = (losses * weights).sum()
         return total if self.summed else total / weights.expand_as(losses).sum().clamp_min(1e-30)
-
-
-def _unreduced(loss: Any) -> Any:
-    """The loss with a value for each label, if it has PyTorch's switch for that."""
-    if hasattr(loss, "reduction"):
-        loss = copy.copy(loss)
-        loss.reduction = "none"
-        return loss
-    with suppress(ValueError):  # a built-in function has no signature
-        if "reduction" in inspect.signature(loss).parameters:
-            return partial(loss, reduction="none")
-    return loss

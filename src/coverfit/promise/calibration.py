@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,24 @@ import numpy as np
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.promise.bounds import Offsets, finish_share, finished, needs, resting_offset
 from coverfit.promise.margins import Noise, least_loss, safe_gap
-from coverfit.promise.order import Population, Reduce, Values, alone
+from coverfit.promise.order import Population, Reduce, Totals, Values, alone
 from coverfit.promise.promise import Promise
-from coverfit.promise.ranks import Targets, codes, rows_needed, too_few_rows
+from coverfit.promise.ranks import Basis, Targets, codes, rows_needed, too_few_rows
 from coverfit.promise.rows import Rows, SubjectSizes, mapped
 from coverfit.wording import percent, setting
 
 # Final bounds (rows, ends, shares) and labels to losses (rows, shares).
 RowLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Placement(NamedTuple):
+    """What chooses among the offsets that give the same count."""
+
+    epsilon: float = float(np.finfo(np.float64).eps)  # the precision of the raw bounds
+    loss: RowLoss | None = None  # for a training count
+
+
+PLAIN = Placement()
 
 
 class Decision(NamedTuple):
@@ -43,46 +53,37 @@ def calibrate(
     promise: Promise,
     batches: Iterable[Rows],
     sizes: Sequence[int] = (),
+    placement: Placement = PLAIN,
     *,
-    loss: RowLoss | None = None,
-    epsilon: float = float(np.finfo(np.float64).eps),
     heaviest: Sequence[np.ndarray] = (),
     reduce: Reduce = alone,
 ) -> Calibration:
     """Find each share's offsets in ascending order, from raw bounds.
 
-    `batches` is read many times. `sizes` is the number of groups in each `by` column. `loss` picks among
-    the offsets that give the same training count. `epsilon` is the precision of the raw bounds.
+    `batches` is read many times. `sizes` is the number of groups in each `by` column.
     `heaviest` holds the largest weights among all given rows, overall and by group, if weights are uneven.
     """
     targets = Targets.of(promise, batches, sizes, reduce, heaviest if promise.holds_on == "new" else ())
     if promise.holds_on == "training" or (subjects := SubjectSizes.of(batches, reduce)) is None:
-        return _calibrate(targets, batches, sizes, loss, epsilon, reduce)
+        return _calibrate(targets, batches, sizes, placement, reduce)
     if subjects.count < (needed := rows_needed(promise, targets.risk)):
-        raise too_few_rows(
-            promise, needed, f"but there are {subjects.count:,}. Give more, or promise less.", "subjects"
-        )
+        remedy = f"but there are {subjects.count:,}. Give more, or promise less."
+        raise too_few_rows(promise, needed, remedy, "subjects")
     # A new subject is like one of these, whatever its size (Lee, Barber and Willett). Large subjects
     # hold most rows, though, and may be the hard ones. So keep the share in both senses.
-    targets = replace(targets, weighted=True, whole=False, by_subject=True)
-    by_subject = _calibrate(targets, mapped(subjects.shared_out, batches), sizes, None, epsilon, reduce)
-    by_row = _calibrate(
-        replace(targets, lenient=True), mapped(subjects.averaged, batches), sizes, None, epsilon, reduce
+    senses = {Basis.SUBJECTS: subjects.shared_out, Basis.SUBJECTS_ROWS: subjects.averaged}
+    by_subject, by_row = (
+        _calibrate(replace(targets, basis=basis), mapped(weighted, batches), sizes, placement, reduce)
+        for basis, weighted in senses.items()
     )
-    offsets = by_subject.offsets.at_least(by_row.offsets)
-    return by_subject._replace(offsets=offsets, subjects=subjects)
+    return by_subject._replace(offsets=by_subject.offsets.at_least(by_row.offsets), subjects=subjects)
 
 
 def _calibrate(
-    targets: Targets,
-    batches: Iterable[Rows],
-    sizes: Sequence[int],
-    loss: RowLoss | None,
-    epsilon: float,
-    reduce: Reduce,
+    targets: Targets, batches: Iterable[Rows], sizes: Sequence[int], placement: Placement, reduce: Reduce
 ) -> Calibration:
-    promise = targets.promise
-    if not targets.weighted:
+    promise, (epsilon, loss) = targets.promise, placement
+    if targets.basis is Basis.ROWS:
         batches = mapped(lambda batch: batch._replace(weights=None), batches)
     noise = _noise(promise, batches, epsilon, reduce)
     offsets = Offsets.zeros(list(sizes), promise.shape[1])
@@ -100,9 +101,8 @@ def _calibrate(
         offsets.tables[0][-1, share] = overall.offsets[0]
         for column, decision in enumerate(decisions[-1][1:]):
             fallback = max(overall.offsets[0], step.pooled_offset(column, decision.own))
-            offsets.tables[column][:, share] = np.r_[
-                np.where(decision.own, decision.offsets, fallback), fallback
-            ]
+            offsets.tables[column][:-1, share] = np.where(decision.own, decision.offsets, fallback)
+            offsets.tables[column][-1, share] = fallback
     return Calibration(offsets, targets, decisions)
 
 
@@ -117,17 +117,10 @@ class _Share:
     noise: Noise
     reduce: Reduce
     loss: RowLoss | None
-    with_needs: Iterable[tuple[Rows, np.ndarray]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.promise = self.targets.promise
-        self.with_needs = mapped(
-            lambda batch: (
-                batch,
-                needs(self.promise.on(batch), self._raw(batch), batch.labels, self._previous(batch)),
-            ),
-            self.batches,
-        )
+        self.with_needs = mapped(lambda batch: (batch, self._needs(batch)), self.batches)
 
     def decide(self, column: int | None, size: int) -> Decision:
         population = self._population(lambda batch: codes(batch, column), size)
@@ -137,7 +130,7 @@ class _Share:
         deciding = np.where(own, population.select(target), 0)
         if np.isposinf(deciding).any():
             reached = population.count_up_to(np.full(size, np.finfo(float).max))
-            raise self._out_of_reach(population, reached, np.isposinf(deciding))
+            raise self._out_of_reach(population.totals, reached, np.isposinf(deciding))
         unbounded = np.isneginf(deciding)
         if unbounded.any():
             deciding = np.where(unbounded, self._resting_offset(), deciding)
@@ -145,7 +138,7 @@ class _Share:
             offsets = deciding + self.noise.around(deciding)
         else:
             offsets = self._exact_offsets(population, deciding, column)
-        if self.targets.whole:
+        if self.targets.basis.is_whole:
             required, tied = target, population.count_up_to(offsets) > target
         else:
             required = population.count_up_to(deciding, weighted=False)
@@ -157,12 +150,9 @@ class _Share:
         if own.all():
             return -np.inf
         population = self._population(lambda batch: own[codes(batch, column)].astype(np.int64), 2)
-        share = self.targets.shares[self.index]
-        totals = (
-            self.targets.with_unseen(population.totals, None)
-            if self.targets.by_subject
-            else population.totals
-        )
+        share, totals = self.targets.shares[self.index], population.totals
+        if self.targets.basis.by_subject:
+            totals = self.targets.with_unseen(totals, None)
         deciding = population.select(self.targets.weight_to_cover(totals, share))
         if np.isposinf(deciding[0]):
             deciding = population.largest_up_to(np.full(2, np.finfo(float).max))
@@ -185,13 +175,15 @@ class _Share:
             every_share = np.repeat(bounds[:, :, None], self.promise.shape[1], axis=2)
             return Values(self.loss(every_share, batch.labels)[:, self.index], groups, batch.weights)
 
-        return Population(mapped(losses, self.batches), len(offsets), self.reduce).sum(
-            lambda part: part.values
-        )
+        population = Population(mapped(losses, self.batches), len(offsets), self.reduce)
+        return population.sum(lambda part: part.values)
 
     def _population(self, groups: Callable[[Rows], np.ndarray | None], size: int) -> Population:
         parts = mapped(lambda pair: Values(pair[1], groups(pair[0]), pair[0].weights), self.with_needs)
         return Population(parts, size, self.reduce)
+
+    def _needs(self, batch: Rows) -> np.ndarray:
+        return needs(self.promise.on(batch), self._raw(batch), batch.labels, self._previous(batch))
 
     def _raw(self, batch: Rows) -> np.ndarray:
         return batch.bounds[:, :, self.index]
@@ -209,16 +201,11 @@ class _Share:
         ]
         return -float(self.reduce(np.array([-min(found, default=np.inf)]), "max")[0])
 
-    def _out_of_reach(
-        self, population: Population, reached: np.ndarray, short: np.ndarray
-    ) -> InfeasibleError:
+    def _out_of_reach(self, totals: Totals, reached: np.ndarray, short: np.ndarray) -> InfeasibleError:
         """`reached` is each group's weight within the limits, which is too little in the `short` ones."""
         shares = (share / 1000 for share in range(int(self.targets.shares[self.index] * 1000), 0, -1))
-        keeps = (
-            share
-            for share in shares
-            if (self.targets.weight_to_cover(population.totals, share) <= reached)[short].all()
-        )
+        to_cover = self.targets.weight_to_cover
+        keeps = (share for share in shares if (to_cover(totals, share) <= reached)[short].all())
         most = next(keeps, None)
         less = f"promise at most {percent(most)}" if most else "promise less"
         low, high = map(self.promise.grid.limit, self.promise.grid.limits)
@@ -240,9 +227,8 @@ def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Re
             link, step = promise.on(batch).link, promise.grid.step or 0
             bounds = np.array([batch.bounds.max(), -batch.bounds.min()])
             labels = link.to_raw(batch.labels + step).max(), -link.to_raw(batch.labels).min()
-            extremes = np.maximum(
-                extremes, [*np.where(np.isfinite(bounds), bounds, np.inf), *labels, link.rounding]
-            )
+            bounds[~np.isfinite(bounds)] = np.inf
+            extremes = np.maximum(extremes, [*bounds, *labels, link.rounding])
     highest, minus_lowest, highest_label, minus_lowest_label, rounding = reduce(extremes, "max")
     if np.isneginf(highest):
         raise TooFewRowsError("There are no rows to count. Give at least one.")
@@ -253,6 +239,5 @@ def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Re
         )
     # A row near the boundary has a bound near its label, so a wild bound elsewhere must not widen the margin.
     magnitude = min(max(highest, minus_lowest), max(highest_label, minus_lowest_label))
-    return Noise(
-        magnitude + rounding, min(highest + minus_lowest, highest_label + minus_lowest_label), epsilon
-    )
+    span = min(highest + minus_lowest, highest_label + minus_lowest_label)
+    return Noise(magnitude + rounding, span, epsilon)

@@ -13,7 +13,7 @@ from coverfit.promise.calibration import Calibration
 from coverfit.promise.findings import FitFinding
 from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alone
 from coverfit.promise.promise import Promise
-from coverfit.promise.ranks import codes
+from coverfit.promise.ranks import Basis, codes
 from coverfit.promise.rows import Rows, mapped
 from coverfit.wording import MOST_NAMES, join, percent, setting
 
@@ -64,13 +64,9 @@ class Certificate:
         """The promise, with how many groups have one."""
         within = []
         for column in self.promise.by:
-            own = {tally.group: not tally.pooled for tally in self.groups if tally.column == column}
-            promised = sum(own.values())
-            within.append(
-                f"each {column}"
-                if promised == len(own)
-                else f"{promised:,} of the {len(own):,} values of {column}"
-            )
+            own, pooled = self._split(column)
+            some = f"{len(own):,} of the {len(own + pooled):,} values of {column}"
+            within.append(some if pooled else f"each {column}")
         return sentence(self.promise, within, "the rows of new subjects" if self.cluster else "new rows")
 
     @property
@@ -106,6 +102,11 @@ class Certificate:
     def tied(self) -> bool:
         return any(tally.tied for tally in self.tallies)
 
+    def _split(self, column: str) -> tuple[list[str], list[str]]:
+        """A column's groups that have a promise of their own, and those that are pooled."""
+        pooled = {str(tally.group): tally.pooled for tally in self.tallies if tally.column == column}
+        return [name for name in pooled if not pooled[name]], [name for name in pooled if pooled[name]]
+
     @property
     def details(self) -> list[str]:
         """The counts, and whatever qualifies them."""
@@ -113,25 +114,19 @@ class Certificate:
         kind = "training rows" if self.holds_on == "training" else "calibration rows, kept out of training,"
         if self.folds:
             kind = "rows, each held out of one fit,"
+        whose = f"for the average of their {self.subjects:,} subjects" if self.subjects else "of their weight"
         for tally in self.overall:
             share = f" for {percent(tally.share)}" if tally.share and len(promise.shares) > 1 else ""
-            whose = (
-                f"for the average of their {self.subjects:,} subjects" if self.subjects else "of their weight"
-            )
             weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} {whose}"
             lines.append(
                 f"{self.evidence.capitalize()}{share}: {tally.covered:,} of {tally.rows:,} {kind} are "
                 f"covered{weight} ({tally.required:,} required)."
             )
         for column in promise.by:
-            groups = {str(tally.group): tally.pooled for tally in self.tallies if tally.column == column}
-            pooled = [name for name, is_pooled in groups.items() if is_pooled]
-            line = (
-                f"By {column}: {len(groups) - len(pooled):,} of {len(groups):,} have a promise of their own."
-            )
-            lines.append(
-                line + (f" Too few rows, so pooled and without one: {join(pooled)}." if pooled else "")
-            )
+            own, pooled = self._split(column)
+            rest = f" Too few rows, so pooled and without one: {join(pooled)}." if pooled else ""
+            some = f"{len(own):,} of {len(own + pooled):,}"
+            lines.append(f"By {column}: {some} have a promise of their own.{rest}")
         if limited := [tally for tally in self.tallies if tally.by_limit]:
             lines.append(
                 f"A limit alone keeps the promise{_place(limited)}: enough labels lie at or beyond it."
@@ -173,7 +168,7 @@ def certify(
 
     `names` holds the groups' names for each `by` column.
     """
-    promise, weighted = calibration.targets.promise, calibration.targets.weighted
+    promise, weighted = calibration.targets.promise, calibration.targets.basis is not Basis.ROWS
     if (subjects := calibration.subjects) is not None:
         batches = mapped(subjects.shared_out, batches)
     misses = mapped(lambda batch: (batch, ~covers(promise, batch.bounds, batch.labels)), batches)
@@ -194,15 +189,13 @@ def _tallies(
     counted: Population,
 ) -> Iterator[Tally]:
     """One share's tallies in one column's groups. A row's value in `counted` is 0 if it is covered."""
-    promise, whole = calibration.targets.promise, calibration.targets.whole
-    so_far = [
-        decisions[0 if column is None else column + 1] for decisions in calibration.decisions[: share + 1]
-    ]
+    promise, whole = calibration.targets.promise, calibration.targets.basis.is_whole
+    place = 0 if column is None else column + 1
+    so_far = [decisions[place] for decisions in calibration.decisions[: share + 1]]
     decision, zeros, totals = so_far[-1], np.zeros(len(groups)), counted.totals
     weight = counted.count_up_to(zeros)
-    rows, covered = (
-        (totals.weight, weight) if whole else (totals.rows, counted.count_up_to(zeros, weighted=False))
-    )
+    rows = totals.weight if whole else totals.rows
+    covered = weight if whole else counted.count_up_to(zeros, weighted=False)
     # With groups, the offset of all rows only serves unseen ones, and decides no count.
     decides = decision.own & (column is not None or not promise.by)
     exact = promise.holds_on == "training" and len(promise.by) < 2
@@ -214,9 +207,8 @@ def _tallies(
         )
     # Weighted groups can reach their shares with fewer rows than one offset for all would need.
     required = decision.required if whole else np.minimum(decision.required, covered)
-    by_limit = (
-        decides & np.isfinite(promise.grid.limits).any() & np.all([each.unbounded for each in so_far], axis=0)
-    )
+    unbounded = np.all([each.unbounded for each in so_far], axis=0)
+    by_limit = decides & np.isfinite(promise.grid.limits).any() & unbounded
     for group, name in enumerate(groups):
         yield Tally(
             share=promise.shares[share] if promise.shares else None,
@@ -252,11 +244,9 @@ def sentence(promise: Promise, groups: Sequence[str] = (), rows: str = "new rows
     if promise.count is not None:
         return f"{promise.count:,} of the training rows lie {where}. This is a count, not a forecast."
     percents = [percent(share) for share in promise.shares]
-    shares = (
-        join(percents)
-        if len(percents) <= MOST_NAMES
-        else f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
-    )
+    shares = join(percents)
+    if len(percents) > MOST_NAMES:
+        shares = f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
     within = f", for {join(groups or [f'each {column}' for column in promise.by])}" if promise.by else ""
     weight = "the weight of " if promise.weighted else ""
     if promise.holds_on == "training":

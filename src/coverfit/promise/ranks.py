@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 
 import numpy as np
@@ -69,16 +70,33 @@ def too_few_rows(promise: Promise, needed: int, remedy: str, units: str = "rows"
     )
 
 
+class Basis(Enum):
+    """What a share is a share of."""
+
+    ROWS = auto()  # also under equal weights, which change nothing
+    REPEATED_ROWS = auto()  # frequency weights: a training row counts a whole number of times
+    WEIGHT = auto()
+    SUBJECTS = auto()  # each subject's rows share the weight of one
+    SUBJECTS_ROWS = auto()  # all rows weigh the same, and a subject of average size weighs one
+
+    @property
+    def is_whole(self) -> bool:
+        return self in (Basis.ROWS, Basis.REPEATED_ROWS)
+
+    @property
+    def by_subject(self) -> bool:
+        return self in (Basis.SUBJECTS, Basis.SUBJECTS_ROWS)
+
+
 @dataclass(frozen=True)
 class Targets:
+    """How much of each group must be covered."""
+
     promise: Promise
     shares: tuple[float, ...]
     risk: float | None
-    weighted: bool  # false also for equal weights on new rows, which change nothing
-    whole: bool  # every row counts a whole number of times
+    basis: Basis
     heaviest: Sequence[np.ndarray] = ()  # of all given rows: overall, then by group for each `by` column
-    by_subject: bool = False  # each subject's rows share the weight of one
-    lenient: bool = False  # too few subjects get the largest need, where they would be refused
 
     @classmethod
     def of(
@@ -90,61 +108,63 @@ class Targets:
         known: Sequence[np.ndarray] = (),
     ) -> Targets:
         """Survey the rows, and refuse them if they cannot keep the promise."""
-        rows = Population(mapped(lambda batch: Values(batch.labels), batches), 1, reduce).totals.rows[0]
-        found = np.full(3, -np.inf)  # the heaviest weight, minus the lightest, the largest fraction
-        for batch in batches:
-            if batch.weights is not None and len(batch.weights):
-                found = np.maximum(
-                    found, [batch.weights.max(), -batch.weights.min(), (batch.weights % 1).max()]
-                )
-        heaviest, minus_lightest, fraction = reduce(found, "max")
-        heaviest = max(heaviest, *known[0]) if known else heaviest
-        weighted = bool(heaviest > 0)
-        if weighted:
-            promise.check_weights(equal=heaviest == -minus_lightest)
-            weighted = heaviest != -minus_lightest or (promise.holds_on == "training" and fraction == 0)
-        group_sizes = [
-            Population(by_column(batches, column), size, reduce).totals.rows
-            for column, size in enumerate(sizes)
-        ]
+        rows = _group_sizes(batches, None, 1, reduce)[0]
+        basis = _basis(promise, batches, reduce, known)
+        group_sizes = [_group_sizes(batches, column, size, reduce) for column, size in enumerate(sizes)]
         risk = risk_per_count(promise, group_sizes)
-        whole = not weighted or (promise.holds_on == "training" and fraction == 0)
         if promise.holds_on == "new" and rows < (needed := rows_needed(promise, risk)):
             raise too_few_rows(promise, needed, f"but there are {rows:,}. Give more rows, or promise less.")
-        return cls(promise, promise.shares_among(int(rows)), risk, bool(weighted), bool(whole), known)
+        return cls(promise, promise.shares_among(int(rows)), risk, basis, known)
 
     def weight_to_cover(self, totals: Totals, share: float) -> np.ndarray:
         """Per group. More than the group's weight means that it has too few rows."""
-        if self.whole:
-            holds_on = self.promise.holds_on
-            return np.array(
-                [rows_to_cover(int(rows), share, holds_on, self.risk) for rows in totals.weight], float
-            )
+        holds_on = self.promise.holds_on
+        if self.basis.is_whole:
+            ranks = [rows_to_cover(int(rows), share, holds_on, self.risk) for rows in totals.weight]
+            return np.array(ranks, float)
         # An unseen row may weigh as much as the heaviest known one.
-        unseen = totals.heaviest if self.promise.holds_on == "new" else 0
+        unseen = totals.heaviest if holds_on == "new" else 0
         target = share * (totals.weight + unseen)
-        if self.by_subject and self.risk is not None:
+        if self.basis.by_subject and self.risk is not None:
             # A subject's covered share varies no more than a single row's cover does.
             counts = np.maximum(np.floor(totals.weight / np.maximum(unseen, 1e-300) + 1e-9), 1)
-            target = totals.weight * [
-                rows_to_cover(int(count), share, "new", self.risk) / count for count in counts
-            ]
-        return (np.minimum(target, totals.weight) if self.lenient else target) * WEIGHT_SLACK
+            shares = [rows_to_cover(int(count), share, "new", self.risk) / count for count in counts]
+            target = totals.weight * shares
+        if self.basis is Basis.SUBJECTS_ROWS:  # only the count of subjects refuses too few of them
+            target = np.minimum(target, totals.weight)
+        return target * WEIGHT_SLACK
 
     def with_unseen(self, totals: Totals, column: int | None) -> Totals:
         """The totals, with the weight that an unseen row or subject of each group may have."""
+        by_subject = self.basis.by_subject
         if self.heaviest:
             known = self.heaviest[0 if column is None else column + 1]
-            return totals._replace(heaviest=known if self.by_subject else np.maximum(totals.heaviest, known))
-        return totals._replace(heaviest=np.ones_like(totals.heaviest)) if self.by_subject else totals
+            return totals._replace(heaviest=known if by_subject else np.maximum(totals.heaviest, known))
+        return totals._replace(heaviest=np.ones_like(totals.heaviest)) if by_subject else totals
 
     def has_enough_rows(self, totals: Totals) -> np.ndarray:
         """Which groups can keep every share on their own."""
         return (totals.rows > 0) & (self.weight_to_cover(totals, self.shares[-1]) <= totals.weight)
 
 
-def by_column(batches: Iterable[Rows], column: int) -> Iterable[Values]:
-    return mapped(lambda batch: Values(batch.labels, codes(batch, column)), batches)
+def _basis(promise: Promise, batches: Iterable[Rows], reduce: Reduce, known: Sequence[np.ndarray]) -> Basis:
+    found = np.full(3, -np.inf)  # the heaviest weight, minus the lightest, the largest fraction
+    for weights in (batch.weights for batch in batches):
+        if weights is not None and len(weights):
+            found = np.maximum(found, [weights.max(), -weights.min(), (weights % 1).max()])
+    heaviest, minus_lightest, fraction = reduce(found, "max")
+    heaviest = max(heaviest, *known[0]) if known else heaviest
+    if not heaviest > 0:
+        return Basis.ROWS
+    promise.check_weights(equal=heaviest == -minus_lightest)
+    if promise.holds_on == "training" and fraction == 0:
+        return Basis.REPEATED_ROWS
+    return Basis.ROWS if heaviest == -minus_lightest else Basis.WEIGHT
+
+
+def _group_sizes(batches: Iterable[Rows], column: int | None, size: int, reduce: Reduce) -> np.ndarray:
+    parts = mapped(lambda batch: Values(batch.labels, codes(batch, column)), batches)
+    return Population(parts, size, reduce).totals.rows
 
 
 def codes(batch: Rows, column: int | None) -> np.ndarray | None:

@@ -29,6 +29,7 @@ TIME_UNITS = {
 }
 PANDAS_DAYS, PYTHON_DAYS = " days ", " days, "
 SLURM_DAYS, SLURM_UNITS = "-", ("K", "M", "G", "T")
+_ROUGH_STEPS = {DAY: HOUR, HOUR: MINUTE, MINUTE: SECOND, SECOND: SECOND // 10, 1000: 100, 0: 1}  # from: step
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,8 @@ class Notation:
         """The nearest form that sbatch reads. It takes no fractions, and 04:00 is four minutes to it."""
         if self.kind == "duration":
             step = max(self.bands[0][1], float(SECOND))
-            return Notation(
-                self.kind, "h:mm:ss", joint=SLURM_DAYS, digits=2, pair=self.pair, bands=((0.0, step),)
-            )
+            bands = ((0.0, step),)
+            return Notation(self.kind, "h:mm:ss", joint=SLURM_DAYS, digits=2, pair=self.pair, bands=bands)
         # The largest unit that is as fine as the cells are: 1.50G gives M.
         sizes = [self.size_of(unit) for unit in SLURM_UNITS]
         step = max((size for size in sizes if size <= self.bands[0][1]), default=sizes[0])
@@ -105,19 +105,10 @@ class Notation:
         """For a sentence: about three digits, in units that need no key."""
         if self.kind == "duration":
             size = abs(value) * SECOND
-            steps = (
-                (DAY, HOUR),
-                (HOUR, MINUTE),
-                (MINUTE, SECOND),
-                (SECOND, SECOND // 10),
-                (1000, 100),
-                (0, 1),
-            )
-            step = next(step for start, step in steps if size >= start)
+            step = next(step for start, step in _ROUGH_STEPS.items() if size >= start)
             units = ("s", "min", "h", "d") if size >= SECOND else ("ms",)
-            return Notation("duration", units=units, gap=" ", joint=" ")._text(
-                round(value * SECOND / step) * step
-            )
+            plain = Notation("duration", units=units, gap=" ", joint=" ")
+            return plain._text(round(value * SECOND / step) * step)
         unit = self._size_units(abs(value))[0]
         number = value / self.size_of(unit)
         return f"{number:,.0f}{self.gap}{unit}" if abs(number) >= 100 else f"{number:.3g}{self.gap}{unit}"

@@ -17,15 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coverfit.errors import CoverfitError
-from coverfit.units.notation import (
-    MINUTE,
-    PANDAS_DAYS,
-    PYTHON_DAYS,
-    SECOND,
-    SLURM_DAYS,
-    TIME_UNITS,
-    Notation,
-)
+from coverfit.units.notation import MINUTE, PANDAS_DAYS, PYTHON_DAYS, SECOND, SLURM_DAYS, TIME_UNITS, Notation
 
 PAIRS = ("h:mm", "m:ss")
 KINDS = ("duration", "size", "decimal size")
@@ -159,10 +151,10 @@ class Quantities:
 
     def _mark(self, shapes: list[Shape], given: str | None) -> str:
         def proves(mark: str, shape: Shape) -> bool:
-            return any(
-                _split(number, mark) and not _split(number, "," if mark == "." else ".")
-                for number in shape.numbers()
-            ) or (shape.style != "units" and any(mark in number for number in shape.numbers()))
+            other, numbers = "," if mark == "." else ".", shape.numbers()
+            if shape.style != "units" and mark in "".join(numbers):
+                return True
+            return any(_split(number, mark) and not _split(number, other) for number in numbers)
 
         proven = [mark for mark in ".," if any(proves(mark, shape) for shape in shapes)]
         if len(proven) == 1:
@@ -177,9 +169,8 @@ class Quantities:
     def _pair(self, shapes: list[Shape], given: str | None) -> str | None:
         pairs = [shape for shape in shapes if shape.style == "pair"]
         # Slurm leaves out the hours of a short time, and never the seconds.
-        if given is None and any(
-            shape.style == "m:ss" or (shape.joint, shape.style) == (SLURM_DAYS, "h:mm:ss") for shape in shapes
-        ):
+        has_days = any((shape.joint, shape.style) == (SLURM_DAYS, "h:mm:ss") for shape in shapes)
+        if given is None and (has_days or any(shape.style == "m:ss" for shape in shapes)):
             return "m:ss"
         if given is None and pairs:
             raise self._unclear("pair", pairs[0])
@@ -197,10 +188,8 @@ class Quantities:
         starts = (0, SECOND, MINUTE)
         band = np.searchsorted(starts[1:], np.abs(self.values(notation)) * SECOND, "right")
         steps = [math.gcd(*finest[np.unique(self.codes[band == each])].tolist()) for each in range(3)]
-        return tuple(
-            (float(start), float(math.gcd(step or overall, SECOND)))
-            for start, step in zip(starts, steps, strict=True)
-        )
+        steps = [math.gcd(step or overall, SECOND) for step in steps]
+        return tuple(zip(map(float, starts), map(float, steps), strict=True))
 
 
 def is_quantity(value: Any) -> bool:
@@ -241,11 +230,8 @@ def _shape(text: str) -> Shape | None:
     parts = list(_PART.finditer(text))
     # Capitals alone are other things: 3D, 5M.
     sizes = [TIME_UNITS.get(part[3] if len(part[3]) < 3 else part[3].lower(), 0) for part in parts]
-    if (
-        parts
-        and "".join(part[0] for part in parts) == text
-        and all(larger > smaller for larger, smaller in pairwise([*sizes, 0]))
-    ):
+    descend = all(larger > smaller for larger, smaller in pairwise([*sizes, 0]))
+    if parts and descend and "".join(part[0] for part in parts) == text:
         fields = (Field(*part.span(1), part[3]) for part in parts)
         return Shape(text, "duration", "units", tuple(fields), parts[0][2], parts[0][4])
     return None
@@ -323,11 +309,6 @@ def _duration_notation(notation: Notation, usual: Shape, shapes: list[Shape]) ->
     first_fields = (shape.numbers()[bool(shape.joint)] for shape in clocks)
     style = str(styles.pop()) if len(styles) == 1 else "h:mm:ss"
     joint = max(shape.joint for shape in clocks)
-    return replace(
-        notation,
-        style=style,
-        pair=style if style in PAIRS and joint != SLURM_DAYS else notation.pair,
-        joint=joint,
-        digits=min(2, *map(len, first_fields)),
-        decimals=min(notation.decimals, 6),
-    )
+    pair = style if style in PAIRS and joint != SLURM_DAYS else notation.pair
+    digits, decimals = min(2, *map(len, first_fields)), min(notation.decimals, 6)
+    return replace(notation, style=style, pair=pair, joint=joint, digits=digits, decimals=decimals)

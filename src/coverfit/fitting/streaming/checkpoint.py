@@ -23,6 +23,7 @@ class Checkpoint:
 
     path: Path | None
     seconds: float  # between writes
+    fingerprint: str = ""  # of the fit's rows and options
     written: float = field(default_factory=time.monotonic)
 
     @property
@@ -30,7 +31,7 @@ class Checkpoint:
         """Where rows are set down. The system's own temporary folder may lie in memory."""
         return None if self.path is None else self.path.parent
 
-    def resume(self, solver: ImplicitSolver, fingerprint: str) -> None:
+    def resume(self, solver: ImplicitSolver) -> None:
         saved = None
         if processes.rank() == 0 and self.path is not None and self.path.exists():
             saved = read_state(self.path)[1]
@@ -38,7 +39,7 @@ class Checkpoint:
         self.written = time.monotonic()
         if saved is None:
             return
-        if saved.get("fingerprint") != fingerprint:
+        if saved.get("fingerprint") != self.fingerprint:
             raise CoverfitError(
                 f"{self.path} is from a fit with other rows, options or number of processes. Run that "
                 "command again to finish it, or delete the file to start anew."
@@ -46,14 +47,11 @@ class Checkpoint:
         solver.resume(_converted(saved["solver"], np.ndarray, torch.tensor))
         log.info(f"Resuming from {self.path}, at step {solver.done:,} of {solver.steps:,}.")
 
-    def write_if_due(self, solver: ImplicitSolver, fingerprint: str) -> None:
-        if (
-            processes.rank() == 0
-            and self.path is not None
-            and time.monotonic() - self.written >= self.seconds
-        ):
+    def write_if_due(self, solver: ImplicitSolver) -> None:
+        is_due = time.monotonic() - self.written >= self.seconds
+        if is_due and processes.rank() == 0 and self.path is not None:
             state = _converted(solver.state(), torch.Tensor, lambda tensor: tensor.cpu().numpy())
-            write_state(self.path, {"fingerprint": fingerprint, "solver": state})
+            write_state(self.path, {"fingerprint": self.fingerprint, "solver": state})
             self.written = time.monotonic()
 
 

@@ -52,9 +52,7 @@ class Spill:
             firsts, stops = (starts + lengths * edge // count for edge in (bucket, bucket + 1))
             batches = -(-int((stops - firsts).sum()) // size)
             if skip < batches:
-                records = np.concatenate(
-                    [self._read(*span) for span in zip(firsts, stops - firsts, strict=True)]
-                )
+                records = np.concatenate(list(map(self._read, firsts, stops - firsts)))
                 order = np.random.default_rng([*seed, turn]).permutation(len(records))
                 yield from (records[rows] for rows in np.array_split(order, batches)[skip:])
             skip = max(skip - batches, 0)

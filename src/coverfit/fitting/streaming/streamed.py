@@ -56,23 +56,19 @@ def fit_streamed(
             f"Your own learner and {setting('calibration_size', 'cross')} need all rows in memory, in one "
             "process. Leave them out, or do not stream."
         )
-    with (
-        processes.joined(settings.learning.device_for(sys.maxsize)),
-        progress_bar(settings.verbose) as progress,
-    ):
+
+    def observed(start: int, stop: int) -> Iterable[Observed]:
+        return filter(len, map(Observed.of_batch, read(start, stop)))
+
+    shard = Shard(observed, rows, settings.seed, settings.cluster)
+    device = settings.learning.device_for(sys.maxsize)
+    with processes.joined(device), progress_bar(settings.verbose) as progress:
         progress("Surveying", 0)
-        shard = Shard(
-            lambda start, stop: filter(len, map(Observed.of_batch, read(start, stop))),
-            rows,
-            settings.seed,
-            settings.cluster,
-        )
         given = Streamed.of(shard, settings, checkpoint, progress)
         if given.survey.rows < rows:
             log.info(f"Left out {rows - given.survey.rows:,} rows without a target or with a weight of 0.")
-        return fit_rows(
-            settings, given, None if held_out is None else InMemory.of(held_out, settings), progress
-        )
+        calibration = None if held_out is None else InMemory.of(held_out, settings)
+        return fit_rows(settings, given, calibration, progress)
 
 
 @dataclass(frozen=True)
@@ -88,9 +84,8 @@ class Shard:
         Every split is a range of draws. A draw depends on the row's position or subject alone, so the splits
         are random however the files are sorted, and the same in every pass and for any number of processes.
         """
-        start, stop = (
-            self.rows * rank // processes.size() for rank in (processes.rank(), processes.rank() + 1)
-        )
+        rank, size = processes.rank(), processes.size()
+        start, stop = self.rows * rank // size, self.rows * (rank + 1) // size
         for batch in self.read(start, stop):
             draws = np.random.Generator(np.random.PCG64(self.seed).advance(2 * start)).random((len(batch), 2))
             if (marks := self.subjects(batch.table)) is not None:
@@ -99,11 +94,9 @@ class Shard:
             start += len(batch)
 
     def subjects(self, table: Table) -> np.ndarray | None:
-        return (
-            hashed([row_marks(table, self.together), np.full(1, self.seed, np.uint64)])
-            if self.together
-            else None
-        )
+        if not self.together:
+            return None
+        return hashed([row_marks(table, self.together), np.full(1, self.seed, np.uint64)])
 
 
 @dataclass(frozen=True)
@@ -126,24 +119,16 @@ class Streamed:
         for batch, draws in shard:
             survey += Survey.of(batch, settings.promise.by)
             settings.subjects(batch.table)  # refuses missing ones
-            chosen = np.flatnonzero(
-                draws[:, 1] < min(SAMPLE_ROWS, SAMPLE_CELLS // len(batch.table.names)) / shard.rows
-            )
+            wanted = min(SAMPLE_ROWS, SAMPLE_CELLS // len(batch.table.names))
+            chosen = np.flatnonzero(draws[:, 1] < wanted / shard.rows)
             sampled.append((_portable(batch[chosen]), draws[chosen, 0]))
         surveys, all_sampled = zip(*processes.gathered((survey, sampled)), strict=True)
         survey = sum(surveys, Survey())
         if not survey.rows:
             raise TooFewRowsError("No row has a known target and a weight above 0. Give rows with outcomes.")
         samples, sample_draws = zip(*chain(*all_sampled), strict=True)
-        return cls(
-            shard,
-            survey,
-            Observed.joined(samples),
-            np.concatenate(sample_draws),
-            settings,
-            checkpoint,
-            progress,
-        )
+        sample = Observed.joined(samples)
+        return cls(shard, survey, sample, np.concatenate(sample_draws), settings, checkpoint, progress)
 
     @cached_property
     def subjects(self) -> np.ndarray | None:
@@ -169,9 +154,8 @@ class Streamed:
                 f"keep those together by itself. Name their subject with {setting('cluster')}, or do not "
                 "stream."
             )
-        return Streamed.of(
-            replace(self.shard, together=cells.columns), self.settings, self.checkpoint, self.progress
-        )
+        shard = replace(self.shard, together=cells.columns)
+        return Streamed.of(shard, self.settings, self.checkpoint, self.progress)
 
     def splits(self, settings: Settings, groups: Groups) -> list[Split]:
         if settings.time is not None:
@@ -180,15 +164,12 @@ class Streamed:
         if self.subjects is not None:
             units, noun = len(np.unique(self.subjects)), "subjects"
         if isinstance(settings.calibration_size, Integral):
-            settings = replace(
-                settings, calibration_size=math.ceil(int(settings.calibration_size) * units / survey.rows)
-            )
+            size = math.ceil(int(settings.calibration_size) * units / survey.rows)
+            settings = replace(settings, calibration_size=size)
         # Rows are drawn one by one, so their number varies: aim well above the least.
-        low = (
-            calibration_size(settings, units, survey.group_sizes, survey.unevenness, margin=3, noun=noun)[0]
-            / units
-        )
-        fitted, counted = self._between(low, 1.0), self._between(0.0, low)
+        group_sizes, unevenness = survey.group_sizes, survey.unevenness
+        size = calibration_size(settings, units, group_sizes, unevenness, margin=3, noun=noun)[0]
+        fitted, counted = self._between(size / units, 1.0), self._between(0.0, size / units)
         if len(fitted.sample) < 2 or not len(counted.sample):
             raise TooFewRowsError(
                 "Too few rows are left to fit or to count. Give more rows, or do not stream."
@@ -199,42 +180,32 @@ class Streamed:
         self, settings: Settings, task: Task, encoder: Encoder, groups: Groups, counted: Table
     ) -> Predictor:
         """The network under the count reads every row. Any other learner does better on the sample."""
-        directly = settings.learning.solver == "implicit" or (
-            settings.learning.solver == "auto" and task.promise.holds_on == "training"
-        )
-        needs_memory = self.survey.censored or settings.time or settings.learning.monotone
-        if not directly or needs_memory or settings.learning.learner not in ("auto", "network"):
-            if len(self.sample) < 0.9 * (self.high - self.low) * self.survey.rows:
-                log.info(f"The learner gets a random {len(self.sample):,} of the rows.")
-            whole = (
-                InMemory(self.sample, self.survey, self.subjects)
-                if settings.time is None
-                else InMemory.of(self.sample, settings)
-            )
-            return in_first_process(lambda: whole.learn(settings, task, encoder, groups, counted))
+        learning, training = settings.learning, task.promise.holds_on == "training"
+        directly = learning.solver == "implicit" or (learning.solver == "auto" and training)
+        needs_memory = self.survey.censored or settings.time or learning.monotone
+        if directly and not needs_memory and learning.learner in ("auto", "network"):
+            return self._learn_from_every_row(task, learning.loss, encoder, groups)
+        if len(self.sample) < 0.9 * (self.high - self.low) * self.survey.rows:
+            log.info(f"The learner gets a random {len(self.sample):,} of the rows.")
+        whole = InMemory(self.sample, self.survey, self.subjects)
+        if settings.time is not None:
+            whole = InMemory.of(self.sample, settings)
+        return in_first_process(lambda: whole.learn(settings, task, encoder, groups, counted))
+
+    def _learn_from_every_row(self, task: Task, loss: Any, encoder: Encoder, groups: Groups) -> Predictor:
         encoded = partial(as_sample, encoder=encoder, groups=groups, scale=task.scale, survey=self.survey)
         sample, high = encoded(self.sample), 1.0
         judged = sample[:: -(-len(sample) // MOST_STOPPING_ROWS)]
         if task.promise.holds_on == "new":
-            high = float(
-                np.sort(self.draws)[-max(min(int(STOPPING_SHARE * len(sample)), MOST_STOPPING_ROWS), 1)]
-            )
+            stopping_rows = max(min(int(STOPPING_SHARE * len(sample)), MOST_STOPPING_ROWS), 1)
+            high = float(np.sort(self.draws)[-stopping_rows])
             judged = sample[np.flatnonzero(self.draws >= high)]
         totals = self.survey.rows, self.survey.label_sum, self.survey.weight
-        identity = (
-            task.promise,
-            settings.learning.loss,
-            task.seed,
-            self.low,
-            processes.size(),
-            totals,
-            encoder,
-            task.scale,
-        )
+        identity = task.promise, loss, task.seed, self.low, processes.size(), totals, encoder, task.scale
         fingerprint = hashlib.sha256(repr(identity).encode() + judged.features.numbers.tobytes()).hexdigest()
-        head = Head(sample.features, task)
+        head, saving = Head(sample.features, task), replace(self.checkpoint, fingerprint=fingerprint)
         samples = map(encoded, replace(self, high=high).batches("Shuffling"))
-        train_streaming(head, samples, judged, groups.sizes, task, self.checkpoint, fingerprint)
+        train_streaming(head, samples, judged, groups.sizes, task, saving)
         return Predictor(encoder, traced(head.trained(), task.scale, sample.features))
 
     @contextmanager
@@ -243,11 +214,9 @@ class Streamed:
     ) -> Iterator[RowSpill]:
         with RowSpill(self.checkpoint.folder) as spill:
             for batch in self.batches(stage):
-                rows = batch.rows(bounds_of(batch.table), groups)._replace(
-                    subjects=self.shard.subjects(batch.table)
-                )
+                rows, subjects = batch.rows(bounds_of(batch.table), groups), self.shard.subjects(batch.table)
                 cut = np.zeros(len(batch), bool) if batch.censored is None else batch.censored
-                rows = rows._replace(censored=cut if self.survey.censored else None)
+                rows = rows._replace(subjects=subjects, censored=cut if self.survey.censored else None)
                 spill.append(**rows._asdict())
             yield spill
 
@@ -264,13 +233,10 @@ class Streamed:
         size = math.ceil(min(size, MOST_LATEST_ROWS) * len(times) / rows)
         latest = calibration_rows(settings, size, needed, np.empty((len(times), 0)), times)
         first = times[latest].min()
-        parts = [
-            _portable(batch[np.flatnonzero(settings.times(batch.table) >= first)]) for batch in self.batches()
-        ]
-        counted = Observed.joined(list(chain(*processes.gathered(parts))))
-        return Split(
-            InMemory.of(self.sample[np.flatnonzero(~latest)], settings), InMemory.of(counted, settings)
-        )
+        parts = (batch[np.flatnonzero(settings.times(batch.table) >= first)] for batch in self.batches())
+        counted = Observed.joined(list(chain(*processes.gathered(list(map(_portable, parts))))))
+        fitted = self.sample[np.flatnonzero(~latest)]
+        return Split(InMemory.of(fitted, settings), InMemory.of(counted, settings))
 
 
 def _portable(rows: Observed) -> Observed:

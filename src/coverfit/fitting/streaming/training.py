@@ -26,16 +26,13 @@ FEWEST_STEPS = 200
 
 
 def train_streaming(
-    head: Head,
-    samples: Iterable[Sample],
-    judged: Sample,
-    group_counts: list[int],
-    task: Task,
-    checkpoint: Checkpoint,
-    fingerprint: str,
+    head: Head, samples: Iterable[Sample], judged: Sample, sizes: list[int], task: Task, saving: Checkpoint
 ) -> None:
-    """Fit `head` in place on this process's `samples`, which are read once and shuffled on disk."""
-    with Spill(checkpoint.folder) as spill:
+    """Fit `head` in place on this process's `samples`, which are read once and shuffled on disk.
+
+    `sizes` is the number of groups in each `by` column.
+    """
+    with Spill(saving.folder) as spill:
         _write_shuffled(spill, head, samples, task.seed)
         shards = processes.gathered(spill.rows)
         if not min(shards):
@@ -47,10 +44,9 @@ def train_streaming(
         head.to(task.device)
         for parameter in head.parameters():
             parameter.requires_grad_(parameter.numel() > 0)  # an empty table would hold up the all-reduce
-        solver = ImplicitSolver(
-            head, Objective(task.promise, task.shares, task.loss), steps, LEARNING_RATE, group_counts
-        )
-        checkpoint.resume(solver, fingerprint)
+        objective = Objective(task.promise, task.shares, task.loss)
+        solver = ImplicitSolver(head, objective, steps, LEARNING_RATE, sizes)
+        saving.resume(solver)
         if len(shards) > 1:
             # PyTorch has renamed this option, and warns of the name that every release knows.
             with warnings.catch_warnings(action="ignore"):
@@ -62,7 +58,7 @@ def train_streaming(
         judged_rows = as_batch(judged, head.inputs(judged.features), task.device)
         for _ in descend(solver, batches, judged_rows, size):
             task.progress(STAGE, solver.done / steps)
-            checkpoint.write_if_due(solver, fingerprint)
+            saving.write_if_due(solver)
     # Unlike hardware could judge another iterate best, and the count must be that of the saved weights.
     head.load_state_dict(processes.from_first(head.cpu().state_dict()))
 
