@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import coverfit
 from coverfit.datafiles.layout import typed
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
 from coverfit.tables.table import Column
 from coverfit.units.notation import Notation

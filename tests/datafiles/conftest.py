@@ -1,7 +1,7 @@
 import pytest
 
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import xlsxwriter
 
 from coverfit.datafiles import containers, header, memory, xlsx
 from coverfit.datafiles.layout import typed
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.parts import expand
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
 
 CSV = b"a,b\n1,x\n"

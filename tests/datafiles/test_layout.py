@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coverfit.datafiles.layout import fitted_layout, typed
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
 from coverfit.frames.tables import as_table
 from coverfit.tables.encoding import Encoder

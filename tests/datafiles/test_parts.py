@@ -3,7 +3,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from coverfit.datafiles.parts import Parts
+from coverfit.datafiles.parts import ParquetParts
 from coverfit.errors import CoverfitError
 
 ROWS = pl.DataFrame({"id": range(10), "kind": list("ababababab")})
@@ -21,14 +21,14 @@ def folder(tmp_path):
 
 def test_files_read_as_one_table(folder):
     for source in (folder, str(folder / "*.parquet"), [*sorted(folder.iterdir()), folder / "a.parquet"]):
-        parts = Parts(source)
+        parts = ParquetParts(source)
         assert (parts.rows, parts.schema) == (10, ROWS.schema)
         assert pl.concat(parts.batches()).equals(ROWS)
     assert 10 * 24 <= parts.bytes_in_memory < 1000
 
 
 def test_each_row_knows_its_file(folder):
-    assert Parts(folder).file_of_each_row().tolist() == [0] * 6 + [2] * 4
+    assert ParquetParts(folder).file_of_each_row().tolist() == [0] * 6 + [2] * 4
 
 
 def test_one_huge_row_group_is_not_loaded_whole(tmp_path):
@@ -38,7 +38,7 @@ def test_one_huge_row_group_is_not_loaded_whole(tmp_path):
         path, row_group_size=rows, compression="uncompressed"
     )
     before = pa.total_allocated_bytes()
-    peak = max(pa.total_allocated_bytes() - before for _ in Parts(path).batches())
+    peak = max(pa.total_allocated_bytes() - before for _ in ParquetParts(path).batches())
     assert peak < 8 * rows / 3
 
 
@@ -49,12 +49,12 @@ def test_one_huge_row_group_is_not_loaded_whole(tmp_path):
 def test_unlike_files_are_refused(folder, other, message):
     other.write_parquet(folder / "d.parquet")
     with pytest.raises(CoverfitError, match=message):
-        Parts(folder)
+        ParquetParts(folder)
 
 
 def test_missing_and_cut_files_are_refused(folder):
     with pytest.raises(CoverfitError, match="There is no file"):
-        Parts(folder / "z*.parquet")
+        ParquetParts(folder / "z*.parquet")
     (folder / "a.parquet").write_bytes((folder / "a.parquet").read_bytes()[:-20])
     with pytest.raises(CoverfitError, match=r"Cannot read .*a\.parquet as Parquet"):
-        Parts(folder)
+        ParquetParts(folder)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from coverfit.datafiles import memory
 from coverfit.datafiles.layout import typed
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 from coverfit.errors import CoverfitError
 from coverfit.tables import encoding
 

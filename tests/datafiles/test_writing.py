@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from coverfit.datafiles import writing
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 from coverfit.datafiles.writing import Extended, writer_for
 from coverfit.errors import CoverfitError, CoverfitWarning
 

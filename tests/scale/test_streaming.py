@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import coverfit
 from coverfit.cli import app, inputs
-from coverfit.datafiles.parts import Parts
+from coverfit.datafiles.parts import ParquetParts
 from coverfit.fitting.streaming import spill
 from coverfit.fitting.streaming.spill import Spill
 from coverfit.nn.implicit import ImplicitSolver
@@ -40,7 +40,7 @@ def fit(folder, output, *options):
 @pytest.mark.parametrize(("start", "stop"), [(0, ROWS), (99, 101), (100, 500), (2999, ROWS), (7, 7)])
 def test_a_range_of_rows_is_read_exactly(parts, start, stop):
     folder, frame = parts
-    assert pl.concat([frame[:0], *Parts(folder).between(start, stop)]).equals(frame[start:stop])
+    assert pl.concat([frame[:0], *ParquetParts(folder).between(start, stop)]).equals(frame[start:stop])
 
 
 def test_shuffling_on_disk_mixes_sorted_blocks_and_can_skip_ahead(tmp_path, monkeypatch):

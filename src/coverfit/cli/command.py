@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import io
+import json
 import logging
 import os
 import re
@@ -16,7 +17,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any, get_origin
 
 import typer
 
@@ -40,31 +41,27 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     of options by naming it. Bad input ends in one message and exit status 2.
     """
     parameters = inspect.signature(function, eval_str=True).parameters
-    groups: dict[str, Any] = {
-        name: given.annotation
-        for name, given in parameters.items()
-        if dataclasses.is_dataclass(given.annotation)
-    }
+    groups = {name: _options_in(given.annotation) for name, given in parameters.items()}
 
     @functools.wraps(function)
     def run(**options: Any) -> None:
         with _reporting():
-            for name, group in groups.items():
-                options[name] = group(
-                    **{field.name: options.pop(field.name) for field in dataclasses.fields(group)}
-                )
+            for name, members in groups.items():
+                if values := {member.name: options.pop(member.name) for member in members}:
+                    options[name] = parameters[name].annotation(**values)
             function(**options)
 
-    flat = [
-        member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, given in parameters.items()
-        for member in (
-            inspect.signature(groups[name], eval_str=True).parameters.values() if name in groups else [given]
-        )
-    ]
+    members = (member for name, given in parameters.items() for member in groups[name] or [given])
+    flat = [member.replace(kind=inspect.Parameter.KEYWORD_ONLY) for member in members]
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {member.name: member.annotation for member in flat}
     return run
+
+
+def _options_in(group: type) -> list[inspect.Parameter]:
+    """A dataclass's fields that are annotated as options. Any other type has none."""
+    fields = inspect.signature(group, eval_str=True).parameters if dataclasses.is_dataclass(group) else {}
+    return [field for field in fields.values() if get_origin(field.annotation) is Annotated]
 
 
 def is_first_process() -> bool:
@@ -76,9 +73,9 @@ def tell(message: str) -> None:
     print(_printable(message), file=sys.stderr)
 
 
-def show(result: object) -> None:
+def show(result: Any, as_json: bool = False) -> None:
     """A command's result, on standard output."""
-    print(_printable(str(result)), flush=True)
+    print(_printable(json.dumps(result.to_dict(), indent=2) if as_json else str(result)), flush=True)
 
 
 @contextmanager

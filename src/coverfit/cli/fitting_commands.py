@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,12 +13,11 @@ from coverfit.cli.command import is_first_process, show, tell
 from coverfit.cli.options import (
     ColumnOptions,
     DataFiles,
-    FileOptions,
     ModelOptions,
     PageOptions,
-    option,
     share,
 )
+from coverfit.datafiles.options import ReadOptions, option
 from coverfit.errors import CoverfitError
 
 
@@ -38,14 +36,13 @@ def fit(
     stream: Annotated[
         bool | None,
         typer.Option(
-            help="Read the rows in batches from disk. Default: for large Parquet input.",
-            show_default=False,
+            help="Read the rows in batches from disk. Default: for large Parquet input.", show_default=False
         ),
     ] = None,
     checkpoint_every: Annotated[
         float, option("SECONDS", "How often a streaming fit saves its progress. Default: 60.")
     ] = 60,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Fit a bound that covers a share of rows, and save the model.
 
@@ -54,10 +51,9 @@ def fit(
       coverfit fit flights.csv --target arr_delay --cover 90% --loss padding --by carrier -o delay.coverfit
     """
     from coverfit.cli.inputs import Files, estimator_for
-    from coverfit.datafiles.parts import expand
 
     parameters = settings.parameters()
-    files = Files(expand(data), columns, reading, calibration, test)
+    files = Files(data, columns, reading, calibration, test)
     files.check(output, "a model")
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     if streams := files.streams(parameters, stream):
@@ -104,7 +100,7 @@ def backtest(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     columns: ColumnOptions,
     settings: ModelOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Replay history, and compare the updated bound with a fixed one.
 
@@ -116,26 +112,17 @@ def backtest(
       coverfit backtest flights.csv --target arr_delay --time sched_dep --every month
     """
     from coverfit.cli.inputs import Files, estimator_for
-    from coverfit.datafiles.parts import expand
 
     if columns.time is None:
         raise CoverfitError("A backtest needs the column that orders the rows. Name it with --time.")
     parameters = settings.parameters()
     before = int(start) if start.isdecimal() else share("--start", start)
-    roles, rows = Files(expand(data), columns, reading).read_whole()
+    roles, rows = Files(data, columns, reading).read_whole()
     X, y, weights, censored = rows.batch
-    schedule: dict[str, Any] = {"every": every, "update": update, "delay": delay, "refit": refit}
-    result = coverfit.backtest(
-        estimator_for(roles, parameters),
-        X,
-        y,
-        **schedule,
-        start=before,
-        sample_weight=weights,
-        censored=censored,
-        stock=stock,
-    )
-    show(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    model = estimator_for(roles, parameters)
+    when: Any = {"every": every, "update": update, "delay": delay, "refit": refit, "start": before}
+    result = coverfit.backtest(model, X, y, **when, sample_weight=weights, censored=censored, stock=stock)
+    show(result, as_json)
 
 
 def compare(
@@ -151,7 +138,7 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
     page: PageOptions,
     settings: ModelOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Compare the model with simple methods, and price each share.
 
@@ -163,11 +150,10 @@ def compare(
       coverfit compare flights.csv --target arr_delay --cover 90% --loss padding -o comparison.html
     """
     from coverfit.cli.inputs import Files, estimator_for, files_name
-    from coverfit.datafiles.parts import expand
 
     parameters = settings.parameters()
     priced = [] if shares.lower() == "none" else [share("--shares", part) for part in shares.split(",")]
-    files = Files(expand(data), columns, reading, test=test)
+    files = Files(data, columns, reading, test=test)
     files.check(output, "a page")
     roles, rows = files.read_whole()
     _, unseen = files.read_others(roles, rows.layout)
@@ -176,8 +162,7 @@ def compare(
         model, *rows.batch[:3], test=unseen and unseen.batch, shares=priced, censored=rows.batch.censored
     )
     if output is not None:
-        coverfit.report.write_comparison(
-            comparison, output, **asdict(page), source=files_name(*files.paths, *expand(test or ()))
-        )
+        source = files_name(*files.inputs)
+        coverfit.report.write_comparison(comparison, output, **asdict(page), source=source)
         tell(f"Wrote the page to {output}.")
-    show(json.dumps(comparison.to_dict(), indent=2) if as_json else comparison)
+    show(comparison, as_json)

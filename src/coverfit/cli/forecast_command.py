@@ -14,17 +14,19 @@ from coverfit.cli.options import (
     CENSORED,
     ColumnOptions,
     DataFiles,
-    FileOptions,
+    Learner,
     ModelOptions,
-    Names,
     Quiet,
-    option,
+    Seed,
+    Side,
+    TableOutput,
+    Target,
 )
-from coverfit.errors import CoverfitError, log
+from coverfit.datafiles.options import Names, ReadOptions, option
+from coverfit.errors import CoverfitError
 from coverfit.wording import counted
 
 if TYPE_CHECKING:
-    from coverfit.datafiles.layout import Layout
     from coverfit.datafiles.sheet import Sheet
 
 
@@ -45,12 +47,12 @@ class ForecastOptions:
     cover: Annotated[Names, option("SHARES", "The share to cover: 90% or 0.9, or a list. Default: 90%.")] = (
         None
     )
-    side: Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")] = "upper"
+    side: Side = "upper"
     loss: Annotated[str, option("NAME", "As for coverfit fit. Default: squared.")] = "auto"
     round_to: Annotated[str | None, option("STEP", "Make bounds multiples of this, or one of 2,8,16.")] = None
     limits: Annotated[str, option("LOW,HIGH", "The range of the bounds, as for coverfit fit.")] = "auto"
-    learner: Annotated[str, option("NAME", "auto (default), trees, network or linear.")] = "auto"
-    seed: Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")] = 0
+    learner: Learner = "auto"
+    seed: Seed = 0
     quiet: Quiet = False
 
     def parameters(self) -> dict[str, Any]:
@@ -65,15 +67,10 @@ class ForecastOptions:
 def forecast(
     data: DataFiles,
     *,
-    target: Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t")],
+    target: Target,
     time: Annotated[str, option("COLUMN", "The column of periods: dates, or numbers.", "--time")],
     series: Annotated[Names, option("COLUMNS", "What tells the series apart. Default: one series.")] = None,
-    output: Annotated[
-        Path | None,
-        option(
-            "FILE", "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output.", "--output", "-o"
-        ),
-    ] = None,
+    output: TableOutput = None,
     last: Annotated[bool, typer.Option("--last", help="Write only the last step of each series.")] = False,
     report: Annotated[
         Path | None, option("FILE", "Also write an HTML page, which takes a second fit.")
@@ -85,7 +82,7 @@ def forecast(
     censored: Annotated[str | None, option("COLUMN", CENSORED)] = None,
     drop: Annotated[Names, option("COLUMNS", "Columns to leave out.")] = None,
     settings: ForecastOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Bound the coming periods of every series in a history.
 
@@ -96,23 +93,19 @@ def forecast(
     Example: the stock that covers four weeks' demand for 95% of the products
       coverfit forecast sales.csv --target units --time week --series sku --horizon 4 --total --cover 95%
     """
-    from coverfit.cli.inputs import check_output, files_name
-    from coverfit.datafiles.layout import with_names
+    from coverfit.cli.inputs import check_output, files_name, read_rows
+    from coverfit.datafiles.layout import typed, with_names
     from coverfit.datafiles.parts import expand
-    from coverfit.datafiles.reading import read_table
-    from coverfit.datafiles.roles import Roles, known_rows
+    from coverfit.datafiles.reading import read_second, read_table
+    from coverfit.datafiles.roles import Roles
     from coverfit.datafiles.writing import Extended, writer_for
 
     paths, later, write = expand(data), expand(future or ()), writer_for(output)
-    for path, kind in ((output, "table"), (report, "a page")):
-        if path is not None:
-            check_output(path, [*paths, *later], kind)
-    parameters, table = settings.parameters(), _with_dates(read_table(paths, reading.for_file()), time)
+    check_output(output, [*paths, *later], "table")
+    check_output(report, [*paths, *later], "a page")
+    parameters, table = settings.parameters(), _with_dates(read_table(paths, reading), time)
     roles = Roles.choose(table, ColumnOptions(target, drop=drop, by=series, time=time, censored=censored))
-    rows = known_rows(table, roles, roles.layout(), drop_missing_target=True)
-    log.info("\n  ".join([f"Read {counted(table.cells.height, 'row')} from {table.name}.", *table.notes]))
-    if not rows.kept.any():
-        raise roles.no_outcomes(table)
+    rows = read_rows(table, roles, roles.layout(), drop_missing_target=True)
     X, y, cut = _with_empty_targets(table, rows, roles.features)
     for name in roles.by:
         if len(empty := X[name].is_null().arg_true()):
@@ -122,14 +115,10 @@ def forecast(
             )
     planned = None
     if future is not None:
-        plan = _with_dates(read_table(later, reading.for_file(future)), time)
-        planned = _typed(plan, roles.features, with_names(rows.layout, X.select(roles.by)))
-    model = coverfit.Forecaster(
-        **parameters,
-        time=roles.time,
-        series=list(roles.by),
-        known_ahead=[] if planned is None else planned.columns,
-    )
+        plan = _with_dates(read_second(future, reading), time)
+        planned = typed(plan, plan.among(roles.features), with_names(rows.layout, X.select(roles.by)))[0]
+    known_ahead = [] if planned is None else planned.columns
+    model = coverfit.Forecaster(**parameters, time=roles.time, series=list(roles.by), known_ahead=known_ahead)
     forecasts = model.fit(X, y, censored=cut).predict(X, y, planned, censored=cut)
     if last:
         forecasts = forecasts.filter(forecasts["step"] == settings.horizon)
@@ -164,6 +153,8 @@ def _with_empty_targets(table: Sheet, rows: Any, features: tuple[str, ...]) -> t
     """A row with an empty target says that its period is unknown, where no row might mean no sale."""
     import polars as pl
 
+    from coverfit.datafiles.layout import typed
+
     X, y, _, cut = rows.batch
     if rows.kept.all():
         return X, y, cut
@@ -172,20 +163,8 @@ def _with_empty_targets(table: Sheet, rows: Any, features: tuple[str, ...]) -> t
         raise CoverfitError(
             f"Some rows of {table.name} have an empty target. Remove them, and set --gaps unknown."
         )
-    return (
-        _typed(table, features, rows.layout),
-        y.gather(places),
-        None if cut is None else cut.gather(places).fill_null(False),
-    )
-
-
-def _typed(table: Sheet, names: tuple[str, ...], layout: Layout) -> Any:
-    """Those of the columns that the file has."""
-    from coverfit.datafiles.layout import typed
-    from coverfit.datafiles.sheet import name_key
-
-    present = set(map(name_key, table.cells.columns))
-    return typed(table, [name for name in names if name_key(name) in present], layout)[0]
+    cut = None if cut is None else cut.gather(places).fill_null(False)
+    return typed(table, features, rows.layout)[0], y.gather(places), cut
 
 
 def _as_written(table: Sheet, series: Any, cells: Any) -> Sheet:

@@ -6,15 +6,24 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import coverfit
-from coverfit.cli.options import ColumnOptions, FileOptions, OutcomeOptions
+from coverfit.cli.options import ColumnOptions, OutcomeOptions
 from coverfit.datafiles.layout import Layout, dates_among, typed
 from coverfit.datafiles.memory import most_bytes
-from coverfit.datafiles.parts import BATCH_ROWS, PARQUET_SUFFIXES, Parts, expand
-from coverfit.datafiles.reading import EXCEL_SUFFIXES, are_parquet, parquet_table, read_batches, read_table
+from coverfit.datafiles.options import ReadOptions
+from coverfit.datafiles.parts import BATCH_ROWS, PARQUET_SUFFIXES, ParquetParts, expand
+from coverfit.datafiles.reading import (
+    EXCEL_SUFFIXES,
+    are_parquet,
+    parquet_table,
+    read_batches,
+    read_second,
+    read_table,
+)
 from coverfit.datafiles.roles import KnownRows, Roles, known_rows
 from coverfit.datafiles.sheet import Sheet
 from coverfit.errors import CoverfitError, log
@@ -23,18 +32,8 @@ from coverfit.wording import counted, join, listed
 
 MOST_ROWS_WHOLE = 1_000_000
 MOST_BYTES_WHOLE = 2**28
-DATA_SUFFIXES = (
-    *PARQUET_SUFFIXES,
-    *EXCEL_SUFFIXES,
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".gz",
-    ".bz2",
-    ".xz",
-    ".zst",
-    ".zip",
-)
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+DATA_SUFFIXES = (*PARQUET_SUFFIXES, *EXCEL_SUFFIXES, ".csv", ".tsv", ".txt", *PACKED_SUFFIXES)
 # Each kind's usual ending, and what its first bytes hold.
 OUTPUTS = {
     "a model": (".coverfit", rb'"coverfit"'),
@@ -45,43 +44,46 @@ OUTPUTS = {
 
 @dataclass(frozen=True)
 class Files:
-    paths: list[Path]
+    data: list[str]
     columns: ColumnOptions
-    reading: FileOptions
+    reading: ReadOptions
     calibration: str | None = None
     test: str | None = None
 
+    @cached_property
+    def paths(self) -> list[Path]:
+        return expand(self.data)
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*self.paths, *expand(self.calibration or ()), *expand(self.test or ())]
+
     def check(self, output: Path | None, kind: str) -> None:
         """Refuse, before any work, a file that is given for two purposes."""
-        inputs = [*self.paths, *expand(self.calibration or ()), *expand(self.test or ())]
-        if output is not None:
-            check_output(output, inputs, kind)
+        check_output(output, inputs := self.inputs, kind)
         if len(expand(inputs)) < len(inputs):
-            given = [
-                "DATA",
-                *(
-                    name
-                    for name, file in (("--calibration", self.calibration), ("--test", self.test))
-                    if file
-                ),
-            ]
+            given = filter(None, ["DATA", self.calibration and "--calibration", self.test and "--test"])
             raise CoverfitError(f"{' and '.join(given)} must be different files, with different rows.")
 
     def read_whole(self) -> tuple[Roles, KnownRows]:
-        table = read_table(self.paths, self.reading.for_file())
+        table = read_table(self.paths, self.reading)
         roles = Roles.choose(table, self.columns)
-        rows = _read_rows(table, roles, roles.layout(), self.columns.drop_missing_target)
+        rows = self._rows(table, roles, roles.layout())
         _tell_columns(table, roles, rows.layout)
         return roles, rows
 
     def read_others(self, roles: Roles, layout: Layout) -> list[KnownRows | None]:
         """The calibration and test rows. They are read first, so that a fault does not cost a whole fit."""
+        return [
+            None if name is None else self._rows(read_second(name, self.reading), roles, layout)
+            for name in (self.calibration, self.test)
+        ]
 
-        def read(name: str) -> KnownRows:
-            table = read_table(expand(name), self.reading.for_file(name))
-            return _read_rows(table, roles, layout, self.columns.drop_missing_target)
-
-        return [None if name is None else read(name) for name in (self.calibration, self.test)]
+    def _rows(self, table: Sheet, roles: Roles, layout: Layout) -> KnownRows:
+        rows = read_rows(table, roles, layout, self.columns.drop_missing_target)
+        if len(dropped := (~rows.kept).arg_true()):
+            _tell_left_out(table.some_rows(len(dropped), dropped[0]))
+        return rows
 
     def streams(self, parameters: dict[str, Any], wanted: bool | None) -> bool:
         """`wanted` is the user's choice, if they made one."""
@@ -92,7 +94,7 @@ class Files:
             return has_peers or bool(wanted)
         if parameters["calibration_size"] == "cross" or not are_parquet(self.paths):
             return False
-        parts = Parts(self.paths)
+        parts = ParquetParts(self.paths)
         large = parts.rows > MOST_ROWS_WHOLE or parts.bytes_in_memory > MOST_BYTES_WHOLE
         # Trees and lines are quick enough to learn from all rows that memory can hold.
         slow = parameters["learner"] in ("auto", "network") and parameters["solver"] != "alternating"
@@ -108,8 +110,7 @@ class Files:
                     yield whole.batch.at(slice(first, min(first + BATCH_ROWS, stop)))
 
             return roles, whole.layout, read_whole, whole.batch.X.height
-        parts, options = Parts(self.paths), self.reading.for_file()
-        first = next(read_batches(self.paths, options))
+        parts, first = ParquetParts(self.paths), next(read_batches(self.paths, self.reading))
         roles = Roles.choose(first, self.columns)
         layout = typed(first, roles.columns, roles.layout())[1]
         log.info(f"Streaming {counted(parts.rows, 'row')} from {parts.name}.")
@@ -124,7 +125,7 @@ class Files:
 
         def read(start: int, stop: int) -> Iterator[Any]:
             for cells in parts.between(start, stop):
-                table = parquet_table(parts, cells, options, rows_before=start)
+                table = parquet_table(parts, cells, self.reading, rows_before=start)
                 rows = known_rows(table, roles, settled, self.columns.drop_missing_target)
                 start += cells.height
                 if rows.kept.any():
@@ -151,11 +152,11 @@ def read_outcomes(
         read, kept, notes = read + table.cells.height, kept + int(rows.kept.sum()), notes or table.notes
         if rows.kept.any():
             yield rows if roles.time else _with_other_dates(table, rows)
-    log.info("\n  ".join([f"Read {counted(read, 'row')} from {table.name}.", *notes]))
+    _tell_read(read, table, notes)
     if not kept:
         raise roles.no_outcomes(table)
     if kept < read:
-        log.info(f"Left out {counted(read - kept, 'row')}, where the target is missing or infinite.")
+        _tell_left_out(counted(read - kept, "row"))
 
 
 def files_name(*paths: Path) -> str:
@@ -163,8 +164,10 @@ def files_name(*paths: Path) -> str:
     return join([path.name for path in paths])
 
 
-def check_output(output: Path, inputs: Iterable[Path], kind: str) -> None:
+def check_output(output: Path | None, inputs: Iterable[Path], kind: str) -> None:
     """Refuse, before any work, an output that cannot be written, is an input, or is of another `kind`."""
+    if output is None:
+        return
     for path in inputs:
         if output.exists() and path.exists() and os.path.samefile(output, path):
             raise CoverfitError(f"The output {output} would overwrite the input {path}. Choose another name.")
@@ -182,17 +185,21 @@ def check_output(output: Path, inputs: Iterable[Path], kind: str) -> None:
                 raise CoverfitError(f"{output} exists, and is not {kind}. Choose another name, or delete it.")
 
 
-def _read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
-    """The `known_rows` of a whole file. Says what was read, and what was left out."""
+def read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
+    """The `known_rows` of a whole file, which must have some. Says what was read."""
     rows = known_rows(table, roles, layout, drop_missing_target)
-    log.info("\n  ".join([f"Read {counted(table.cells.height, 'row')} from {table.name}.", *table.notes]))
+    _tell_read(table.cells.height, table, table.notes)
     if not rows.kept.any():
         raise roles.no_outcomes(table)
-    if len(dropped := (~rows.kept).arg_true()):
-        log.info(
-            f"Left out {table.some_rows(len(dropped), dropped[0])}, where the target is missing or infinite."
-        )
     return rows
+
+
+def _tell_read(rows: int, table: Sheet, notes: list[str]) -> None:
+    log.info("\n  ".join([f"Read {counted(rows, 'row')} from {table.name}.", *notes]))
+
+
+def _tell_left_out(rows: str) -> None:
+    log.info(f"Left out {rows}, where the target is missing or infinite.")
 
 
 def _tell_columns(table: Sheet, roles: Roles, layout: Layout) -> None:

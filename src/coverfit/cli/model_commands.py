@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -15,7 +14,14 @@ import typer
 
 import coverfit
 from coverfit.cli.command import show, tell
-from coverfit.cli.options import DataFiles, FileOptions, ModelFile, OutcomeOptions, PageOptions, option
+from coverfit.cli.options import (
+    DataFiles,
+    ModelFile,
+    OutcomeOptions,
+    PageOptions,
+    TableOutput,
+)
+from coverfit.datafiles.options import ReadOptions, option
 from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
 from coverfit.wording import counted, listed, percent
 
@@ -31,17 +37,12 @@ def predict(
     model_file: ModelFile,
     data: DataFiles,
     *,
-    output: Annotated[
-        Path | None,
-        option(
-            "FILE", "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output.", "--output", "-o"
-        ),
-    ] = None,
+    output: TableOutput = None,
     prefix: Annotated[str, option("TEXT", "Put this before the names of the new columns.")] = "",
     explain: Annotated[
         bool, typer.Option("--explain", help="Add what each column contributes to each bound.")
     ] = False,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Add a model's bounds to the rows of a file.
 
@@ -57,14 +58,12 @@ def predict(
     from coverfit.datafiles.writing import writer_for
 
     paths, write = expand(data), writer_for(output)
-    if output is not None:
-        check_output(output, [model_file, *paths], "table")
+    check_output(output, [model_file, *paths], "table")
     bounding = _Bounding(_load(model_file), prefix, explain)
-    write(bounding.extend(read_batches(paths, reading.for_file())))
+    write(bounding.extend(read_batches(paths, reading)))
     for warning in bounding.warned.values():
-        warnings.warn(
-            warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning, stacklevel=1
-        )
+        told = warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning
+        warnings.warn(told, stacklevel=1)
     if output is not None:
         tell(f"Wrote {counted(bounding.rows, 'row')} to {output}, adding {listed(bounding.names)}.")
 
@@ -77,7 +76,7 @@ def check(
         bool, typer.Option("--json", help="Print the verdict and its figures as JSON.")
     ] = False,
     outcomes: OutcomeOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Test whether the promise holds on fresh outcomes.
 
@@ -93,12 +92,12 @@ def check(
     from coverfit.datafiles.reading import read_batches
     from coverfit.datafiles.sheet import NoRowsError
 
-    tables, model = read_batches(expand(data), reading.for_file()), _load(model_file)
+    tables, model = read_batches(expand(data), reading), _load(model_file)
     try:
         verdict = model.check_batches(rows.batch for rows in read_outcomes(model, outcomes, tables))
     except NoRowsError:
         verdict = model.check_batches([])
-    show(json.dumps(verdict.to_dict(), indent=2) if as_json else verdict)
+    show(verdict, as_json)
     raise typer.Exit(EXIT_STATUS[verdict.status])
 
 
@@ -109,7 +108,7 @@ def report(
     output: Annotated[Path, option("FILE", "The HTML page to write.", "--output", "-o")],
     page: PageOptions,
     outcomes: OutcomeOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Write a page on how a model fares on rows with known outcomes.
 
@@ -126,7 +125,7 @@ def report(
 
     paths = expand(data)
     check_output(output, [model_file, *paths], "a page")
-    table, model = read_table(paths, reading.for_file()), _load(model_file)
+    table, model = read_table(paths, reading), _load(model_file)
     (rows,) = read_outcomes(model, outcomes, [table])
     verdict = coverfit.report.write_report(
         model,
@@ -148,7 +147,7 @@ def update(
     *,
     output: Annotated[Path, option("FILE", "The model file to write; it may be MODEL.", "--output", "-o")],
     outcomes: OutcomeOptions,
-    reading: FileOptions,
+    reading: ReadOptions,
 ) -> None:
     """Follow drift: give new outcomes to a model fitted with --time.
 
@@ -160,7 +159,7 @@ def update(
       coverfit update delay.coverfit outcomes.csv -o next.coverfit
     """
     from coverfit.cli.inputs import check_output, read_outcomes
-    from coverfit.datafiles.parts import Parts, expand
+    from coverfit.datafiles.parts import ParquetParts, expand
     from coverfit.datafiles.reading import read_table
     from coverfit.datafiles.sheet import NoRowsError
 
@@ -169,13 +168,13 @@ def update(
     # With no outcomes this only refuses a model that cannot follow any, before a file is read.
     model = _load(model_file).update_batches([])
     try:
-        (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading.for_file())])
+        (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading)])
     except NoRowsError:
         tell("There are no outcomes yet, so the model stays as it is.")
     else:
         before, batches = copy.copy(model), [rows.batch]
         if paths[1:]:  # they may overlap
-            files = Parts(paths).file_of_each_row()
+            files = ParquetParts(paths).file_of_each_row()
             batches = [rows.among(files == file) for file in range(len(paths))]
         model.update_batches(batch for batch in batches if len(batch.X))
         _tell_moves(before, model, rows.batch.X)
@@ -218,10 +217,8 @@ def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor,
     if not new:
         return
     with warnings.catch_warnings(action="ignore"):
-        old, now = (
-            each.predict(X[:: len(X) // SAMPLE_ROWS + 1], as_numbers=True).mean(0).ravel()
-            for each in (before, after)
-        )
+        sample = X[:: len(X) // SAMPLE_ROWS + 1]
+        old, now = (each.predict(sample, as_numbers=True).mean(0).ravel() for each in (before, after))
     sides = ("lower", "upper") if promise.side == "both" else (promise.side,)
     shares = after.cover if isinstance(after.cover, list) else promise.shares
     for (side, level), move, mean in zip(itertools.product(sides, shares), now - old, now, strict=True):
@@ -268,16 +265,10 @@ class _Bounding:
                 raise
             self._check_names(error.table)
             notation = self.model.certificate_.promise.grid.notation
-            bounds = (
-                pl.Float64
-                if notation is None
-                else pl.Duration("us")
-                if notation.style == "timedelta"
-                else pl.String
-            )
-            types = dict.fromkeys(self.names, pl.Float64) | dict.fromkeys(
-                self.names[: len(self.model.bound_names_)], bounds
-            )
+            types: dict[str, Any] = dict.fromkeys(self.names, pl.Float64)
+            if notation is not None:
+                written = pl.Duration("us") if notation.style == "timedelta" else pl.String
+                types |= dict.fromkeys(self.names[: len(self.model.bound_names_)], written)
             yield Extended(error.table, pl.DataFrame(schema=types), ".", frozenset(error.table.cells.columns))
 
     def _columns(self, X: Any) -> Any:
@@ -287,13 +278,11 @@ class _Bounding:
             warnings.simplefilter("always", CoverfitWarning)
             bounds = self.model.predict(X).reshape(len(X), -1)
         for warning in (each.message for each in caught):
-            if isinstance(warning, RowsWarning):
-                earlier = self.warned.get(warning.topic)
-                self.warned[warning.topic] = (
-                    warning + earlier if isinstance(earlier, RowsWarning) else warning
-                )
-            else:
-                self.warned[str(warning)] = warning
+            topic = warning.topic if isinstance(warning, RowsWarning) else str(warning)
+            earlier = self.warned.get(topic)
+            if isinstance(warning, RowsWarning) and isinstance(earlier, RowsWarning):
+                warning += earlier
+            self.warned[topic] = warning
         columns = [column.tolist() if column.dtype == object else column for column in bounds.T]
         if self.explains:
             found = self.model.explain(X)

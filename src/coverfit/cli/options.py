@@ -6,19 +6,12 @@ import re
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from coverfit.errors import CoverfitError, check_choice
-
-if TYPE_CHECKING:
-    from coverfit.datafiles.sheet import ReadOptions
-
-
-def option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
-
+from coverfit.datafiles.options import Names, option
+from coverfit.errors import CoverfitError
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file written by `coverfit fit`.")]
 DataFiles = Annotated[
@@ -32,7 +25,12 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar
 DropMissingTarget = Annotated[
     bool, typer.Option("--drop-missing-target", help="Leave out rows whose target is missing, and say so.")
 ]
-Names = list[str] | None
+Target = Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t")]
+Side = Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")]
+Learner = Annotated[str, option("NAME", "auto (default), trees, network or linear.")]
+Seed = Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")]
+_TABLES = "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output."
+TableOutput = Annotated[Path | None, option("FILE", _TABLES, "--output", "-o")]
 CENSORED = "True where the real outcome is at least the given one; or COLUMN=VALUES."
 
 
@@ -40,7 +38,7 @@ CENSORED = "True where the real outcome is at least the given one; or COLUMN=VAL
 class ColumnOptions:
     """The role of each column in fitting."""
 
-    target: Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t")]
+    target: Target
     features: Annotated[
         Names, option("COLUMNS", "Use only these columns as features. Default: all others.")
     ] = None
@@ -99,12 +97,11 @@ class ModelOptions:
         Names, option("SHARES", "The share of rows to cover: 90% or 0.9, or a list. Default: 90%.")
     ] = None
     count: Annotated[int | None, option("ROWS", "Cover this many rows; needs --holds-on training.")] = None
-    side: Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")] = "upper"
+    side: Side = "upper"
     loss: Annotated[
         str,
         option(
-            "NAME",
-            "squared (default), absolute, huber, relative, padding, pinball; width for an interval.",
+            "NAME", "squared (default), absolute, huber, relative, padding, pinball; width for an interval."
         ),
     ] = "auto"
     holds_on: Annotated[
@@ -126,10 +123,10 @@ class ModelOptions:
             "The range of the bounds: 0,100 or 0, or none. Default: at least 0 if no target is negative.",
         ),
     ] = "auto"
-    learner: Annotated[str, option("NAME", "auto (default), trees, network or linear.")] = "auto"
+    learner: Learner = "auto"
     solver: Annotated[str, option("NAME", "auto (default), implicit or alternating.")] = "auto"
     device: Annotated[str, option("NAME", "auto (default), cpu or cuda.")] = "auto"
-    seed: Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")] = 0
+    seed: Seed = 0
     quiet: Quiet = False
 
     def parameters(self) -> dict[str, Any]:
@@ -153,77 +150,6 @@ class ModelOptions:
         given["random_state"] = given.pop("seed")
         given["verbose"] = False if given.pop("quiet") else "auto"
         return given
-
-
-@dataclass(frozen=True)
-class FileOptions:
-    """What settles a file that can be read in more than one way."""
-
-    encoding: Annotated[
-        str | None, option("NAME", "A text file's encoding, such as cp1250. Default: detected.")
-    ] = None
-    separator: Annotated[
-        str | None, option("CHARACTER", "What separates cells, or tab. Default: detected.")
-    ] = None
-    sheet: Annotated[str | None, option("NAME", "The sheet of a workbook.")] = None
-    header_row: Annotated[
-        int | None, option("ROW", "The row of column names, from 1. Default: detected.")
-    ] = None
-    skip_row: Annotated[
-        Names, option("ROWS", "Rows to leave out, as a spreadsheet numbers them: 2,5-9,100-.")
-    ] = None
-    total_row: Annotated[str | None, option("ACTION", "drop or keep rows that look like totals.")] = None
-    decimal: Annotated[str | None, option("MARK", "point or comma, where 1,234 could be either.")] = None
-    dates: Annotated[str | None, option("ORDER", "day-first, month-first or year-first, for 01/02/24.")] = (
-        None
-    )
-    durations: Annotated[str | None, option("FORM", "h:mm or m:ss, for durations such as 12:30.")] = None
-    missing: Annotated[
-        Names, option("TEXT", "One more spelling of a missing value, with * for any text; may be repeated.")
-    ] = None
-    text: Annotated[Names, option("COLUMNS", "Read these columns as categories.", "--text")] = None
-    number: Annotated[Names, option("COLUMNS", "Read these columns as numbers.")] = None
-
-    def for_file(self, second_file: str | None = None) -> ReadOptions:
-        """The options for a command's main file, or for another one, whose rows are skipped as NAME:ROW."""
-        from coverfit.datafiles.sheet import ReadOptions
-
-        marks = {"point": ".", "comma": ",", ".": ".", ",": ","}
-        for name, value, allowed in (
-            ("--total-row", self.total_row, ("drop", "keep")),
-            ("--decimal", self.decimal, marks),
-            ("--dates", self.dates, ("day-first", "month-first", "year-first")),
-            ("--durations", self.durations, ("h:mm", "m:ss")),
-        ):
-            if value is not None:
-                check_choice(name, value, allowed)
-        separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
-            raise CoverfitError(f"--separator must be one character such as ';', or tab; got {separator!r}.")
-        places = [place.strip() for text in self.skip_row or () for place in text.split(",")]
-        ranges = [re.fullmatch(r"(?:.+:)?([1-9][0-9]{0,15})(?:-([0-9]{0,16}))?", place) for place in places]
-        if not all(found and int(found[2] or found[1]) >= int(found[1]) for found in ranges):
-            raise CoverfitError(
-                f"--skip-row takes row numbers, such as 2,150 or 5-9 or 100-; got {','.join(places)!r}."
-            )
-        for name in filter(None, (place.rpartition(":")[0] for place in places)):
-            if not Path(name).is_file():
-                raise CoverfitError(f"--skip-row names {name}, and there is no such file. Give its path.")
-        return ReadOptions(
-            encoding=self.encoding,
-            separator=separator,
-            sheet=self.sheet,
-            header_row=self.header_row,
-            skip_row=places,
-            total_row=self.total_row,
-            decimal=marks.get(self.decimal or ""),
-            dates=self.dates,
-            durations=self.durations,
-            missing=self.missing or (),
-            text=self.text or (),
-            number=self.number or (),
-            row_prefix="" if second_file is None else f"{second_file}:",
-        )
 
 
 def share(name: str, text: str) -> float:

@@ -7,12 +7,12 @@ from typing import Any
 
 import polars as pl
 
-from coverfit.datafiles.cells import MISSING, Cells, normalized, trimmed
+from coverfit.datafiles.cells import MISSING, TextCells, normalized, trimmed
 
 SPREADSHEET_ERROR = r"^#[A-Z/0]+[!?]$"
 
 
-def categories(given: pl.Series, layout: dict[str, Any], new: Cells | None = None) -> pl.Series:
+def categories(given: pl.Series, layout: dict[str, Any], new: TextCells | None = None) -> pl.Series:
     """`new` is given when the column is first seen, so that its oddities are told once."""
     text = normalized(given, "NFC")
     values = text.drop_nulls().unique().sort()

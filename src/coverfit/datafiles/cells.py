@@ -22,7 +22,7 @@ FEW_SPELLINGS = 3
 
 
 @dataclass(frozen=True)
-class Cells:
+class TextCells:
     table: Sheet
     text: pl.Series  # trimmed, in plain characters, and null where missing
     layout: dict[str, Any]  # how the column is read: given from fitting, and completed by the readers

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from coverfit.datafiles.cells import Cells
+from coverfit.datafiles.cells import TextCells
 from coverfit.tables.encoding import OWN_OFFSET
 
 MONTHS = "january february march april may june july august september october november december"
@@ -32,7 +32,7 @@ SERIAL_1970 = 25_569
 SERIAL_DAYS = (32_874, 54_789)  # 1990 to 2050
 
 
-def clock_times(cells: Cells) -> pl.Series:
+def clock_times(cells: TextCells) -> pl.Series:
     """Times of day, and null for every other cell."""
     fields = cells.text.str.to_lowercase().str.extract_groups(f"^{CLOCK}$").struct.unnest()
     return fields.select(_clock()).to_series()
@@ -55,16 +55,12 @@ def are_packed_dates(text: pl.Series) -> bool:
 class Dates:
     """A column's cells split into fields, and the day that each order of the fields would give."""
 
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: TextCells) -> None:
         self.cells = cells
-        self.serials = (
-            serial_dates(cells.text)
-            if cells.layout.get("kind") == "date"
-            else cells.text.clear(len(cells.text))
-        )
-        self.fields = (
-            _spelled_out(self.serials.fill_null(cells.text)).str.extract_groups(DATE).struct.unnest()
-        )
+        is_dated = cells.layout.get("kind") == "date"
+        self.serials = serial_dates(cells.text) if is_dated else cells.text.clear(len(cells.text))
+        spelled = _spelled_out(self.serials.fill_null(cells.text))
+        self.fields = spelled.str.extract_groups(DATE).struct.unnest()
         self.days = self.fields.select(**{order: _day(order) for order in ORDERS})
 
     def are_dates(self) -> bool:
@@ -106,20 +102,16 @@ class Dates:
     def _starts_with_days(self) -> bool:
         """31/01/24 could be a day of 2031, unless the first field runs through a month and the last lags."""
         years = self.days["year-first"].dt.year().drop_nulls().sort()
-        return (
-            len(years) > 0
-            and years[-1] - years[0] >= MONTH_AS_YEARS
-            and self.fields["last"].n_unique() <= self.fields["first"].n_unique()
-        )
+        last_lags = self.fields["last"].n_unique() <= self.fields["first"].n_unique()
+        return len(years) > 0 and years[-1] - years[0] >= MONTH_AS_YEARS and last_lags
 
     def _only(self, possible: list[str]) -> str:
         first, second = self.days[possible[0]], self.days[possible[-1]]
         differing = first.ne_missing(second).arg_true()
         if len(differing):
             position = differing[0]
-            readings = [
-                f"{day:%d %B %Y}" if day else "a mistake" for day in (first[position], second[position])
-            ]
+            days = (first[position], second[position])
+            readings = [f"{day:%d %B %Y}" if day else "a mistake" for day in days]
             options = " or ".join(f"--dates {order}" for order in possible)
             raise self.cells.error(position, f"may be {' or '.join(readings)}. Settle it with {options}.")
         return possible[0]

@@ -23,7 +23,7 @@ import polars as pl
 
 from coverfit.datafiles.containers import text_bytes
 from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size
-from coverfit.datafiles.sheet import ReadOptions
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.xlsx import prepared
 from coverfit.errors import CoverfitError
 from coverfit.wording import listed
@@ -39,7 +39,7 @@ csv.field_size_limit(LONGEST_LINE)
 
 
 @dataclass(frozen=True)
-class Grid:
+class RawRows:
     rows: Iterator[list[str]]
     separator: str | None = None
     plain_utf8: bool = False
@@ -48,7 +48,7 @@ class Grid:
     elapsed: tuple[bool, ...] = ()  # per column of a sheet: whether it has a format such as [h]:mm
 
 
-def text_grid(path: Path, options: ReadOptions) -> Grid:
+def text_grid(path: Path, options: ReadOptions) -> RawRows:
     """Rows come from the `csv` module, because Polars pads a short line without a word."""
     content = text_bytes(path)
     encoding = _encoding(path, content, options)
@@ -80,7 +80,7 @@ def text_grid(path: Path, options: ReadOptions) -> Grid:
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
     notes = () if is_utf8 or options.encoding else (f"Read as {encoding} text; --encoding changes that.",)
     plain = is_utf8 and not content.startswith(codecs.BOM_UTF8)
-    return Grid(_checked(path, reader), separator, plain, notes)
+    return RawRows(_checked(path, reader), separator, plain, notes)
 
 
 def _encoding(path: Path, content: bytes, options: ReadOptions) -> str:
@@ -107,11 +107,8 @@ def _separator(lines: list[str]) -> str:
         return max(widths.values(), default=0)
 
     # One name above numbers such as 1,5 is a single column with decimal commas.
-    if (
-        "," not in lines[0]
-        and "," in "".join(lines)
-        and all(re.fullmatch(r"(-?\d+(,\d+)?)?\s*", line) for line in lines[1:])
-    ):
+    are_numbers = all(re.fullmatch(r"(-?\d+(,\d+)?)?\s*", line) for line in lines[1:])
+    if are_numbers and "," not in lines[0] and "," in "".join(lines):
         return ";"
     best = max(SEPARATORS, key=agreeing_rows)
     return best if 2 * agreeing_rows(best) > sum(bool(line.strip()) for line in lines[:3]) else ","
@@ -130,7 +127,7 @@ def _checked(path: Path, reader: Iterator[list[str]]) -> Iterator[list[str]]:
         ) from error
 
 
-def excel_grid(path: Path, options: ReadOptions) -> Grid:
+def excel_grid(path: Path, options: ReadOptions) -> RawRows:
     try:
         book = fastexcel.read_excel(prepared(path))
         name = _sheet_name(path, book, options)
@@ -144,7 +141,7 @@ def excel_grid(path: Path, options: ReadOptions) -> Grid:
         ) from error
     others = [other for other in book.sheet_names if other != name]
     notes = (f"Read the sheet {name!r}, not {listed(others)}; --sheet changes that.",)
-    return Grid(
+    return RawRows(
         map(list, cells.iter_rows()),
         notes=notes if others and not options.sheet else (),
         numeric=tuple(column.is_not_null() for column in truths),

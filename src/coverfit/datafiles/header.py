@@ -10,9 +10,10 @@ from itertools import chain, compress, islice
 
 import polars as pl
 
-from coverfit.datafiles.grids import Grid
+from coverfit.datafiles.grids import RawRows
 from coverfit.datafiles.number_cells import NUMBER
-from coverfit.datafiles.sheet import NoRowsError, ReadOptions, Sheet, check_columns
+from coverfit.datafiles.options import ReadOptions
+from coverfit.datafiles.sheet import NoRowsError, Sheet, check_columns
 from coverfit.datafiles.slurm import fold_steps
 from coverfit.datafiles.totals import settle_totals
 from coverfit.errors import CoverfitError
@@ -26,7 +27,7 @@ CELLS_AT_ONCE = 2**18  # Python's strings take several times the room of a frame
 Row = tuple[int, list[str]]  # its number and its cells
 
 
-def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
+def table_of(name: str, source: RawRows, options: ReadOptions) -> Sheet:
     skipped = options.skipped_in(name)
     left_out: set[int] = set()
     rows = _filled(name, source.rows, skipped, left_out)
@@ -66,13 +67,9 @@ def table_of(name: str, source: Grid, options: ReadOptions) -> Sheet:
         table.notes.append(f"Took row {header_row} as the column names, and left out the rows above it.")
     if skipped:
         table.notes.append(f"Left out {counted(len(left_out), 'row')}, as --skip-row asks.")
-    if (
-        empty := numbers[-1]
-        - header_row
-        - len(numbers)
-        - sum(header_row < row < numbers[-1] for row in left_out)
-    ):
-        table.notes.append(f"Left out {empty:,} empty row{'s' * (empty > 1)} among the data.")
+    skipped_among = sum(header_row < row < numbers[-1] for row in left_out)
+    if empty := numbers[-1] - header_row - len(numbers) - skipped_among:
+        table.notes.append(f"Left out {counted(empty, 'empty row')} among the data.")
     fold_steps(table)
     settle_totals(table)
     return table
@@ -113,11 +110,8 @@ def _header_position(name: str, top: list[Row], options: ReadOptions, left_out: 
         # Words, with numbers below them, outrank a row that is narrower or set apart by an empty row.
         heads_numbers = wordy[position] and not all(wordy[position : position + 2])
         apart = numbers[position] - 1 not in (numbers[position - 1], *left_out)
-        if (
-            heads_numbers
-            and (apart or len(filled[position]) > len(filled[start]))
-            and _is_preamble(filled[:position], wordy, width)
-        ):
+        outranks = apart or len(filled[position]) > len(filled[start])
+        if heads_numbers and outranks and _is_preamble(filled[:position], wordy, width):
             start = position
             break
     if all(map(NUMBER.fullmatch, filled[start])):

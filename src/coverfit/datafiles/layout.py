@@ -15,7 +15,7 @@ from typing import Any
 import polars as pl
 
 from coverfit.datafiles.category_cells import as_fitted, categories
-from coverfit.datafiles.cells import MISSING, MISSING_UNLESS_TEXT, Cells, blanked, normalized, trimmed
+from coverfit.datafiles.cells import MISSING, MISSING_UNLESS_TEXT, TextCells, blanked, normalized, trimmed
 from coverfit.datafiles.date_cells import Dates, are_packed_dates, clock_times, serial_dates
 from coverfit.datafiles.number_cells import Marks, Numerals, first_code
 from coverfit.datafiles.quantity_cells import QuantityCells, quantity_measure
@@ -76,7 +76,7 @@ def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFr
 
     A column whose kind `layout` gives is read as that kind; any other is read as most of its cells are.
     """
-    missing = sorted({*layout.get("missing", ()), *table.options.missing})
+    missing = sorted({*layout.get("missing", ()), *(table.options.missing or ())})
     layouts = {name: dict(layout.get("columns", {}).get(name, {})) for name in names}
     headers = {name: table.find(name) for name in names}
     _apply_chosen_kinds(table, headers, layouts)
@@ -84,13 +84,8 @@ def typed(table: Sheet, names: Sequence[str], layout: Layout) -> tuple[pl.DataFr
 
     # Numbers are finished last, since one column's 1,5 settles what another's 1,234 means.
     marks = Marks.of(table, [column for column in columns.values() if isinstance(column, Numerals)], layout)
-    frame = pl.DataFrame(
-        {
-            name: column if isinstance(column, pl.Series) else column.read(marks)
-            for name, column in columns.items()
-        }
-    )
-    return frame, layout | {
+    read = {name: each if isinstance(each, pl.Series) else each.read(marks) for name, each in columns.items()}
+    return pl.DataFrame(read), layout | {
         "separator": table.separator,
         "decimal": marks.likely,
         "missing": missing,
@@ -106,7 +101,7 @@ def dates_among(table: Sheet, names: Sequence[str], layout: Layout) -> Iterator[
             yield given
         elif given.dtype == pl.String:
             sample = blanked(trimmed(given.head(SAMPLE_CELLS)), MISSING)
-            if not Dates(Cells(table, sample, {}, False)).are_dates():
+            if not Dates(TextCells(table, sample, {}, False)).are_dates():
                 continue
             try:
                 yield typed(table, [name], layout | {"columns": {name: {"kind": "date"}}})[0].to_series()
@@ -122,10 +117,8 @@ def _apply_chosen_kinds(table: Sheet, headers: dict[str, str], layouts: dict[str
     for name, header in headers.items():
         if header not in chosen:
             continue
-        kind = layouts[name].setdefault(
-            "kind", "number" if layouts[name].get("is_target") else chosen[header]
-        )
-        if kind != chosen[header]:
+        kind = "number" if layouts[name].get("is_target") else chosen[header]
+        if layouts[name].setdefault("kind", kind) != chosen[header]:
             raise CoverfitError(
                 f"Column {header!r} cannot be read as {chosen[header]} here. Drop --{chosen[header]}."
             )
@@ -145,11 +138,11 @@ def _column(
     text = blanked(trimmed(given), ["", *(spelling.strip().lower() for spelling in missing)])
     if kind in ("text", "empty"):
         is_new_name = layout.get("is_name") and "values" not in layout
-        read = categories(text, layout, Cells(table, text, layout, False) if is_new_name else None)
+        read = categories(text, layout, TextCells(table, text, layout, False) if is_new_name else None)
         return as_fitted(given, read, layout["values"]) if layout.get("values") else read
     plain = blanked(normalized(text, "NFKC"), MISSING + MISSING_UNLESS_TEXT)
     has_role = layout.get("orders_rows") or layout.get("is_target")
-    cells = Cells(table, plain, layout, kind is None and not has_role, missing, is_new=kind is None)
+    cells = TextCells(table, plain, layout, kind is None and not has_role, missing, is_new=kind is None)
     kind = layout["kind"] = kind or _infer_kind(cells, text)
     if kind == "number":
         numeric = table.numeric.get(given.name)
@@ -200,7 +193,7 @@ def _already_typed(given: pl.Series, layout: Layout, missing: list[str]) -> pl.S
     return text
 
 
-def _infer_kind(cells: Cells, text: pl.Series) -> str:
+def _infer_kind(cells: TextCells, text: pl.Series) -> str:
     present = cells.text.drop_nulls()
     if cells.layout.get("is_name") and text.count():
         return "boolean" if _truths(text, TRUTHS).count() == text.count() else "text"
@@ -210,7 +203,7 @@ def _infer_kind(cells: Cells, text: pl.Series) -> str:
         return "text" if blanked(text, MISSING).count() else "empty"
     if cells.layout.get("orders_rows") and are_packed_dates(present):
         return "date"
-    sample = Cells(cells.table, present.gather_every(len(present) // SAMPLE_CELLS + 1), {}, True)
+    sample = TextCells(cells.table, present.gather_every(len(present) // SAMPLE_CELLS + 1), {}, True)
     if measure := quantity_measure(cells, sample):
         return measure
     if cells.layout.get("is_target"):

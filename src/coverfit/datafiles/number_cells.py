@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from coverfit.datafiles.cells import Cells
+from coverfit.datafiles.cells import TextCells
 from coverfit.datafiles.sheet import Sheet
 
 OTHER_MARK = {".": ",", ",": "."}
@@ -19,6 +19,10 @@ NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 CODE = r"^(0\d+|\d{16,})$"  # a number would lose the zeros of 00123, or the last digits of a long key
 UNIT = r"(\p{Sc})|\d ?([^\d\s.,:()+\-][^\d.,:()]{0,7})$"
 SHARE_WITH_UNIT = 0.9
+UNCLEAR_MARK = (
+    "may hold a decimal mark or a thousands separator. Name the decimal mark with --decimal point or "
+    "--decimal comma."
+)
 
 
 def _grammar(mark: str) -> str:
@@ -53,7 +57,7 @@ class Numerals:
     `numeric` marks the cells that a workbook holds as numbers. No mark or unit applies to those.
     """
 
-    def __init__(self, cells: Cells, numeric: pl.Series | None = None) -> None:
+    def __init__(self, cells: TextCells, numeric: pl.Series | None = None) -> None:
         self.cells = cells
         self.written = text = cells.text if numeric is None else cells.text.set(numeric, None)
         self.unit = None
@@ -79,9 +83,8 @@ class Numerals:
         cells = self.cells
         mark = cells.table.options.decimal or self._mark(marks)
         digits = self.text.set(~self.readable[mark], None)
-        values = (
-            digits.cast(pl.Float64, strict=False) if mark == "." and self.are_plain else _values(digits, mark)
-        )
+        is_plain = mark == "." and self.are_plain
+        values = digits.cast(pl.Float64, strict=False) if is_plain else _values(digits, mark)
         if self.written.count() < cells.text.count():
             stored = cells.text.set(self.written.is_not_null(), None)
             values = values.fill_null(stored.cast(pl.Float64, strict=False))
@@ -112,11 +115,7 @@ class Numerals:
         # A stray 2,5 must not turn many cells like 1.234 into thousands.
         is_surprising = marks.expected not in (None, mark) and marks.proofs[mark] <= len(unclear)
         if is_surprising or (is_open and not proven):
-            raise self.cells.error(
-                unclear[0],
-                "may hold a decimal mark or a thousands separator. Name the decimal mark with "
-                "--decimal point or --decimal comma.",
-            )
+            raise self.cells.error(unclear[0], UNCLEAR_MARK)
         return mark
 
     def _settle_unit(self) -> None:
@@ -130,9 +129,8 @@ class Numerals:
                 position, f"is in {self.unit!r}, but the model was fitted on {fitted}. Convert it."
             )
         cells.layout["unit"] = self.unit
-        cells.note(
-            "is read as shares: 12% is 0.12." if self.unit == "%" else f"is read as numbers of {self.unit!r}."
-        )
+        meaning = "shares: 12% is 0.12" if self.unit == "%" else f"numbers of {self.unit!r}"
+        cells.note(f"is read as {meaning}.")
 
     def _shares(self, values: pl.Series) -> pl.Series:
         table, name = self.cells.table, self.cells.text.name

@@ -54,7 +54,7 @@ def expand(sources: FileName | Iterable[FileName]) -> list[Path]:
     return list(paths.values())
 
 
-class Parts:
+class ParquetParts:
     """Parquet files with the same columns. Making one reads their metadata only."""
 
     def __init__(self, sources: FileName | Iterable[FileName]) -> None:
@@ -81,9 +81,8 @@ class Parts:
     def file_of_each_row(self) -> np.ndarray:
         """Positions in `paths`."""
         positions = {path: position for position, path in enumerate(self.paths)}
-        return np.repeat(
-            [positions[piece.path] for piece in self.pieces], [piece.rows for piece in self.pieces]
-        )
+        files = [positions[piece.path] for piece in self.pieces]
+        return np.repeat(files, [piece.rows for piece in self.pieces])
 
     def batches(self, first_piece: int = 0) -> Iterator[pl.DataFrame]:
         """Frames of 1 to `BATCH_ROWS` rows with the types of `schema`."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import polars as pl
 
-from coverfit.datafiles.cells import Cells, blanked
+from coverfit.datafiles.cells import TextCells, blanked
 from coverfit.datafiles.date_cells import clock_times
-from coverfit.datafiles.number_cells import Marks
+from coverfit.datafiles.number_cells import UNCLEAR_MARK, Marks
 from coverfit.datafiles.slurm import in_plain_forms, slurm_measure
 from coverfit.units.notation import SECOND, Notation
 from coverfit.units.quantities import EXAMPLES, Quantities, UnclearError
@@ -19,9 +19,12 @@ NO_DURATION = ["unlimited", "partition_limit", "invalid"]  # as Slurm writes the
 DURATION_NAME = re.compile(r"(?i)elapsed|duration|(time|wall)[ _]?limit|(run|wall|real)[ _]?time|cpu")
 NO_TIME_OF_DAY = r"^(-|24:0*[1-9]|24:00:0*[1-9]|(2[5-9]|[3-9]\d|\d{3,}):|\d+[-.]\d+:|\d+ day|\d+:\d\d[.,]\d)"
 FEW_VALUES = 10
+UNCLEAR_PAIR = (
+    "may be hours and minutes, or minutes and seconds. Say which with --durations h:mm or --durations m:ss."
+)
 
 
-def quantity_measure(cells: Cells, sample: Cells) -> str | None:
+def quantity_measure(cells: TextCells, sample: TextCells) -> str | None:
     """Whether a column that is first seen holds a "duration" or a "size"."""
     if measure := slurm_measure(cells.table, cells.text.name):
         plain = blanked(in_plain_forms(cells.table, cells.text), NO_DURATION).drop_nulls().unique()
@@ -46,7 +49,7 @@ def quantity_measure(cells: Cells, sample: Cells) -> str | None:
 class QuantityCells:
     """A column that waits for the file's decimal mark. It gives durations, or floats of bytes."""
 
-    cells: Cells
+    cells: TextCells
 
     def read(self, marks: Marks) -> pl.Series:
         cells, layout = self.cells, self.cells.layout
@@ -78,13 +81,7 @@ class QuantityCells:
         try:
             notation = found.notation("duration" if layout["kind"] == "duration" else "size", pair, mark)
         except UnclearError as error:
-            problem = (
-                "may be hours and minutes, or minutes and seconds. Say which with --durations h:mm or "
-                "--durations m:ss."
-                if error.what == "pair"
-                else "may hold a decimal mark or a thousands separator. Name the decimal mark with "
-                "--decimal point or --decimal comma."
-            )
+            problem = UNCLEAR_PAIR if error.what == "pair" else UNCLEAR_MARK
             raise cells.error(cells.text.index_of(error.text) or 0, problem) from None
         if not cells.is_new:
             return replace(notation, kind=layout["kind"])

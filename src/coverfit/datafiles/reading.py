@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -10,8 +11,9 @@ import polars as pl
 from coverfit.datafiles.grids import excel_grid, text_grid
 from coverfit.datafiles.header import table_of
 from coverfit.datafiles.memory import check_size
-from coverfit.datafiles.parts import PARQUET_SUFFIXES, Parts
-from coverfit.datafiles.sheet import NoRowsError, ReadOptions, Sheet, check_columns
+from coverfit.datafiles.options import ReadOptions
+from coverfit.datafiles.parts import PARQUET_SUFFIXES, ParquetParts, expand
+from coverfit.datafiles.sheet import NoRowsError, Sheet, check_columns
 from coverfit.errors import CoverfitError
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -36,6 +38,11 @@ def read_table(paths: Sequence[Path], options: ReadOptions) -> Sheet:
     return table_of(str(paths[0]), read(paths[0], options), options)
 
 
+def read_second(name: str, options: ReadOptions) -> Sheet:
+    """A command's second file, whose rows are skipped as NAME:ROW."""
+    return read_table(expand(name), replace(options, row_prefix=f"{name}:"))
+
+
 def read_batches(paths: Sequence[Path], options: ReadOptions) -> Iterator[Sheet]:
     """Parquet files a batch at a time, and any other file whole."""
     if not are_parquet(paths):
@@ -47,14 +54,16 @@ def read_batches(paths: Sequence[Path], options: ReadOptions) -> Iterator[Sheet]
         done += batch.height
 
 
-def parquet_table(parts: Parts, cells: pl.DataFrame, options: ReadOptions, rows_before: int = 0) -> Sheet:
+def parquet_table(
+    parts: ParquetParts, cells: pl.DataFrame, options: ReadOptions, rows_before: int = 0
+) -> Sheet:
     rows = pl.int_range(rows_before + 1, rows_before + cells.height + 1, eager=True)
     indexes = tuple(name for name in cells.columns if name.startswith("__index_level_"))  # saved by pandas
     return Sheet(parts.name, cells, rows, "parquet", options, unnamed=indexes)
 
 
-def _checked_parts(paths: Sequence[Path], options: ReadOptions) -> Parts:
-    parts = Parts(paths)
+def _checked_parts(paths: Sequence[Path], options: ReadOptions) -> ParquetParts:
+    parts = ParquetParts(paths)
     check_columns(parts.schema.names())
     if parts.rows == 0:
         table = parquet_table(parts, pl.DataFrame(schema=parts.schema), options)

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from coverfit.datafiles.layout import Layout, fitted_layout, typed
-from coverfit.datafiles.sheet import NoRowsError, Sheet, name_key
+from coverfit.datafiles.sheet import NoRowsError, Sheet
 from coverfit.datafiles.slurm import state_column, unfinished_jobs
 from coverfit.errors import BadRowsError, CoverfitError, log
 from coverfit.frames.observed import as_labels
@@ -46,21 +46,15 @@ class Roles:
     @classmethod
     def choose(cls, table: Sheet, options: Any) -> Roles:
         """`options` has an attribute for each option that names columns."""
-        target, by, cluster = (
-            table.find(options.target),
-            table.find_all(options.by),
-            table.find_all(options.cluster),
-        )
-        time, weight, row_id = (
-            name and table.find(name) for name in (options.time, options.weight, options.row_id)
-        )
+        target = table.find(options.target)
+        by, cluster = table.find_all(options.by), table.find_all(options.cluster)
+        singles = (options.time, options.weight, options.row_id)
+        time, weight, row_id = (name and table.find(name) for name in singles)
         censored, values = _censored(table, options.censored)
         chosen, dropped = table.find_all(options.features), table.find_all(options.drop)
         rising, falling = table.find_all(options.increasing), table.find_all(options.decreasing)
         needed = [*chosen, *by, *filter(None, [time]), *rising, *falling]
-        carried = [
-            name for name in dict.fromkeys([*cluster, *filter(None, [row_id])]) if name not in (*by, time)
-        ]
+        carried = [name for name in dict.fromkeys([*cluster, row_id]) if name and name not in (*by, time)]
         _check_apart({"--increasing": rising, "--decreasing": falling})
         _check_apart(
             {
@@ -73,9 +67,8 @@ class Roles:
             }
         )
         unwanted = {target, weight, censored, *carried, *dropped, *table.unnamed, state_column(table, target)}
-        features = [
-            name for name in table.cells.columns if name in needed or not (chosen or name in unwanted)
-        ]
+        present = table.cells.columns
+        features = [name for name in present if name in needed or not (chosen or name in unwanted)]
         if not features:
             raise CoverfitError(f"{table.name} has no column left to predict {target!r} from. Add a feature.")
         return cls(
@@ -100,10 +93,10 @@ class Roles:
             raise CoverfitError(
                 "The model was fitted on labels without a name. Name their column with --target."
             )
-        weight, present = options.weight or fitted.get("weight"), set(map(name_key, table.cells.columns))
+        weight = options.weight or fitted.get("weight")
         censored, values = _censored(table, options.censored)
         if censored is None and (marks := fitted.get("censored")):
-            if name_key(marks[0]) in present:
+            if table.among(marks[:1]):
                 censored, values = marks[0], tuple(marks[1:])
             else:
                 log.info(f"{table.name} has no column {marks[0]!r}, so no outcome counts as cut short.")
@@ -118,7 +111,7 @@ class Roles:
             features,
             time=model.certificate_.time,
             weight=weight,
-            carried=tuple(name for name in sorted(model.model_.unread) if name_key(name) in present),
+            carried=tuple(table.among(sorted(model.model_.unread))),
             censored=censored,
             censored_values=values,
         )
@@ -131,10 +124,8 @@ class Roles:
     def parameters(self) -> dict[str, Any]:
         """The estimator's parameters that name columns."""
         named = {"by": list(self.by), "cluster": list(self.cluster), "monotone": self.monotone}
-        return {name: value or None for name, value in named.items()} | {
-            "time": self.time,
-            "row_id": self.row_id,
-        }
+        singles = {"time": self.time, "row_id": self.row_id}
+        return {name: value or None for name, value in named.items()} | singles
 
     def layout(self) -> Layout:
         """What the roles settle about reading, before any cell is seen."""
@@ -158,11 +149,8 @@ class Roles:
             if name is not None:
                 columns[name] = columns.get(fitted, {"kind": "number", "unit": None})
         if (notation := model.certificate_.promise.grid.notation) is not None:
-            columns[self.target] = {
-                "kind": notation.kind,
-                "notation": msgspec.to_builtins(notation),
-                "is_target": True,
-            }
+            saved = msgspec.to_builtins(notation)
+            columns[self.target] = {"kind": notation.kind, "notation": saved, "is_target": True}
         for name in filter(None, [*self.carried, self.censored]):
             columns[name] = own[name]
         if self.time is not None:
@@ -181,7 +169,7 @@ class Roles:
         )
 
 
-class Batch(NamedTuple):
+class FitArguments(NamedTuple):
     """Rows as the estimator takes them."""
 
     X: pl.DataFrame
@@ -189,16 +177,16 @@ class Batch(NamedTuple):
     weights: pl.Series | None
     censored: pl.Series | None
 
-    def at(self, rows: np.ndarray | slice) -> Batch:
-        return Batch(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+    def at(self, rows: np.ndarray | slice) -> FitArguments:
+        return self._make(None if part is None else part[rows] for part in self)
 
 
 class KnownRows(NamedTuple):
-    batch: Batch
+    batch: FitArguments
     layout: Layout
     kept: pl.Series  # which of the sheet's rows these are
 
-    def among(self, rows: np.ndarray) -> Batch:
+    def among(self, rows: np.ndarray) -> FitArguments:
         """For a mask over the sheet's rows."""
         return self.batch.at(np.flatnonzero(rows[self.kept.to_numpy()]))
 
@@ -206,7 +194,7 @@ class KnownRows(NamedTuple):
 def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
     """The typed rows that have a target, perhaps none. An error names the file's own row."""
     frame, layout = typed(table, roles.columns, layout)
-    batch = Batch(
+    batch = FitArguments(
         frame.select(pl.nth(range(len(roles.features) + len(roles.carried)))),
         _labels(frame[roles.target], layout["columns"][roles.target]),
         None if roles.weight is None else frame[roles.weight],
@@ -218,9 +206,8 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
         batch = batch._replace(censored=cut if batch.censored is None else cut | batch.censored)
     if drop_missing_target:
         labels = as_column(roles.target, batch.y)
-        kept &= pl.Series(
-            np.isfinite((labels.as_kind("number") if labels.kind == "text" else labels).floats())
-        )
+        numbers = labels.as_kind("number") if labels.kind == "text" else labels
+        kept &= pl.Series(np.isfinite(numbers.floats()))
     if not kept.all():
         batch = batch.at(kept.arg_true().to_numpy())
     try:
@@ -242,9 +229,8 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
             ),
             "time": (f"The time {roles.time!r} is missing", "Fill them in or remove those rows."),
         }[error.part]
-        raise CoverfitError(
-            f"{problem} in {table.some_rows(error.rows, kept.arg_true()[error.first])}. {remedy}"
-        ) from None
+        rows = table.some_rows(error.rows, kept.arg_true()[error.first])
+        raise CoverfitError(f"{problem} in {rows}. {remedy}") from None
     return KnownRows(batch, layout, kept)
 
 

@@ -45,16 +45,16 @@ def fold_steps(table: Sheet) -> None:
             frame = pl.DataFrame({"job": jobs, "cell": column, "rank": rank})
             largest = pl.col("cell").sort_by("rank").last().over("job")
             cells = cells.with_columns(frame.select(largest.alias(column.name)))
-    table.cells, table.rows = cells.filter(~is_step), table.rows.filter(~is_step)
+    table.cells = cells
+    table.keep(~is_step)
     table.notes.append(f"Folded {counted(int(is_step.sum()), 'row')} of job steps into their jobs.")
 
 
 def slurm_measure(table: Sheet, name: str) -> str | None:
     """Whether a column is one of Slurm's own that hold a "duration" or a "size"."""
     key = name_key(name)
-    measure = (
-        "duration" if TIMES.fullmatch(key) else "size" if BYTES.fullmatch(key) or key == "reqmem" else None
-    )
+    is_size = BYTES.fullmatch(key) or key == "reqmem"
+    measure = "duration" if TIMES.fullmatch(key) else "size" if is_size else None
     return measure if measure and _job_ids(table) else None
 
 

@@ -12,9 +12,7 @@ from coverfit.datafiles.sheet import Sheet
 from coverfit.errors import CoverfitError
 from coverfit.wording import join, listed
 
-FOOTER = re.compile(
-    r"(grand |sub-?)?totals?( .*)?|sum|summe|gesamt|totale|totaal|average|mean", re.IGNORECASE
-)
+FOOTER = re.compile(r"(?i)(grand |sub-?)?totals?( .*)?|sum|summe|gesamt|totale|totaal|average|mean")
 FOOTER_ROWS = 3
 TOTAL_WORD = r"(?i)\b((sub-?)?totals?( for)?|(zwischen)?summe|gesamt|totale|totaal)\b"
 SURE_LABEL = r"(?i)^\s*(grand |sub-?)totals?[\s:]*$"
@@ -34,8 +32,7 @@ def settle_totals(table: Sheet) -> None:
         )
     where = "totals in rows" if totals[1:] else "total in row"
     table.notes.append(f"Left out the {where} {join([str(row) for row in table.rows.gather(totals)])}.")
-    kept = ~pl.int_range(table.cells.height, eager=True).is_in(totals)
-    table.cells, table.rows = table.cells.filter(kept), table.rows.filter(kept)
+    table.keep(~pl.int_range(table.cells.height, eager=True).is_in(totals))
 
 
 def _totals(cells: pl.DataFrame) -> list[int]:

@@ -80,10 +80,7 @@ def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_ma
     formulas = 0
     for position, batch in enumerate(batches):
         table = batch.table
-        nested = [
-            name for name, dtype in table.cells.schema.items() if dtype.is_nested() or dtype == pl.Binary
-        ]
-        if nested:
+        if nested := _nested(table.cells):
             raise CoverfitError(
                 f"Column {nested[0]!r} cannot be written as text. Write a .parquet file instead."
             )
@@ -94,19 +91,11 @@ def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_ma
             texts = [column for column in cells if column.dtype == pl.String]
             texts += [pl.Series(cells.columns)] if position == 0 else []
             formulas += sum(int(column.str.contains(FORMULA).sum()) for column in texts)
-        added = batch.added.with_columns(
-            pl.col(pl.Float64)
-            .cast(pl.String)
-            .str.strip_suffix(".0")
-            .str.replace(".", batch.decimal, literal=True)
-        )
-        text = (
-            cells.hstack(added)
-            .with_columns(pl.col(pl.Duration).dt.to_string())
-            .write_csv(
-                separator="\t" if suffix == ".tsv" else table.separator or ",", include_header=position == 0
-            )
-        )
+        numbers = pl.col(pl.Float64).cast(pl.String).str.strip_suffix(".0")
+        added = batch.added.with_columns(numbers.str.replace(".", batch.decimal, literal=True))
+        frame = cells.hstack(added).with_columns(pl.col(pl.Duration).dt.to_string())
+        separator = "\t" if suffix == ".tsv" else table.separator or ","
+        text = frame.write_csv(separator=separator, include_header=position == 0)
         # Without a byte-order mark, Excel takes UTF-8 for Windows text.
         marked = position == 0 and may_mark and not table.plain_utf8
         file.write(text.encode("utf-8-sig" if marked else "utf-8"))
@@ -117,6 +106,11 @@ def _write_text(file: BinaryIO, batches: Iterable[Extended], suffix: str, may_ma
             CoverfitWarning,
             stacklevel=2,
         )
+
+
+def _nested(frame: pl.DataFrame) -> list[str]:
+    """The columns of lists, records or bytes."""
+    return [name for name, dtype in frame.schema.items() if dtype.is_nested() or dtype == pl.Binary]
 
 
 def _write_parquet(file: BinaryIO, batches: Iterable[Extended]) -> None:
@@ -183,7 +177,7 @@ def _within_excel_limits(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFram
         if (
             rows > EXCEL_ROWS
             or frame.width > EXCEL_COLUMNS
-            or any(dtype.is_nested() or dtype == pl.Binary for dtype in frame.dtypes)
+            or _nested(frame)
             or any((column.str.len_chars() > EXCEL_CHARACTERS).any() for column in texts)
         ):
             raise CoverfitError(
@@ -212,11 +206,8 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
         values = text.str.replace(",", ".").cast(pl.Float64)
         return values if _digits(values.cast(pl.String)).equals(_digits(text)) else text
     if batch.table.format == "excel":
-        for dtype, pattern in (
-            (pl.Date, "%Y-%m-%d"),
-            (pl.Datetime, "%Y-%m-%d %H:%M:%S"),
-            (pl.Time, "%H:%M:%S"),
-        ):
+        patterns = {pl.Date: "%Y-%m-%d", pl.Datetime: "%Y-%m-%d %H:%M:%S", pl.Time: "%H:%M:%S"}
+        for dtype, pattern in patterns.items():
             values = text.str.strptime(dtype, pattern, strict=False)
             if values.dt.to_string(pattern).equals(text):
                 return values
@@ -228,9 +219,8 @@ def _as_durations(text: pl.Series) -> pl.Series:
     """A workbook's durations are read as 44:32:00."""
     if text.dtype != pl.String or not text.str.contains(r"^\d{1,6}:[0-5]\d:[0-5]\d(\.\d+)?$").all():
         return text
-    return as_durations(
-        pl.Series(text.name, as_column("", text).as_kind("duration").floats(), nan_to_null=True)
-    )
+    seconds = as_column("", text).as_kind("duration").floats()
+    return as_durations(pl.Series(text.name, seconds, nan_to_null=True))
 
 
 def _digits(numerals: pl.Series) -> pl.Series:

@@ -95,13 +95,9 @@ class _Book:
         self.is_uncalculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
         styles = self._part("styles")
         codes = {each.get("numFmtId"): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/*")}
-        self.padded = {
-            str(style).encode(): code
-            for style, each in enumerate(styles.iterfind("{*}cellXfs/*"))
-            if re.fullmatch(
-                r"00+([- ]0+)*", code := re.sub(r'[\\"]', "", codes.get(each.get("numFmtId"), ""))
-            )
-        }
+        formats = (codes.get(each.get("numFmtId"), "") for each in styles.iterfind("{*}cellXfs/*"))
+        plain = {str(style).encode(): re.sub(r'[\\"]', "", code) for style, code in enumerate(formats)}
+        self.padded = {style: code for style, code in plain.items() if re.fullmatch(r"00+([- ]0+)*", code)}
 
     def mended(self, sheet: bytes) -> bytes | None:
         self._check_swelling(sheet)
@@ -133,9 +129,8 @@ class _Book:
 
         sheet = _CELL.sub(mend, sheet)
         column = max(columns, key=lambda letters: (len(letters), letters)).decode()
-        _check_extent(
-            self.path, max(rows), reduce(lambda sum, letter: 26 * sum + ord(letter) - 64, column, 0)
-        )
+        width = reduce(lambda sum, letter: 26 * sum + ord(letter) - 64, column, 0)
+        _check_extent(self.path, max(rows), width)
         return sheet
 
     def _check_swelling(self, sheet: bytes) -> None:
