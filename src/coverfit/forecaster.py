@@ -14,7 +14,7 @@ from coverfit.errors import CoverfitError, CoverfitWarning
 from coverfit.promise.arguments import is_listed
 from coverfit.promise.certificate import Certificate
 from coverfit.series.examples import Picks
-from coverfit.series.frames import frame_of
+from coverfit.series.frames import bound_columns, frame_of
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable
 from coverfit.storage.parameters import save_parameters
@@ -128,7 +128,8 @@ class Forecaster(Saving, BaseEstimator):
         series, periods = panel.values.shape
         picks = Picks.every_step(np.arange(series), np.full(series, periods - 1), model.reading.horizon)
         bounds = model.bounds(model.forecasts(panel, given.table, picks))
-        return frame_of(model, given.table, panel, picks, bounds, as_numbers=as_numbers)
+        columns = bound_columns(model.promise, bounds, as_numbers=as_numbers)
+        return frame_of(model, given.table, panel, picks, columns)
 
     def check(self, X: Any, y: Any, *, censored: Any = None) -> Verdict:
         """Whether the periods since the last fit or update show the promise to be broken, at any step."""

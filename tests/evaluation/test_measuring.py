@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from coverfit.evaluation.measuring import measure
+from coverfit.evaluation.measuring import Breakdown, measure
 from coverfit.frames.series import as_column
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -12,12 +13,13 @@ from coverfit.tables.groups import Groups
 LABELS = np.array([1.0, 5, 10, 12, 14, 30])
 
 
-def measured(promise, bounds, labels, weights=None, groups=None, **known):
+def measured(promise, bounds, labels, weights=None, groups=None, losses=None, times=None, cuts=(), **known):
     codes = None
     if groups:
         ((column, (codes, names)),) = groups.items()
         codes, groups = codes[:, None], Groups((column,), (tuple(names),))
-    return measure(promise, promise.shares, Rows(bounds, labels, codes, weights), groups=groups, **known)
+    rows = Rows(bounds, labels, codes, weights)
+    return replace(measure(promise, promise.shares, rows, losses, Breakdown(groups, times, cuts)), **known)
 
 
 def evaluated(bounds, promise=None, labels=LABELS, **known):
@@ -107,7 +109,7 @@ def test_the_bound_itself_is_searched():
     random = np.random.default_rng(0)
     bounds = random.integers(0, 5, 3000).astype(float)
     labels = bounds + np.where(random.random(3000) < np.where(bounds == 4, 0.7, 0.95), -1, 1)
-    found = measure(Promise.of(0.9), [0.9], Rows(bounds[:, None, None], labels))
+    found = measured(Promise.of(0.9), bounds[:, None, None], labels)
     assert "where the bound is 4 or more." in str(found)
     assert found.to_dict()["results"][0]["slices"][0]["weak"]
 
@@ -115,7 +117,7 @@ def test_the_bound_itself_is_searched():
 def test_a_shortfall_of_all_rows_is_not_blamed_on_a_slice():
     random = np.random.default_rng(0)
     bounds = random.normal(size=3000)
-    found = measure(Promise.of(0.9), [0.9], Rows(bounds[:, None, None], bounds + random.normal(size=3000)))
+    found = measured(Promise.of(0.9), bounds[:, None, None], bounds + random.normal(size=3000))
     assert "A search could find that by chance." in str(found)
 
 
@@ -124,5 +126,5 @@ def test_rounding_noise_in_equal_widths_makes_no_slice():
     middle = random.normal(size=3000) * 100
     bounds = np.stack([middle - 1.7, middle + 1.7], 1)[:, :, None]
     labels = middle + random.normal(size=3000) * (1 + (np.abs(middle) < 30))
-    found = measure(Promise.of(0.9, side="both"), [0.9], Rows(bounds, labels))
+    found = measured(Promise.of(0.9, side="both"), bounds, labels)
     assert not any("width" in one.name for one in found.slices)

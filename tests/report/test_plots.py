@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from coverfit import CoverfitError, report
-from coverfit.evaluation.measuring import measure
+from coverfit.evaluation.measuring import Breakdown, measure
 from coverfit.frames.series import as_column
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -20,7 +22,8 @@ def evaluated(labels, bounds=10.0, promise=None, **known):
     for column, (found, names) in known.get("groups", {}).items():
         codes, known["groups"] = found[:, None], Groups((column,), (tuple(names),))
     rows = Rows(bounds, labels, codes, known.pop("weights", None))
-    return measure(promise, promise.shares, rows, target="$x_$", **known)
+    breakdown = Breakdown(**{name: known.pop(name) for name in Breakdown._fields if name in known})
+    return replace(measure(promise, promise.shares, rows, None, breakdown), target="$x_$", **known)
 
 
 def drawn(plot, *arguments, **options):

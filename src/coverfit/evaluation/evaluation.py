@@ -74,15 +74,15 @@ class Evaluation:
 
     promise: Promise
     statement: str  # the promise in words
-    censored: int  # the rows whose labels were cut short, and are completed in `labels`
-    target: str | None
-    loss_name: str | None
     results: tuple[ShareResult, ...]
-    promised_groups: frozenset[tuple[str, str]]  # the `(column, group)` pairs with a promise of their own
     timeline: Periods | None
     bounds: np.ndarray  # (rows, ends, shares)
     labels: np.ndarray
     weights: np.ndarray | None
+    censored: int = 0  # the rows whose labels were cut short, and are completed in `labels`
+    target: str | None = None
+    loss_name: str | None = None
+    promised_groups: frozenset[tuple[str, str]] = frozenset()  # `(column, group)`, with a promise of its own
     verdict: Verdict | None = None  # what `check` says of the same rows; a training count has none
 
     @property
@@ -144,9 +144,8 @@ class Evaluation:
         return summary(self)
 
     def _repr_html_(self) -> str:
-        header = ["", "Rows", "Covered", "Share", "Allowing for chance"][
-            : 5 if self.promise.holds_on == "new" else 4
-        ]
+        width = 5 if self.promise.holds_on == "new" else 4
+        header = ["", "Rows", "Covered", "Share", "Allowing for chance"][:width]
 
         def block(result: ShareResult) -> Block:
             tables: list[tuple[str, Sequence[Coverage]]] = [
@@ -154,21 +153,15 @@ class Evaluation:
                 for column, groups in result.groups.items()
             ]
             tables += [("Over time", result.periods), ("Weakest slices found by search", result.slices)]
-            return Block(
-                f"For {percent(result.share)}" if len(self.results) > 1 else "",
-                findings(self, result),
-                [
-                    (title, [header, *(_cells(part)[: len(header)] for part in rows)])
-                    for title, rows in tables
-                    if rows
-                ],
-            )
+            cells = [(title, [header, *(_cells(part)[:width] for part in rows)]) for title, rows in tables]
+            title = f"For {percent(result.share)}" if len(self.results) > 1 else ""
+            return Block(title, findings(self, result), [table for table in cells if table[1][1:]])
 
         verdict = [("", line) for line in str(self.verdict or "").splitlines()]
         return promise_html(self.statement, [Block("", verdict, []), *map(block, self.results)])
 
     def _plain(self, result: ShareResult) -> dict[str, Any]:
-        overall = result.overall
+        overall, promised = result.overall, self.promised_groups
         return {
             "share": result.share,
             **{name: getattr(overall, name) for name in ("covered", "coverage", "low", "high")},
@@ -176,9 +169,7 @@ class Evaluation:
             "room": result.room,
             "misses": result.misses and asdict(result.misses),
             "groups": {
-                column: [
-                    asdict(one) | {"promised": (column, one.name) in self.promised_groups} for one in groups
-                ]
+                column: [asdict(one) | {"promised": (column, one.name) in promised} for one in groups]
                 for column, groups in result.groups.items()
             },
             "periods": [asdict(period) for period in result.periods],
@@ -207,9 +198,8 @@ def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str
     """Topics, each with a sentence or two. The count comes first."""
     found = [("Covered", covered_text(evaluation, result))]
     if evaluation.censored:
-        found.append(
-            ("Cut short", f"{counted(evaluation.censored, 'label')}, so these figures are estimates.")
-        )
+        labels = counted(evaluation.censored, "label")
+        found.append(("Cut short", f"{labels}, so these figures are estimates."))
     if cost := cost_text(evaluation, result):
         found.append(("Cost", cost))
     found.append(("Misses", misses_text(evaluation, result)))
@@ -268,11 +258,9 @@ def slices_text(result: ShareResult) -> str:
         return "None found."
     weakest = result.slices[0]
     text = f"{share_text(weakest.coverage)} covered of the {weakest.rows:,} rows where {weakest.name}."
-    return f"{text} " + (
-        "The promise is not about them alone."
-        if result.weak_slices
-        else "A search could find that by chance."
-    )
+    if result.weak_slices:
+        return f"{text} The promise is not about them alone."
+    return f"{text} A search could find that by chance."
 
 
 def loss_words(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,22 +19,19 @@ from coverfit.tables.groups import Groups
 from coverfit.tables.table import Column
 
 
+class Breakdown(NamedTuple):
+    """What coverage is broken down by."""
+
+    groups: Groups | None = None
+    times: Column | None = None  # may have missing values
+    cuts: Sequence[Cut] = ()
+
+
 def measure(
-    promise: Promise,
-    shares: Sequence[float],
-    rows: Rows,
-    *,
-    losses: np.ndarray | None = None,
-    groups: Groups | None = None,
-    times: Column | None = None,
-    cuts: Sequence[Cut] = (),
-    target: str | None = None,
-    loss_name: str | None = None,
-    statement: str = "",
-    censored: int = 0,
-    promised_groups: frozenset[tuple[str, str]] = frozenset(),
+    promise: Promise, shares: Sequence[float], rows: Rows, losses: np.ndarray | None, breakdown: Breakdown
 ) -> Evaluation:
-    """`rows` have their final bounds, and `losses` are `(rows, shares)`. `times` may have missing values."""
+    """`rows` have their final bounds, and `losses` are `(rows, shares)`."""
+    groups, times, cuts = breakdown
     given = rows.weights
     uneven = given is not None and given.min() < given.max()
     weights = given / given.max() if given is not None and uneven else np.ones(len(rows.labels))
@@ -42,11 +40,9 @@ def measure(
     ranks = None if order is None else np.unique(order, return_inverse=True)[1]
     all_hits = [Hits(column, weights, ranks) for column in covers(promise, rows.bounds, rows.labels).T]
     timeline, periods = _over_time(times, all_hits)
-    by = (
-        {}
-        if groups is None or rows.groups is None
-        else dict(zip(groups.by, zip(rows.groups.T, groups.names, strict=True), strict=True))
-    )
+    by = {}
+    if groups is not None and rows.groups is not None:
+        by = dict(zip(groups.by, zip(rows.groups.T, groups.names, strict=True), strict=True))
 
     def result(position: int, share: float, hits: Hits) -> ShareResult:
         bounds, labels, missed = rows.bounds[:, :, position], rows.labels, ~hits.covered
@@ -66,19 +62,8 @@ def measure(
         )
 
     results = tuple(map(result, range(len(shares)), shares, all_hits))
-    return Evaluation(
-        promise=promise,
-        statement=statement or sentence(promise),
-        censored=censored,
-        target=target,
-        loss_name=loss_name,
-        results=results,
-        promised_groups=promised_groups,
-        timeline=timeline,
-        bounds=rows.bounds,
-        labels=rows.labels,
-        weights=given if uneven else None,
-    )
+    shown_weights = given if uneven else None
+    return Evaluation(promise, sentence(promise), results, timeline, rows.bounds, rows.labels, shown_weights)
 
 
 def miss_distances(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -110,7 +95,5 @@ def _own_cuts(bounds: np.ndarray) -> list[Cut]:
     # Equal widths differ in their last digits, and a slice must not hinge on those.
     decimals = 12 - int(np.log10(np.abs(bounds).max() or 1))
     width = (bounds[:, 1] - bounds[:, 0]).round(decimals)
-    return [
-        Cut.of_numbers("the interval's middle", bounds.mean(1)),
-        Cut.of_numbers("the interval's width", width),
-    ]
+    middle = Cut.of_numbers("the interval's middle", bounds.mean(1))
+    return [middle, Cut.of_numbers("the interval's width", width)]

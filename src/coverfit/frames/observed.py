@@ -31,9 +31,7 @@ class Observed:
     weights: np.ndarray | None = None
     target: str | None = None  # the labels' name
     named: bool = True  # whether the columns came with names
-    censored: np.ndarray | None = (
-        None  # true where the real label is at least the given one; None if not said
-    )
+    censored: np.ndarray | None = None  # true where the real label is at least the given; None if not said
     notation: Notation | None = None  # of labels that are durations, in seconds here, or sizes, in bytes
 
     @classmethod
@@ -71,11 +69,10 @@ class Observed:
         """
         X, y, sample_weight, censored = _unpacked("A batch", batch)
         table, target = as_table(X, fitted, optional), getattr(y, "name", None)
-        written = _label_column(y, X, len(table), "label")
+        quantities = label_column(y, X, len(table), notation)
         weights = None if sample_weight is None else as_labels(sample_weight, X, len(table), "weight")
         target = target if isinstance(target, str) and target else None
         mask = None if censored is None else _as_mask(censored, X, len(table))
-        quantities = written.as_quantity() if notation is ... else _as_fitted(written, notation)
         labels = _checked_labels(quantities, "label")
         observed = cls(table, labels, weights, target, has_names(X), mask, quantities.notation)
         return observed if weights is None or weights.all() else observed[np.flatnonzero(weights)]
@@ -97,13 +94,8 @@ class Observed:
 
     def __getitem__(self, rows: np.ndarray | slice) -> Observed:
         weights, censored = (None if each is None else each[rows] for each in (self.weights, self.censored))
-        return replace(
-            self,
-            table=self.table[rows],
-            labels=self.labels[rows],
-            weights=weights,
-            censored=censored,
-        )
+        table, labels = self.table[rows], self.labels[rows]
+        return replace(self, table=table, labels=labels, weights=weights, censored=censored)
 
     def with_weight(self) -> Observed:
         if not len(self):
@@ -130,11 +122,14 @@ class Observed:
 
 def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:
     """One finite float64 for each of the `rows` of `X`, whose pandas index is compared with that of `y`."""
-    column = _label_column(y, X, rows, what)
-    return _checked_labels(column.as_quantity() if what == "label" else column, what)
+    return _checked_labels(label_column(y, X, rows) if what == "label" else _aligned(y, X, rows, what), what)
 
 
-def _as_fitted(labels: Column, fitted: Notation | None) -> Column:
+def label_column(y: Any, X: Any, rows: int, fitted: Notation | EllipsisType | None = ...) -> Column:
+    """Labels, which may be missing. `fitted` is the notation that they had in fitting, if there was a fit."""
+    labels = _aligned(y, X, rows, "label")
+    if fitted is ...:
+        return labels.as_quantity()
     labels = labels.as_quantity(fitted)
     was, now = (each and f"{each.measure}s" for each in (fitted, labels.notation))
     if was != now and labels.kind != "empty":
@@ -145,12 +140,6 @@ def _as_fitted(labels: Column, fitted: Notation | None) -> Column:
     return labels
 
 
-def _label_column(y: Any, X: Any, rows: int, what: str) -> Column:
-    if y is None:
-        raise CoverfitError("BoundRegressor requires y to be passed, but the target y is None.")
-    return _aligned(y, X, rows, what)
-
-
 def _checked_labels(column: Column, what: str) -> np.ndarray:
     if column.notation is None and column.kind in ("date", "time", "duration"):
         durations = ", or to durations" if what == "label" else ""
@@ -158,27 +147,27 @@ def _checked_labels(column: Column, what: str) -> np.ndarray:
             f"The {what}s are {KIND_WORDS[column.kind]}. Convert them to numbers, such as minutes{durations}."
         )
     values = (column if column.notation else column.as_kind("number")).floats().copy()
-    for problem, unusable in (
-        ("missing (NaN) or infinite", ~np.isfinite(values)),
-        ("negative", (values < 0) & (what == "weight")),
-    ):
-        if unusable.any():
-            raise BadRowsError(what, problem, int(unusable.argmax()), int(unusable.sum()), len(values))
+    _refuse(~np.isfinite(values), what, "missing (NaN) or infinite")
+    if what == "weight":
+        _refuse(values < 0, what, "negative")
     return values
 
 
 def _as_mask(censored: Any, X: Any, rows: int) -> np.ndarray:
-    column = _aligned(censored, X, rows, "censored flag")
-    flags = column.as_kind("boolean").floats()
-    if (unusable := ~np.isin(flags, (0, 1))).any():
-        raise BadRowsError(
-            "censored flag", "missing or non-Boolean", int(unusable.argmax()), int(unusable.sum()), rows
-        )
+    flags = _aligned(censored, X, rows, "censored flag").as_kind("boolean").floats()
+    _refuse(~np.isin(flags, (0, 1)), "censored flag", "missing or non-Boolean")
     return flags == 1
+
+
+def _refuse(unusable: np.ndarray, what: str, problem: str) -> None:
+    if unusable.any():
+        raise BadRowsError(what, problem, int(unusable.argmax()), int(unusable.sum()), len(unusable))
 
 
 def _aligned(y: Any, X: Any, rows: int, what: str) -> Column:
     """One column with a value for each row of `X`."""
+    if y is None:
+        raise CoverfitError("BoundRegressor requires y to be passed, but the target y is None.")
     column = _one_column(y, what)
     if len(column) != rows:
         raise CoverfitError(

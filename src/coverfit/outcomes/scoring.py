@@ -10,7 +10,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitWarning
 from coverfit.evaluation.evaluation import Evaluation
-from coverfit.evaluation.measuring import measure
+from coverfit.evaluation.measuring import Breakdown, measure
 from coverfit.evaluation.slices import cuts_of
 from coverfit.frames.observed import Observed
 from coverfit.model.model import Model
@@ -61,14 +61,11 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
     groups = Groups.fit(table, model.promise.by)
     rows = observed.rows(model.bounds(table), groups)._replace(subjects=model.subjects_of(table))
     rows = with_whole_labels(model.promise, rows, raw=False)[0]
-    evaluation = measure(
-        model.promise,
-        model.promise.shares or (int(model.promise.count or 0) / certificate.rows,),
-        rows,
-        losses=None if row_loss is None else row_loss.on_arrays(rows.bounds, rows.labels),
-        groups=groups,
-        times=_times(model, table),
-        cuts=list(cuts_of(table, model.encoder)),
+    shares = model.promise.shares or (int(model.promise.count or 0) / certificate.rows,)
+    losses = None if row_loss is None else row_loss.on_arrays(rows.bounds, rows.labels)
+    breakdown = Breakdown(groups, _times(model, table), list(cuts_of(table, model.encoder)))
+    evaluation = replace(
+        measure(model.promise, shares, rows, losses, breakdown),
         statement=certificate.statement,
         censored=observed.cut_labels,
         target=model.roles.target,

@@ -24,6 +24,7 @@ from coverfit.report.rendering import picture, write_page
 from coverfit.series.examples import Picks
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Panel
+from coverfit.studies.backtest_result import Timing
 from coverfit.studies.forecast_backtest import ForecastBacktest, backtest_forecaster
 from coverfit.wording import counted, percent, share_text
 
@@ -56,7 +57,7 @@ def write_forecast(
     try:
         with warnings.catch_warnings(action="ignore", category=CoverfitWarning):
             start = max(int(np.isfinite(panel.values[:, :-replayed]).sum()), 1)
-            result = backtest_forecaster(model, X, y, start=start, censored=censored)
+            result = backtest_forecaster(model, X, y, censored, Timing(start))
     except TooFewRowsError as error:
         raise TooFewRowsError(
             f"The page replays the last {counted(replayed, noun)}, which leaves too few to fit on. {error}"

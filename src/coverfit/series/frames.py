@@ -8,68 +8,52 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.series import as_array, is_from
+from coverfit.promise.promise import Promise
 from coverfit.series.examples import STEP, Picks
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import Panel
 from coverfit.tables.table import Column, Table
 
 
-def check_names(names: list[str], added: list[str]) -> None:
-    if taken := [name for name in names if name in added]:
-        raise CoverfitError(f"The forecasts get a column {taken[0]!r} of their own. Rename that column.")
+def bound_columns(
+    promise: Promise, bounds: np.ndarray, outcomes: np.ndarray | None = None, as_numbers: bool = False
+) -> dict[str, Any]:
+    """By name. Durations and sizes are written as the labels were, unless `as_numbers`."""
+    columns = dict(zip(promise.bound_names, promise.as_asked(bounds).reshape(len(bounds), -1).T, strict=True))
+    if outcomes is not None:
+        columns["outcome"] = outcomes
+    if (notation := promise.grid.notation) is None or as_numbers:
+        return columns
+    return {name: notation.write(values) for name, values in columns.items()}
 
 
-def frame_of(
-    model: ForecastModel,
-    table: Table,
-    panel: Panel,
-    picks: Picks,
-    bounds: np.ndarray,
-    *,
-    as_numbers: bool = False,
-    labels: np.ndarray | None = None,
-) -> Any:
-    """The series, the time, the step and the bounds: in pandas for a pandas history, and otherwise Polars."""
-    reading, (data, names, _), notation = model.reading, table.source, model.promise.grid.notation
-    rows = panel.rows[picks.series]
+def frame_of(model: ForecastModel, table: Table, panel: Panel, picks: Picks, columns: dict[str, Any]) -> Any:
+    """The series, the time, the step and `columns`: in pandas for a pandas history, and otherwise Polars."""
+    reading, (data, names, _), rows = model.reading, table.source, panel.rows[picks.series]
     times = reading.frequency.times(reading.time, panel.first[picks.series] + picks.origins + picks.steps)
-    asked = model.promise.as_asked(bounds).reshape(len(bounds), -1)
-    added = dict(zip(model.promise.bound_names, asked.T, strict=True))
-    if labels is not None:
-        added["outcome"] = labels
-    if notation is not None and not as_numbers:
-        added = {name: notation.write(values) for name, values in added.items()}
-    check_names([*reading.series, reading.time], [STEP, *added])
-    added = {STEP: picks.steps, **added}
+    added = {STEP: picks.steps, **columns}
+    if taken := [name for name in (*reading.series, reading.time) if name in added]:
+        raise CoverfitError(f"The forecasts get a column {taken[0]!r} of their own. Rename that column.")
     if is_from("pandas", data, "DataFrame"):
         frame = data.iloc[rows, [names.index(name) for name in reading.series]].reset_index(drop=True)
-        like = data.iloc[:, names.index(reading.time)]
-        return frame.set_axis(reading.series, axis=1).assign(
-            **{reading.time: _in_pandas(times, like)}, **added
-        )
+        added = {reading.time: _in_pandas(times, data.iloc[:, names.index(reading.time)]), **added}
+        return frame.set_axis(reading.series, axis=1).assign(**added)
     import polars as pl
 
     def given(name: str) -> pl.Series:
         values = data[:, names.index(name)] if isinstance(data, np.ndarray) else data[name]
-        return (
-            values
-            if isinstance(values, pl.Series)
-            else pl.Series(as_array(values, name).tolist(), strict=False)
-        )
+        if isinstance(values, pl.Series):
+            return values
+        return pl.Series(as_array(values, name).tolist(), strict=False)
 
     time = pl.Series(times.values)
     if times.zone is not None:
         time = time.dt.replace_time_zone("UTC").dt.convert_time_zone(times.zone)
-    kind = table.column(reading.time).kind
-    if (
-        is_from("polars", data, "DataFrame")
-        and kind in ("date", "number")
-        and reading.frequency.unit != "fraction"
-    ):
+    kind, is_whole = table.column(reading.time).kind, reading.frequency.unit != "fraction"
+    if is_from("polars", data, "DataFrame") and kind in ("date", "number") and is_whole:
         time = time.cast(data[reading.time].dtype if kind == "date" else pl.Int64)
-    return pl.DataFrame(
-        {**{name: given(name).gather(rows) for name in reading.series}, reading.time: time, **added}
-    )
+    series = {name: given(name).gather(rows) for name in reading.series}
+    return pl.DataFrame({**series, reading.time: time, **added})
 
 
 def _in_pandas(times: Column, like: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coverfit.errors import BadRowsError, CoverfitError
-from coverfit.frames.observed import Observed, _as_fitted, _label_column
+from coverfit.frames.observed import Observed, label_column
 from coverfit.frames.tables import as_table
 from coverfit.series.frequency import Frequency
 from coverfit.tables.encoding import Encoder
@@ -80,8 +80,7 @@ class LongTable:
     @classmethod
     def of(cls, X: Any, y: Any, censored: Any = None, fitted: Reading | None = None) -> LongTable:
         table = as_table(X) if fitted is None else as_table(X, fitted.columns, fitted.unread)
-        column = _label_column(y, X, len(table), "label")
-        column = column.as_quantity() if fitted is None else _as_fitted(column, fitted.notation)
+        column = label_column(y, X, len(table), ... if fitted is None else fitted.notation)
         labels = (column if column.notation else column.as_kind("number")).floats()
         if (infinite := np.isinf(labels)).any():
             raise BadRowsError("label", "infinite", int(infinite.argmax()), int(infinite.sum()), len(labels))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,7 @@ from sklearn.frozen import FrozenEstimator
 
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
-from coverfit.evaluation.clustering import clustering_by_length
-from coverfit.evaluation.periods import Clock
+from coverfit.evaluation.periods import Clock, Length
 from coverfit.fitting.cut_labels import DURATION_UNITS
 from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.settings import Settings
@@ -24,12 +21,10 @@ from coverfit.nn.losses import Loss
 from coverfit.outcomes.replay import replay
 from coverfit.outcomes.scoring import loss_of
 from coverfit.outcomes.updating import check_updatable
-from coverfit.promise.arguments import exact, is_word
-from coverfit.promise.bounds import covers
+from coverfit.promise.arguments import is_word
 from coverfit.promise.censoring import with_whole_labels
-from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.studies.backtest_result import Backtest, Stretch
+from coverfit.studies.backtest_result import Backtest, NamedRows, Timing, scores
 from coverfit.studies.forecast_backtest import backtest_forecaster
 from coverfit.tables.encoding import as_times
 from coverfit.tables.groups import Groups
@@ -69,77 +64,97 @@ def backtest(
         censored: As for `fit`. The figures are then estimates.
         stock: Whether updates see each outcome only up to its own bound, as sales are cut by stock.
     """
+    timing = Timing(start, every, update, delay, refit)
     if isinstance(model, Forecaster):
-        timing = {"every": every, "update": update, "refit": refit, "start": start}
-        refused = {"delay": delay, "sample_weight": sample_weight, "stock": stock}
-        return backtest_forecaster(model, X, y, censored=censored, **timing, **refused)
+        for name, value in {"delay": delay, "sample_weight": sample_weight, "stock": stock}.items():
+            if value is not None and np.any(value):
+                raise CoverfitError(f"A forecaster's backtest takes no {setting(name)}. Leave it out.")
+        return backtest_forecaster(model, X, y, censored, timing)
     given = Observed.of(X, y, sample_weight, censored=censored)
-    settings = _settings(model, given)
+    return _backtest_regressor(_settings(model, given), given, timing, stock)
+
+
+def _backtest_regressor(settings: Settings, given: Observed, timing: Timing, stock: bool) -> Backtest:
     clock, order = Clock.of(as_times(given.table.column(str(settings.time))))
-    history, first = given[order], _first_replayed(clock, start)
-    settings.promise.check_labels(float(history.labels.min()))
-    replayed = clock.since(first)
-    steps = NUMERIC_UPDATES if clock.dates is None else DAILY_FROM
-    period = replayed.length_for(PERIODS, "year") if is_word(every, "auto") else clock.length("every", every)
-    step = replayed.length_for(steps, "day") if is_word(update, "auto") else clock.length("update", update)
-    late, ready = _delays(clock, delay, history.labels)
-    renewal = None if refit is None else clock.length("refit", refit)
-    if stock and (settings.promise.side != "upper" or settings.promise.shape != (1, 1)):
+    promise, history = settings.promise, given[order]
+    promise.check_labels(float(history.labels.min()))
+    schedule = _Schedule(clock, timing, history.labels)
+    if stock and (promise.side != "upper" or promise.shape != (1, 1)):
         raise CoverfitError(
             f"{setting('stock')} needs one upper bound to stock to. Leave out the other ends and shares."
         )
+    updated, fixed, loss = _replay(settings, history, schedule, stock)
 
-    fit_rows, fit_times = replayed.periods(renewal) if renewal else (np.zeros(1, int), replayed.times[:1])
-    fit_known = [np.flatnonzero(ready < moment) for moment in np.maximum(fit_times, replayed.times[0])]
-    if not len(fit_known[0]):
-        raise CoverfitError(f"With a delay of {late}, no outcome is known at the start. Shorten it.")
-    update_rows, update_times = replayed.periods(step)
-    bounds = np.full((2, len(history), *settings.promise.shape), np.nan)  # updated, fixed
-    for begin, end, known in zip(
-        fit_rows + first, [*fit_rows[1:] + first, len(history)], fit_known, strict=True
-    ):
-        fitted = fit_in_memory(
-            settings, _as_sold(history, bounds[0])[known] if stock else history[known]
-        ).model
-        assert fitted.history is not None
-        since = min(int(np.searchsorted(clock.times, fitted.history.ledger.closed, side="right")), begin)
-        later = history[since:end]
-        rows, due = later.outcomes(fitted), (update_rows + first >= begin) & (update_rows + first < end)
-        schedule = list(zip(update_rows[due] + first - since, update_times[due], strict=True))
-        waits = np.where(clock.times[since:end] > fitted.history.ledger.closed, ready[since:end], np.inf)
-        moved = replay(fitted, rows, schedule, waits, sells_from=begin - since if stock else None)
-        fixed = fitted.history.current.bounds(fitted.promise, rows)
-        bounds[:, begin:end] = moved[begin - since :], fixed[begin - since :]
-        if begin == first:
-            loss = loss_of(fitted, settings.learning.loss, later.labels)
-
-    outcomes = history[first:]
-    whole = with_whole_labels(
-        settings.promise, Rows(bounds[0, first:], outcomes.labels, censored=outcomes.censored), raw=False
-    )[0]
-    scored = _Scored(settings.promise, loss, bounds[:, first:], replace(outcomes, labels=whole.labels))
-    missed = ~covers(settings.promise, whole.bounds, whole.labels)
-    period_rows, period_times = replayed.periods(period)
-    periods = np.split(np.arange(len(replayed.times)), period_rows[1:])
-    as_given = [fitted.promise.as_asked(_in_given_order(each, order, given)) for each in bounds]
+    first, later = schedule.first, history[schedule.first :]
+    rows = Rows(updated[first:], later.labels, censored=later.censored)
+    rows = with_whole_labels(promise, rows, raw=False)[0]._replace(weights=later.weights)
     return Backtest(
-        periods=scored.of(list(zip(clock.names(period_times, period.unit), periods, strict=True))),
-        groups=scored.of(_groups(history[first:], settings.promise.by)),
-        overall=scored.of([("All", np.arange(len(replayed.times)))]),
-        bounds=as_given[0],
-        fixed_bounds=as_given[1],
-        loss_name=loss.name,
-        fitted_rows=len(fit_known[0]),
-        fits=len(fit_rows),
-        misses=tuple(missed.sum(0).tolist()),
-        in_runs=tuple((clustering_by_length(missed).max(0) > 1).tolist()),
-        schedule={
-            "every": str(period),
-            "update": str(step),
-            "delay": late,
-            "refit": str(renewal) if renewal else None,
-        },
+        **scores(promise, loss, rows, fixed[first:], schedule.periods(), _groups(later, promise.by)),
+        bounds=promise.as_asked(_in_given_order(updated, order, given)),
+        fixed_bounds=promise.as_asked(_in_given_order(fixed, order, given)),
+        fitted_rows=len(schedule.fits[0][2]),
+        fits=len(schedule.fits),
+        schedule=schedule.words,
     )
+
+
+class _Schedule:
+    """When a replay fits, updates and reports. Rows are positions in time order."""
+
+    def __init__(self, clock: Clock, timing: Timing, labels: np.ndarray) -> None:
+        self.clock, self.first = clock, _first_replayed(clock, timing)
+        replayed = clock.since(self.first)
+
+        def length(name: str, value: Any, periods: int, longest: str) -> Length:
+            if is_word(value, "auto"):
+                return replayed.length_for(periods, longest)
+            return clock.length(name, value)
+
+        self.period = length("every", timing.every, PERIODS, "year")
+        step = length("update", timing.update, NUMERIC_UPDATES if clock.dates is None else DAILY_FROM, "day")
+        late, self.ready = _delays(clock, timing.delay, labels)
+        refit = None if timing.refit is None else clock.length("refit", timing.refit)
+        renewal = str(refit) if refit else None
+        self.words = {"every": str(self.period), "update": str(step), "delay": late, "refit": renewal}
+        self.updates = replayed.periods(step)
+
+        rows, times = replayed.periods(refit) if refit else (np.zeros(1, int), replayed.times[:1])
+        known = [np.flatnonzero(self.ready < moment) for moment in np.maximum(times, replayed.times[0])]
+        if not len(known[0]):
+            raise CoverfitError(f"With a delay of {late}, no outcome is known at the start. Shorten it.")
+        # For each fit: the first row that it bounds, one past the last, and the rows that it learns from.
+        self.fits = list(zip(rows + self.first, [*rows[1:] + self.first, len(labels)], known, strict=True))
+
+    def periods(self) -> NamedRows:
+        """Of the replayed rows."""
+        replayed = self.clock.since(self.first)
+        firsts, starts = replayed.periods(self.period)
+        rows = np.split(np.arange(len(replayed.times)), firsts[1:])
+        return list(zip(replayed.names(starts, self.period.unit), rows, strict=True))
+
+
+def _replay(
+    settings: Settings, history: Observed, schedule: _Schedule, stock: bool
+) -> tuple[np.ndarray, np.ndarray, Loss]:
+    """Each row's bounds with updates and without (prequential evaluation), and the first fit's loss."""
+    updated, fixed = np.full((2, len(history), *settings.promise.shape), np.nan)
+    times, update_rows = schedule.clock.times, schedule.updates[0] + schedule.first
+    for begin, end, known in schedule.fits:
+        seen = _as_sold(history, updated) if stock else history
+        model = fit_in_memory(settings, seen[known]).model
+        assert model.history is not None
+        closed = model.history.ledger.closed
+        since = min(int(np.searchsorted(times, closed, side="right")), begin)
+        later = history[since:end]
+        rows, due = later.outcomes(model), (update_rows >= begin) & (update_rows < end)
+        updates = list(zip(update_rows[due] - since, schedule.updates[1][due], strict=True))
+        ready = np.where(times[since:end] > closed, schedule.ready[since:end], np.inf)
+        moved = replay(model, rows, updates, ready, sells_from=begin - since if stock else None)
+        updated[begin:end] = moved[begin - since :]
+        fixed[begin:end] = model.history.current.bounds(model.promise, rows)[begin - since :]
+        if begin == schedule.first:
+            loss = loss_of(model, settings.learning.loss, later.labels)
+    return updated, fixed, loss
 
 
 def _delays(clock: Clock, delay: Any, labels: np.ndarray) -> tuple[str | None, np.ndarray]:
@@ -160,37 +175,7 @@ def _as_sold(history: Observed, bounds: np.ndarray) -> Observed:
     """The outcomes as a shop that stocks to the bounds would know them."""
     sold_out = history.labels >= bounds[:, 0, 0]
     censored = sold_out if history.censored is None else sold_out | history.censored
-    return replace(
-        history,
-        labels=np.fmin(history.labels, bounds[:, 0, 0]),
-        censored=censored,
-    )
-
-
-@dataclass(frozen=True)
-class _Scored:
-    promise: Promise
-    loss: Loss
-    bounds: np.ndarray  # updated, then fixed
-    observed: Observed
-
-    def of(self, parts: list[tuple[str, np.ndarray]]) -> tuple[Stretch, ...]:
-        """The result on each named set of rows, share by share."""
-        figures = [self._figures(rows) for _, rows in parts]
-        return tuple(
-            Stretch(name, share, len(rows), *map(float, found[:, index]))
-            for index, share in enumerate(self.promise.shares)
-            for (name, rows), found in zip(parts, figures, strict=True)
-        )
-
-    def _figures(self, rows: np.ndarray) -> np.ndarray:
-        labels, weights = self.observed.labels[rows], self.observed.weights
-        per_row = [
-            values
-            for bounds in self.bounds[:, rows]
-            for values in (covers(self.promise, bounds, labels), self.loss.on_arrays(bounds, labels))
-        ]
-        return np.average(per_row, axis=1, weights=None if weights is None else weights[rows])
+    return replace(history, labels=np.fmin(history.labels, bounds[:, 0, 0]), censored=censored)
 
 
 def _settings(model: BoundRegressor, given: Observed) -> Settings:
@@ -208,18 +193,8 @@ def _settings(model: BoundRegressor, given: Observed) -> Settings:
     return settings
 
 
-def _first_replayed(clock: Clock, start: Any) -> int:
-    rows = len(clock.times)
-    if (
-        isinstance(start, bool)
-        or not isinstance(start, Real)
-        or not 0 < float(start) < (rows if isinstance(start, Integral) else 1)
-    ):
-        raise CoverfitError(
-            f"{setting('start')} must be a share between 0 and 1, or a number of rows below {rows:,}; got "
-            f"{start!r}."
-        )
-    wanted = int(start) if isinstance(start, Integral) else math.floor(exact(float(start)) * rows)
+def _first_replayed(clock: Clock, timing: Timing) -> int:
+    wanted = timing.rows_before(len(clock.times))
     # Equal times stay together.
     if first := int(np.searchsorted(clock.times, clock.times[wanted])):
         return first
@@ -229,15 +204,12 @@ def _first_replayed(clock: Clock, start: Any) -> int:
     )
 
 
-def _groups(observed: Observed, by: tuple[str, ...]) -> list[tuple[str, np.ndarray]]:
-    groups = Groups.fit(observed.table, by)
-    return [
-        (f"{column} {name}", rows)
-        for column, names, codes in zip(by, groups.names, groups.codes(observed.table).T, strict=True)
-        for name, rows in zip(
-            names, np.split(np.argsort(codes), np.bincount(codes).cumsum()[:-1]), strict=True
-        )
-    ]
+def _groups(observed: Observed, by: tuple[str, ...]) -> NamedRows:
+    groups, found = Groups.fit(observed.table, by), []
+    for column, names, codes in zip(by, groups.names, groups.codes(observed.table).T, strict=True):
+        members = np.split(np.argsort(codes), np.bincount(codes).cumsum()[:-1])
+        found += [(f"{column} {name}", rows) for name, rows in zip(names, members, strict=True)]
+    return found
 
 
 def _in_given_order(bounds: np.ndarray, order: np.ndarray, given: Observed) -> np.ndarray:

@@ -1,16 +1,47 @@
-"""The result of a backtest: coverage and loss by period, with updates and without."""
+"""What both backtests share: their timing, and the result by period, with updates and without."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from coverfit.wording import counted, percent, text_table
+from coverfit.errors import CoverfitError
+from coverfit.evaluation.clustering import clustering_by_length
+from coverfit.nn.losses import Loss
+from coverfit.promise.arguments import exact
+from coverfit.promise.bounds import covers
+from coverfit.promise.promise import Promise
+from coverfit.promise.rows import Rows
+from coverfit.wording import counted, percent, setting, text_table
 
 # A stub at either end, with under this part of the usual rows, says too little to be named the worst.
 STUB = 0.25
+
+NamedRows = list[tuple[str, np.ndarray]]  # sets of rows, each with a name and its positions
+
+
+class Timing(NamedTuple):
+    """These arguments of `backtest`, as the user gave them."""
+
+    start: Any
+    every: Any = "auto"
+    update: Any = "auto"
+    delay: Any = 0
+    refit: Any = None
+
+    def rows_before(self, rows: int) -> int:
+        """How many of all `rows` the user wants before the replay."""
+        start, most = self.start, rows if isinstance(self.start, Integral) else 1
+        if isinstance(start, bool) or not isinstance(start, Real) or not 0 < float(start) < most:
+            raise CoverfitError(
+                f"{setting('start')} must be a share between 0 and 1, or a number of rows below {rows:,}; "
+                f"got {start!r}."
+            )
+        return int(start) if isinstance(start, Integral) else math.floor(exact(float(start)) * rows)
 
 
 @dataclass(frozen=True)
@@ -77,17 +108,10 @@ class Backtest:
             + f". The fixed bound gets no updates. The loss is {self.loss_name}.",
         ]
         for overall, misses, in_runs in zip(self.overall, self.misses, self.in_runs, strict=True):
-            periods, groups = (
-                [part for part in parts if part.share == overall.share]
-                for parts in (self.periods, self.groups)
-            )
-            lines += ["", *_table(overall.share, [*periods, overall, *groups])]
-            runs = (
-                "They come in runs, so one miss makes the next more likely"
-                if in_runs
-                else "They show no runs"
-            )
-            lines.append(f"The updated bound missed {counted(misses, 'row')}. {runs}.")
+            parts = [part for part in (*self.periods, overall, *self.groups) if part.share == overall.share]
+            lines += ["", *_table(overall.share, parts)]
+            runs = "come in runs, so one miss makes the next more likely" if in_runs else "show no runs"
+            lines.append(f"The updated bound missed {counted(misses, 'row')}. They {runs}.")
         worst, fixed = self.worst, self.worst_fixed
         lines += [
             "",
@@ -105,23 +129,47 @@ class Backtest:
         return [period for period in self.periods if period.rows >= least or period.name not in ends]
 
 
+def scores(
+    promise: Promise, loss: Loss, updated: Rows, fixed: np.ndarray, periods: NamedRows, groups: NamedRows
+) -> dict[str, Any]:
+    """The fields of a `Backtest` that follow from the replayed rows, and their `fixed` bounds."""
+
+    def figures(rows: np.ndarray) -> np.ndarray:
+        part, per_row = updated.take(rows), []
+        for bounds in (part.bounds, fixed[rows]):
+            per_row += [covers(promise, bounds, part.labels), loss.on_arrays(bounds, part.labels)]
+        return np.average(per_row, axis=1, weights=part.weights)
+
+    def stretches(parts: NamedRows) -> tuple[Stretch, ...]:
+        found = [(name, len(rows), figures(rows)) for name, rows in parts]
+        return tuple(
+            Stretch(name, share, rows, *values[:, index].tolist())
+            for index, share in enumerate(promise.shares)
+            for name, rows, values in found
+        )
+
+    missed = ~covers(promise, updated.bounds, updated.labels)
+    return {
+        "periods": stretches(periods),
+        "groups": stretches(groups),
+        "overall": stretches([("All", np.arange(len(missed)))]),
+        "loss_name": loss.name,
+        "misses": tuple(missed.sum(0).tolist()),
+        "in_runs": tuple((clustering_by_length(missed).max(0) > 1).tolist()),
+    }
+
+
 def _every(length: str | None) -> str:
     return str(length).removeprefix("1 ")
 
 
 def _table(share: float, stretches: list[Stretch]) -> list[str]:
     digits = max(len(percent(share).partition(".")[2]), 1)
-    cells = [[f"Promise {percent(share)}", "Rows", "Updated", "Loss", "Fixed", "Loss"]] + [
-        [
-            part.name,
-            f"{part.rows:,}",
-            f"{part.coverage:.{digits}%}",
-            _figure(part.loss),
-            f"{part.fixed_coverage:.{digits}%}",
-            _figure(part.fixed_loss),
-        ]
-        for part in stretches
-    ]
+    cells = [[f"Promise {percent(share)}", "Rows", "Updated", "Loss", "Fixed", "Loss"]]
+    for part in stretches:
+        updated, fixed = (f"{coverage:.{digits}%}" for coverage in (part.coverage, part.fixed_coverage))
+        rows = f"{part.rows:,}"
+        cells.append([part.name, rows, updated, _figure(part.loss), fixed, _figure(part.fixed_loss)])
     return text_table(cells, str.rjust)
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.evaluation.verdict import Verdict
 from coverfit.forecaster import Forecaster
 from coverfit.forecasting.fit import fit_panel, read_history
@@ -18,14 +17,14 @@ from coverfit.forecasting.outcomes import MOST_UPDATES, later_forecasts, verdict
 from coverfit.forecasting.plan import Plan
 from coverfit.nn.losses import loss_in_own_units
 from coverfit.outcomes.replay import replay
-from coverfit.promise.bounds import covers
+from coverfit.promise.arguments import is_word
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import Picks
-from coverfit.series.frames import frame_of
+from coverfit.series.frames import bound_columns, frame_of
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Panel
-from coverfit.studies.backtest_result import Backtest, Stretch
+from coverfit.studies.backtest_result import Backtest, Timing, scores
 from coverfit.wording import counted, listed, percent, setting
 
 PERIODS = 6
@@ -57,26 +56,16 @@ class ForecastBacktest(Backtest):
 
 
 def backtest_forecaster(
-    forecaster: Forecaster,
-    X: Any,
-    y: Any,
-    *,
-    every: Any = "auto",
-    update: Any = "auto",
-    refit: Any = None,
-    start: Any = 0.4,
-    censored: Any = None,
-    **others: Any,
+    forecaster: Forecaster, X: Any, y: Any, censored: Any, timing: Timing
 ) -> ForecastBacktest:
-    """`coverfit.backtest` for a forecaster. `every`, `update` and `refit` are numbers of periods."""
-    if given_too := [name for name, value in others.items() if value is not None and np.any(value)]:
-        raise CoverfitError(f"A forecaster's backtest takes no {setting(given_too[0])}. Leave it out.")
+    """`coverfit.backtest` for a forecaster: rolling-origin evaluation. Lengths are numbers of periods."""
     plan, given = Plan.of(forecaster.get_params(deep=False)), LongTable.of(X, y, censored)
     reading, panel = read_history(plan, given)
-    periods, first = panel.values.shape[1], _first_replayed(panel, start)
+    periods, first = panel.values.shape[1], _first_replayed(panel, timing)
     left, noun = periods - first, reading.frequency.noun
-    every = _length("every", every, math.ceil(left / PERIODS))
-    update, renewal = _length("update", update, left // MOST_UPDATES + 1), _length("refit", refit, left)
+    every = _length("every", timing.every, math.ceil(left / PERIODS))
+    update = _length("update", timing.update, left // MOST_UPDATES + 1)
+    renewal = _length("refit", timing.refit, left)
     replayed = np.argsort(-np.nansum(np.abs(panel.values), 1), kind="stable")
     replayed = np.sort(replayed[:: len(replayed) * left * plan.horizon // MOST_FORECASTS + 1])
 
@@ -93,47 +82,34 @@ def backtest_forecaster(
     picks = Picks(*map(np.concatenate, zip(*(each[0] for each in parts), strict=True)))
     picks, promise, steps = picks._replace(series=replayed[picks.series]), model.promise, picks.steps
     forecasts, fixed = Rows.joined([each[1] for each in parts]), np.concatenate([each[2] for each in parts])
-    whole, both = with_whole_labels(promise, forecasts, raw=False)[0], np.array([forecasts.bounds, fixed])
-    labels = whole.labels
-    loss = loss_in_own_units(
-        plan.settings.learning.loss, promise.side, promise.shares, float(labels.std()) or 1, labels
-    )
-    per_row = np.array([[covers(promise, each, labels), loss.on_arrays(each, labels)] for each in both])
-
-    def stretches(named: list[tuple[str, np.ndarray]]) -> tuple[Stretch, ...]:
-        return tuple(
-            Stretch(name, share, int(rows.sum()), *per_row[:, :, rows, index].mean(2).ravel().tolist())
-            for index, share in enumerate(promise.shares)
-            for name, rows in named
-        )
+    whole = with_whole_labels(promise, forecasts, raw=False)[0]
+    bounds, labels, spread = forecasts.bounds, whole.labels, float(whole.labels.std()) or 1
+    loss = loss_in_own_units(plan.settings.learning.loss, promise.side, promise.shares, spread, labels)
 
     forecast_periods = int(panel.first[0]) + picks.origins + steps
     opening = int(panel.first[0]) + first
     starts = opening + (forecast_periods - opening) // every * every
-    missed = ~covers(promise, both[0], labels)
+    by_period = [(reading.frequency.text(each), np.flatnonzero(starts == each)) for each in np.unique(starts)]
+    by_step = [(f"step {step}", np.flatnonzero(steps == step)) for step in np.unique(steps)]
     notes = [f"Taken as known ahead: {listed(reading.known_ahead)}."] if reading.known_ahead else []
     if len(replayed) < len(panel.values):
         notes.append(f"Replayed {len(replayed):,} of the {len(panel.values):,} series, of all sizes.")
     stocks = promise.side == "upper" and labels.min() >= 0 and labels.any()
-    met = np.minimum(both[0][:, 0], labels[:, None]).sum(0) / labels.sum() if stocks else np.empty(0)
+    met = np.minimum(bounds[:, 0], labels[:, None]).sum(0) / labels.sum() if stocks else np.empty(0)
+    columns = bound_columns(promise, bounds, forecasts.labels)
     return ForecastBacktest(
-        periods=stretches([(reading.frequency.text(each), starts == each) for each in np.unique(starts)]),
-        groups=stretches([(f"step {step}", steps == step) for step in np.unique(steps)]),
-        overall=stretches([("All", steps > 0)]),
-        bounds=both[0],
-        fixed_bounds=both[1],
-        loss_name=loss.name,
+        **scores(promise, loss, Rows(bounds, labels), fixed, by_period, by_step),
+        bounds=bounds,
+        fixed_bounds=fixed,
         fitted_rows=int(np.isfinite(panel.values[:, :first]).sum()),
         fits=math.ceil(left / renewal),
-        misses=tuple(missed.sum(0).tolist()),
-        in_runs=tuple((clustering_by_length(missed).max(0) > 1).tolist()),
         schedule={
             "every": counted(every, noun),
             "update": counted(update, noun),
             "delay": None,
-            "refit": None if refit is None else counted(renewal, noun),
+            "refit": None if timing.refit is None else counted(renewal, noun),
         },
-        forecasts=frame_of(model, given.table, panel, picks, both[0], labels=forecasts.labels),
+        forecasts=frame_of(model, given.table, panel, picks, columns),
         picks=picks,
         outcomes=labels,
         verdict=verdict_of(model, certificate, whole),
@@ -159,27 +135,17 @@ def _replay(
     moved[order] = replay(model.model, rows.take(order), schedule, ready[order])
     if not (wanted := known & (since >= 0) & (since < origins)).any():
         return None
-    return (
-        picks.take(wanted),
-        rows._replace(bounds=model.in_order(moved)).take(wanted),
-        model.bounds(rows)[wanted],
-    )
+    updated = rows._replace(bounds=model.in_order(moved))
+    return picks.take(wanted), updated.take(wanted), model.bounds(rows)[wanted]
 
 
-def _first_replayed(panel: Panel, start: Any) -> int:
+def _first_replayed(panel: Panel, timing: Timing) -> int:
     rows = np.isfinite(panel.values).sum(0).cumsum()
-    most = int(rows[-1]) if isinstance(start, Integral) else 1
-    if isinstance(start, bool) or not isinstance(start, Real) or not 0 < float(start) < most:
-        raise CoverfitError(
-            f"{setting('start')} must be a share between 0 and 1, or a number of rows below {rows[-1]:,}; "
-            f"got {start!r}."
-        )
-    wanted = float(start) * (1 if isinstance(start, Integral) else rows[-1])
-    return max(int(np.searchsorted(rows, wanted + 1e-6, side="right")), 1)
+    return max(int(np.searchsorted(rows, timing.rows_before(int(rows[-1])), side="right")), 1)
 
 
 def _length(name: str, value: Any, usual: int) -> int:
-    if value is None or (isinstance(value, str) and value == "auto"):
+    if value is None or is_word(value, "auto"):
         return usual
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise CoverfitError(f"For a forecaster, {setting(name)} is a whole number of periods; got {value!r}.")
