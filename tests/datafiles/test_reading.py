@@ -84,8 +84,9 @@ def test_a_total_without_a_label_is_noticed_and_a_firm_named_total_is_not(table_
     assert table_from(rows + ",15\n", total_row="keep").cells.height == 7
 
 
-def test_rows_that_are_left_out_are_reported(table_from):
-    table = table_from("Sales\n" + CLEAN + "\nSum,,1240\n", total_row="drop", skip_row=["4", "other.csv:3"])
+def test_rows_that_are_left_out_are_reported(table_from, tmp_path):
+    (other := tmp_path / "other.csv").touch()
+    table = table_from("Sales\n" + CLEAN + "\nSum,,1240\n", total_row="drop", skip_row=["4", f"{other}:3"])
     assert table.rows.to_list() == [3, 5]
     assert table.notes == [
         "Took row 2 as the column names, and left out the rows above it.",
