@@ -1,4 +1,7 @@
-"""One fit of a forecaster: split in time, learn, and count each step by itself."""
+"""One fit of a forecaster: split in time, learn one global model, and count each step by itself.
+
+Both halves use rolling-origin forecasts: those whose labels come before the cut, and those made after it.
+"""
 
 from __future__ import annotations
 
@@ -48,14 +51,16 @@ from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table
 from coverfit.wording import counted, percent, setting
 
-COUNTED_SHARE = 0.25  # of the values; the latest
-MOST_FITTED_ROWS = 20_000
-MOST_SERIES = 4_000
+# These were chosen on the forecasting benchmark, for its loss and its time.
+COUNTED_SHARE = 0.25  # of the forecasts; the latest
+MOST_COUNTED_SHARE = 0.4  # where they are few
 AMPLE_MISSES = 300  # for each step
 MOST_COUNTED_ROWS = 60_000
-NEW_ROWS = 2_000  # from series whose earlier values are hidden, so that they look new
-NEW_SHARE = 0.05  # of the fitted rows
-STRETCHES = 15
+MOST_FITTED_ROWS = 20_000
+MOST_SERIES = 4_000
+NEW_ROWS = 2_000  # counted from series whose earlier values are hidden, so that they look new
+NEW_SHARE = 0.05  # so many such rows are added to the fitted ones
+BLOCKS = 15  # of time, for the learner's folds
 BLUR = 0.05  # features are of order 1
 
 
@@ -74,6 +79,8 @@ def fit_panel(
 
 
 class _Fit:
+    """A cut is the number of periods to learn from. Forecasts from their last one on are counted."""
+
     def __init__(
         self, plan: Plan, reading: Reading, panel: Panel, given: LongTable, progress: Progress
     ) -> None:
@@ -84,44 +91,50 @@ class _Fit:
         self.known, self.countable = np.isfinite(panel.values), panel.countable()
 
     def result(self) -> tuple[ForecastModel, Certificate]:
-        panel, horizon, cut = self.panel, self.plan.horizon, self._cut()
+        cut, promise = self._cut(), self._promise()
         self.progress("Smoothing", 0)
-        examples = Examples(self.reading, Smoother.fit(panel, self._seasons(cut), cut), self.plan.total)
-        promise = self._promise()
-        ample = min(AMPLE_MISSES / (1 - promise.shares[-1]), MOST_COUNTED_ROWS / horizon)
-        held = self._picks(self.countable, cut - 1, self.periods, max(int(ample), 10 * rows_needed(promise)))
-        # Limits that put the share out of reach show already here, before any training.
-        zeros = np.zeros((len(held.steps), *promise.shape))
-        calibrate(
-            promise, [Rows(zeros, examples.outcomes(panel, held)[0], held.steps[:, None] - 1)], [horizon]
+        smoother = Smoother.fit(self.panel, self._seasons(cut), cut)
+        examples = Examples(self.reading, smoother, self.plan.total)
+        held = self._held_out(examples, promise, cut)
+        forecaster, certificate = self._count(self._learn(examples, promise, cut), examples, held)
+        return forecaster, replace(
+            certificate, time=self.reading.time, found=tuple(self._findings(smoother, cut))
         )
 
-        fitted = self._picks(panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
-        learning = list(examples.rows(panel, self.given.table, fitted))
-        if len(panel.values) > 1:
-            learning += self._as_new(examples, fitted, min(int(NEW_SHARE * len(fitted.steps)), NEW_ROWS // 2))
-        groups = Groups(
-            (STEP, CELL), (tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon))))
-        )
-        model = replace(
-            self._learned(Observed.joined(learning)),
+    def _held_out(self, examples: Examples, promise: Promise, cut: int) -> Picks:
+        """The forecasts to count. A count of zeros shows, before training, if limits forbid the share."""
+        horizon = self.plan.horizon
+        ample = int(min(AMPLE_MISSES / (1 - promise.shares[-1]), MOST_COUNTED_ROWS / horizon))
+        held = self._picks(self.countable, cut - 1, self.periods, max(ample, 10 * rows_needed(promise)))
+        zeros, labels = np.zeros((len(held.steps), *promise.shape)), examples.outcomes(self.panel, held)[0]
+        calibrate(promise, [Rows(zeros, labels, held.steps[:, None] - 1)], [horizon])
+        return held
+
+    def _learn(self, examples: Examples, promise: Promise, cut: int) -> Model:
+        """A model with offsets of 0: for each step, and within it for the series that are mostly zeros."""
+        horizon = self.plan.horizon
+        fitted = self._picks(self.panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
+        rows = list(examples.rows(self.panel, self.given.table, fitted))
+        if len(self.panel.values) > 1:
+            rows += self._as_new(examples, fitted, int(NEW_SHARE * len(fitted.steps)))
+        steps, cells = tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon)))
+        groups = Groups((STEP, CELL), (steps, cells))
+        return replace(
+            self._trained(Observed.joined(rows)),
             promise=replace(promise, by=groups.by, winsorized=WINSORIZED),
             groups=groups,
             offsets=Offsets.zeros(groups.sizes, len(promise.shares)),
             roles=Roles(target=self.given.target, scales=(CENTRE, SCALE)),
         )
 
+    def _count(self, model: Model, examples: Examples, held: Picks) -> tuple[ForecastModel, Certificate]:
         self.progress("Counting", 0)
-        counting = Observed.joined(list(examples.rows(panel, self.given.table, held)))
-        new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(promise)))
-        model, certificate, clustering = count_steps(model, counting, Observed.joined(new) if new else None)
-        forecaster = ForecastModel(model, examples, clustering).closed_at(
-            int(panel.first[0]) + self.periods - 1
-        )
-        found = tuple(self._findings(examples.smoother, cut))
-        return forecaster, replace(
-            certificate, time=self.reading.time, found=found, censored=counting.cut_labels
-        )
+        rows = Observed.joined(list(examples.rows(self.panel, self.given.table, held)))
+        new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(model.promise)))
+        model, certificate, clustering = count_steps(model, rows, Observed.joined(new) if new else None)
+        last = int(self.panel.first[0]) + self.periods - 1
+        forecaster = ForecastModel(model, examples, clustering).closed_at(last)
+        return forecaster, replace(certificate, censored=rows.cut_labels)
 
     def _promise(self) -> Promise:
         """Whole labels get whole bounds: a bound of 3.7 covers no more than one of 3."""
@@ -141,15 +154,14 @@ class _Fit:
         return running[:, step:] - running[:, : max(self.periods - step, 0)] == step
 
     def _cut(self) -> int:
-        """The periods to learn from. Forecasts from their last one on are counted."""
+        """It leaves about `COUNTED_SHARE` to count, and on both sides enough forecasts of the last step."""
         horizon, promise, noun = self.plan.horizon, self.settings.promise, self.reading.frequency.noun
-        needed, last = rows_needed(promise), self._has_label(horizon)
-        rows = (last & self.countable[:, : last.shape[1]]).sum(0)
-        later = np.r_[rows[::-1].cumsum()[::-1], 0]
-        # A cut leaves the origins up to `cut - 1 - horizon` to learn the last step from.
-        cuts = np.arange(horizon + 1, len(later))
-        cuts = cuts[(later[cuts - 1] >= needed) & (later[0] - later[cuts - horizon] >= needed)]
-        if not len(cuts):
+        needed, labelled = rows_needed(promise), self._has_label(horizon)
+        by_origin = (labelled & self.countable[:, : labelled.shape[1]]).sum(0)
+        before, total = np.r_[0, by_origin.cumsum()], by_origin.sum()
+        cuts = np.arange(horizon + 1, len(before))
+        to_learn, to_count = before[cuts - horizon], total - before[cuts - 1]
+        if not (enough := np.minimum(to_learn, to_count) >= needed).any():
             least = 2 * horizon - 1 + 2 * math.ceil(needed / len(self.panel.values))
             raise TooFewRowsError(
                 f"To cover {percent(promise.shares[-1])} at {counted(horizon, noun)} ahead, at least "
@@ -158,8 +170,8 @@ class _Fit:
                 f"history spans {self.periods:,}. Give a longer history or more series, shorten the "
                 f"{setting('horizon')}, or promise less."
             )
-        wanted = min(max(COUNTED_SHARE * later[0], 10 * needed), 0.4 * later[0])
-        return int(cuts[np.abs(later[cuts - 1] - wanted).argmin()])
+        wanted = min(max(COUNTED_SHARE * total, 10 * needed), MOST_COUNTED_SHARE * total)
+        return int(cuts[enough][np.abs(to_count[enough] - wanted).argmin()])
 
     def _seasons(self, cut: int) -> tuple[int, ...]:
         """A season is of use once the history has held a whole one."""
@@ -177,11 +189,9 @@ class _Fit:
     def _picks(self, origins: np.ndarray, start: int, stop: int, most: int) -> Picks:
         """For each step, `most` of the forecasts from `start` on whose labels are known before `stop`."""
         # Smoothing costs by the series, so all steps draw on the same few thousand.
-        spare = self.random.permutation(np.flatnonzero(origins[:, start : stop - 1].any(1)))[
-            max(most, MOST_SERIES) :
-        ]
+        shuffled = self.random.permutation(np.flatnonzero(origins[:, start : stop - 1].any(1)))
         origins, found = origins.copy(), []
-        origins[spare] = False
+        origins[shuffled[max(most, MOST_SERIES) :]] = False
         for step in range(1, self.plan.horizon + 1):
             usable = (self._has_label(step) & origins[:, : self.periods - step])[:, start : stop - step]
             cells = np.flatnonzero(usable)
@@ -196,42 +206,44 @@ class _Fit:
         picks = picks.take(np.flatnonzero(self.known[picks.series, picks.origins]))
         if not len(picks.steps) or not rows:
             return []
-        series, origins, steps = picks.take(self.random.choice(len(picks.steps), rows))
+        picks = picks.take(self.random.choice(len(picks.steps), rows))
         bands = self.random.integers(len(AGES), size=rows)
         ages = self.random.integers(np.array([0, *AGES])[bands], np.array(AGES)[bands]) + 1
-        before = AGES[-1] - 1
-        places = origins[:, None] + np.arange(-before, 2 * self.plan.horizon + 1)
-        shown = (places > (origins - ages)[:, None]) & (places >= 0) & (places < self.periods)
-        cells, length = (series[:, None], places.clip(0, self.periods - 1)), before + 1 + self.plan.horizon
-        values, ahead = np.where(shown, self.panel.values[cells], np.nan), self.panel.ahead[cells]
+        panel, origin = self._windows(picks, ages), AGES[-1] - 1
+        picks = Picks(np.arange(rows), np.full(rows, origin), picks.steps)
+        return list(examples.rows(panel, self.given.table, picks.take(np.isfinite(panel.values[:, origin]))))
+
+    def _windows(self, picks: Picks, ages: np.ndarray) -> Panel:
+        """A series for each forecast: the `AGES[-1]` periods up to its origin, and the horizon after it.
+
+        Of those up to the origin, only the last `ages` are known.
+        """
+        panel, series, horizon = self.panel, picks.series, self.plan.horizon
+        lags = np.arange(1 - AGES[-1], 2 * horizon + 1)
+        places = picks.origins[:, None] + lags
+        shown = (lags > -ages[:, None]) & (places >= 0) & (places < self.periods)
+        cells = series[:, None], places.clip(0, self.periods - 1)
+        values, censored = np.where(shown, panel.values[cells], np.nan), panel.censored[cells] & shown
         if self.reading.gaps == "zero":  # such a series starts with its first sale
             values[~np.logical_or.accumulate(np.nan_to_num(values) != 0, 1)] = np.nan
-        new = Panel(
-            values[:, :length],
-            (self.panel.censored[cells] & shown)[:, :length],
-            ahead,
-            self.panel.first[series] + places[:, 0],
-            self.panel.rows[series],
+        first = panel.first[series] + places[:, 0]
+        return Panel(
+            values[:, :-horizon], censored[:, :-horizon], panel.ahead[cells], first, panel.rows[series]
         )
-        picks = Picks(np.arange(rows), np.full(rows, before), steps)
-        return list(examples.rows(new, self.given.table, picks.take(np.isfinite(values[:, before]))))
 
-    def _learned(self, rows: Observed) -> Model:
-        """It learns labels on the scale of their links. Folds hold out whole stretches of time, since one
-        period's errors are alike across series.
-        """
-        given, learning, table = self.settings.promise, self.settings.learning, rows.table
+    def _trained(self, rows: Observed) -> Model:
+        """On labels in the scale of their links, with blocked folds: one period's errors are all alike."""
+        given, table = self.settings.promise, rows.table
         promise = Promise(given.shares, side=given.side, by=(KIND,))
+        loss = "absolute" if given.link.is_log else self.settings.learning.loss
         # After a leap the features lie far outside their range, where a line could give any bound.
-        settings = replace(self.settings, promise=promise).with_learning(
-            loss="absolute" if given.link.is_log else learning.loss, extrapolates=False
-        )
+        settings = replace(self.settings, promise=promise).with_learning(loss=loss, extrapolates=False)
         centres, scales, periods = (table.column(name).values for name in (CENTRE, SCALE, PERIOD))
         labels = Link(centre=centres, scale=scales).to_raw(rows.labels)
         rows = replace(rows, table=self._to_learn_from(table.without(NO_FEATURES)), labels=labels)
         check_showable(promise, rows)
-        stretches = np.searchsorted(np.sort(periods), periods) * STRETCHES // len(periods)
-        source = replace(InMemory.of(rows, settings), subjects=np.unique(stretches, return_inverse=True)[1])
+        blocks = np.searchsorted(np.sort(periods), periods) * BLOCKS // len(periods)
+        source = replace(InMemory.of(rows, settings), subjects=np.unique(blocks, return_inverse=True)[1])
         learner = Learner(settings, Encoder.fit(rows.table), Groups.fit(rows.table, promise.by))
         return learner.learn(source, self.progress)
 
@@ -245,9 +257,8 @@ class _Fit:
             if name in (KIND, STEP) or name.endswith(OF_SERIES):
                 columns.append(column)
             elif column.values.std() > BLUR:
-                columns.append(
-                    replace(column, values=column.values + self.random.normal(0, BLUR, len(table)))
-                )
+                noise = self.random.normal(0, BLUR, len(table))
+                columns.append(replace(column, values=column.values + noise))
         return Table.of(columns)
 
     def _findings(self, smoother: Smoother, cut: int) -> Iterator[findings.FitFinding]:
@@ -264,10 +275,7 @@ class _Fit:
             series, place = wild[0]
             example = reading.place(self.given.table, panel.rows[series], first + place)
             yield findings.SkippedLabels(len(wild), smoother.tuning.wild, example)
-        for role, names in (
-            ("fixed", reading.fixed),
-            ("ahead", reading.known_ahead),
-            ("unread", reading.unread),
-        ):
+        roles = {"fixed": reading.fixed, "ahead": reading.known_ahead, "unread": reading.unread}
+        for role, names in roles.items():
             if names:
                 yield findings.ColumnsRead(role, tuple(names))

@@ -1,4 +1,7 @@
-"""A long table as a grid of series and periods, with what its gaps and its other columns mean."""
+"""A long table as a grid of series and periods, with what its gaps and its other columns mean.
+
+A `LongTable` is the user's rows. A `Reading` is what the fit settled about them, and makes a `Panel`.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +25,10 @@ from coverfit.wording import counted, listed, setting
 GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
 MOST_INDICATORS = 12  # for the most frequent values of a text column that is known ahead
+SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
 LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
 ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
+PRIOR_SILENCE = 5  # periods; they keep a few first sales from making a series' rate look certain
 
 
 class Panel(NamedTuple):
@@ -48,23 +53,25 @@ class Panel(NamedTuple):
         )
 
     def started(self) -> np.ndarray:
-        return np.logical_or.accumulate(np.isfinite(self.values), 1)
+        return _started(self.values)
 
     def countable(self) -> np.ndarray:
         """The origins whose forecasts count. A series that has ended would be covered for free."""
         return self.started() & ~self.dormant()
 
     def dormant(self) -> np.ndarray:
-        """Where a series has had only zeros and gaps for longer than its own past can explain."""
+        """Where a series has had only zeros and gaps for longer than its own past can explain.
+
+        That is over twice its longest earlier silence, and unlikely for a Bernoulli process at its rate.
+        """
         active, places = np.nan_to_num(self.values) != 0, np.arange(self.values.shape[1])
         start = np.isfinite(self.values).argmax(1)[:, None]
-        last = np.maximum.accumulate(np.where(active, places, start), axis=1)
-        silence = places - last
-        earlier = np.maximum.accumulate(np.where(active, np.roll(silence, 1, 1), 0) * (places > 0), axis=1)
-        rate = active.cumsum(1) / (last - start + 6)
-        return (silence > np.maximum(LEAST_SILENCE, 2 * earlier)) & (
-            silence * np.log1p(-rate) < np.log(ENDED_CHANCE)
-        )
+        last_active = np.maximum.accumulate(np.where(active, places, start), axis=1)
+        silence = places - last_active
+        longest = np.maximum.accumulate(np.where(active & (places > 0), np.roll(silence, 1, 1), 0), axis=1)
+        rate = active.cumsum(1) / (last_active - start + 1 + PRIOR_SILENCE)
+        unlikely = silence * np.log1p(-rate) < np.log(ENDED_CHANCE)
+        return unlikely & (silence > np.maximum(LEAST_SILENCE, 2 * longest))
 
 
 @dataclass(frozen=True)
@@ -88,18 +95,12 @@ class LongTable:
             raise CoverfitError("No row has a label. Give the history with its outcomes.")
         cut = None if censored is None else Observed.of(X, np.zeros(len(table)), censored=censored).censored
         name = getattr(y, "name", None)
-        return cls(
-            table,
-            labels,
-            cut,
-            name if isinstance(name, str) and name else None,
-            column.notation,
-        )
+        return cls(table, labels, cut, name if isinstance(name, str) and name else None, column.notation)
 
 
 @dataclass(frozen=True)
 class Ahead:
-    """Turns the columns that are known ahead into numbers of like size."""
+    """Turns the columns that are known ahead (exogenous regressors) into standardized numbers."""
 
     encoder: Encoder
     indicators: tuple[tuple[int, ...], ...]  # for each text column, the codes that get a number
@@ -119,9 +120,8 @@ class Ahead:
         )
         numbers = np.ma.masked_invalid(plain(table))
         spreads = numbers.std(0).filled(1)
-        return replace(
-            plain, centres=tuple(numbers.mean(0).filled(0)), spreads=tuple(np.where(spreads > 0, spreads, 1))
-        )
+        spreads = np.where(spreads > 0, spreads, 1)
+        return replace(plain, centres=tuple(numbers.mean(0).filled(0)), spreads=tuple(spreads))
 
     def __call__(self, table: Table) -> np.ndarray:
         features = self.encoder.transform(table)
@@ -215,6 +215,12 @@ class Reading:
 
 
 class _Grid:
+    """Places a table's rows by series and period.
+
+    `codes` and `periods` hold each row's, and `firsts` each series' first row. The grid `rows` starts at the
+    period `first`, and has `known` periods of history and then the horizon.
+    """
+
     def __init__(self, reading: Reading, given: LongTable) -> None:
         self.reading, self.given, table = reading, given, given.table
         self.periods = reading.frequency.periods(table.column(reading.time))
@@ -235,31 +241,27 @@ class _Grid:
     @cached_property
     def absent(self) -> np.ndarray:
         """The periods without a row, once a series has started."""
-        return (self.rows[:, : self.known] < 0) & np.logical_or.accumulate(np.isfinite(self.values), 1)
+        return (self.rows[:, : self.known] < 0) & _started(self.values)
 
     @cached_property
     def inner(self) -> np.ndarray:
         """Those of them that a later value follows."""
-        return self.absent & np.logical_or.accumulate(np.isfinite(self.values)[:, ::-1], 1)[:, ::-1]
+        return self.absent & _started(self.values[:, ::-1])[:, ::-1]
 
     def meaning_of_gaps(self) -> str:
         """A file that leaves out zeros has none, and has its gaps in the series that come near to zero."""
         if self.reading.gaps != "auto":
             return self.reading.gaps
-        gaps = self.inner.sum(1)
-        if not gaps.any():
+        if not (gaps := np.count_nonzero(self.inner)):
             return "auto"
-        values = np.ma.masked_invalid(self.values[gaps > 0])
-        whole = bool((values % 1 == 0).all())
-        near_zero = (values.min(1) <= np.maximum(values.std(1) / 2, 2 * whole)).filled(False)
-        may_be_zero, zeros = gaps[gaps > 0][near_zero].sum(), np.count_nonzero(self.values == 0)
-        if may_be_zero <= 0.2 * gaps.sum() or zeros >= gaps.sum() or np.nanquantile(self.values, 0.05) < 0:
+        near_zero, zeros_per_gap = self._gaps_near_zero() / gaps, np.count_nonzero(self.values == 0) / gaps
+        if near_zero <= 0.2 or zeros_per_gap >= 1 or np.nanquantile(self.values, SIGNED) < 0:
             return "unknown"
-        if may_be_zero >= 0.8 * gaps.sum() and zeros <= 0.02 * gaps.sum():
+        if near_zero >= 0.8 and zeros_per_gap <= 0.02:
             return "zero"
         series, period = np.argwhere(self.inner)[0]
         raise CoverfitError(
-            f"There is no row for {self._place(series, period)}, nor for {gaps.sum() - 1:,} more, and the "
+            f"There is no row for {self._place(series, period)}, nor for {gaps - 1:,} more, and the "
             f"labels do not show what that means. If nothing was sold then, set {setting('gaps', 'zero')}. "
             f"If the values were not recorded, set {setting('gaps', 'unknown')}."
         )
@@ -311,7 +313,16 @@ class _Grid:
                 f"{setting('future')}. Leave out of the fit any column that is not known ahead."
             )
 
+    def _gaps_near_zero(self) -> int:
+        """Those of series that come within half a standard deviation of 0, or within 2 for counts."""
+        with_gaps = self.inner.any(1)
+        values = np.ma.masked_invalid(self.values[with_gaps])
+        whole = bool((values % 1 == 0).all())
+        near_zero = (values.min(1) <= np.maximum(values.std(1) / 2, 2 * whole)).filled(False)
+        return int(self.inner[with_gaps][near_zero].sum())
+
     def _numbers(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        """What is known ahead, for a grid of the table's rows; NaN where there is no row."""
         assert self.reading.ahead is not None
         numbers = self.reading.ahead(table)
         if self.reading.common:
@@ -364,6 +375,10 @@ class _Grid:
 
     def _place(self, series: int, place: int) -> str:
         return self.reading.place(self.given.table, self.firsts[series], self.first + place)
+
+
+def _started(values: np.ndarray) -> np.ndarray:
+    return np.logical_or.accumulate(np.isfinite(values), 1)
 
 
 def _alike_within(column: Column, codes: np.ndarray) -> bool:

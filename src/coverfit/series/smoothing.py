@@ -18,9 +18,8 @@ import numpy as np
 import scipy
 from scipy.special import erfcx
 
-from coverfit.series.panel import Panel
+from coverfit.series.panel import SIGNED, Panel
 
-SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
 SHARED_SPEED = 0.12  # of the pattern that all series share
 CELLS_AT_ONCE = 60_000
 
