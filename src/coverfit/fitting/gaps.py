@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from coverfit.adjustments.unlike_rows import Gaps
 from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
-from coverfit.frames.series import as_array, is_from, is_sparse
+from coverfit.frames.series import as_array, is_sparse
 from coverfit.frames.tables import Given
 from coverfit.model.model import Model
 from coverfit.model.predictor import Predictor
 from coverfit.promise.bounds import needs
 from coverfit.promise.order import quantile
 from coverfit.promise.ranks import rows_needed
+from coverfit.tables.encoding import FittedColumn
 from coverfit.tables.sparse import SparseTable
 from coverfit.tables.table import Column, Table
 
@@ -26,7 +29,7 @@ UNSEEN = "\0"  # a category that no table has
 MOST_RARE_SHARE = 0.2  # with more, rare values are ordinary rows, which the count already includes
 MOST_BLOCKS = 24  # of columns that are blanked by themselves
 USUAL_ROWS = 500
-MOST_DOUBT = 0.15  # more would loosen the rows in which such a column is merely missing
+MOST_INFLATION = 0.15  # more would loosen the rows in which such a column is merely missing
 
 Held = Sequence[tuple[Model, Observed]]  # rows, each with a model that has not learned from them
 
@@ -34,15 +37,7 @@ Held = Sequence[tuple[Model, Observed]]  # rows, each with a model that has not 
 def gaps_of(held: Held, given: Table) -> Gaps | None:
     """Blank each column that had no gaps among the `given` rows, and see how much more the held rows need."""
     encoder, promise = held[0][0].encoder, held[0][0].promise
-    columns = [
-        column.name
-        for column in encoder.fitted
-        if (
-            column.rare_share < MOST_RARE_SHARE
-            if column.values is not None
-            else column.parts and not given.column(column.name).missing.any()
-        )
-    ]
+    columns = [column.name for column in encoder.fitted if _had_no_gaps(column, given)]
     if not columns:
         return None
     total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(promise))
@@ -51,16 +46,11 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
     plain = promise.unrounded()
 
     def offsets(blanked: Sequence[str]) -> np.ndarray:
-        raw = np.concatenate(
-            [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
-        )
-        levels = np.minimum(np.array(promise.shares) * (1 + 1 / len(raw)), 1)
-        return np.array(
-            [
-                quantile(needs(plain, raw[:, :, share], rows.labels), level, None, rows.weights)[0]
-                for share, level in enumerate(levels)
-            ]
-        )
+        parts = [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
+        raw, found = np.concatenate(parts), []
+        for share, level in enumerate(np.minimum(np.array(promise.shares) * (1 + 1 / len(raw)), 1)):
+            found.append(quantile(needs(plain, raw[:, :, share], rows.labels), level, None, rows.weights)[0])
+        return np.array(found)
 
     usual = offsets(())
 
@@ -71,14 +61,12 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
             return np.subtract(found, usual, out=np.zeros_like(usual), where=found > usual)
         return np.zeros_like(usual)
 
-    blocks = [
-        [columns[place] for place in block]
-        for block in np.array_split(np.arange(len(columns)), min(len(columns), MOST_BLOCKS))
-    ]
+    places = np.array_split(np.arange(len(columns)), min(len(columns), MOST_BLOCKS))
+    blocks = [[columns[place] for place in block] for block in places]
     # A few fitted categories understate how much new ones differ, about as Student's law says.
     known = [max(len(encoder.column(name).values or ()) for name in block) for block in blocks]
-    doubt = [1 + min(3 / count, MOST_DOUBT) if count else 1.0 for count in known]
-    alone = np.array([factor * extra(block) for factor, block in zip(doubt, blocks, strict=True)])
+    inflation = [1 + min(3 / count, MOST_INFLATION) if count else 1.0 for count in known]
+    alone = np.array([factor * extra(block) for factor, block in zip(inflation, blocks, strict=True)])
     order = np.argsort(alone[:, -1], kind="stable")
     blocks, alone = [blocks[place] for place in order], alone[order]
     # Several gaps cost no more than the worst of them together with all that do less harm.
@@ -92,40 +80,40 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
     return Gaps(tuple(chain(*blocks)), np.repeat(alone, sizes, 0), np.repeat(together, sizes, 0))
 
 
+def _had_no_gaps(column: FittedColumn, given: Table) -> bool:
+    if column.values is not None:
+        return column.rare_share < MOST_RARE_SHARE
+    return bool(column.parts) and not given.column(column.name).missing.any()
+
+
 def _blanked(table: Table, names: Sequence[str], predictor: Predictor) -> Table:
     def blank(name: str) -> Column:
-        is_text = predictor.encoder.column(name).values is not None
-        return (
-            Column(name, "text", np.zeros(len(table), np.int32), [UNSEEN])
-            if is_text
-            else Column.empty(name, len(table))
-        )
+        if predictor.encoder.column(name).values is None:
+            return Column.empty(name, len(table))
+        return Column(name, "text", np.zeros(len(table), np.int32), [UNSEEN])
 
     blanked = replace(table, columns=table.columns | {name: blank(name) for name in names})
     if not names or getattr(predictor.own, "scaler", True) is not None:
         return blanked
     # A user's regressor reads the rows in their own form.
     data, order, rows = table.source
-    kept = slice(None) if table.positions is None else table.positions
-    if is_from("pandas", data, "DataFrame"):
-        data = data.iloc[kept].copy()
-        for position in map(order.index, names):
-            data.isetitem(position, data.iloc[:, position].mask(np.ones(len(data), bool)))
-    elif is_sparse(data):
+    kept: Any = slice(None) if table.positions is None else table.positions
+    places = [order.index(name) for name in names]
+    if is_sparse(data):
         data = data[kept].tolil()
-        data[:, [order.index(name) for name in names]] = np.nan
+        data[:, places] = np.nan
         return SparseTable.of_matrix(data.tocsr(), order, Given(data.tocsr(), order, rows))
-    elif isinstance(data, np.ndarray):
-        data = data[kept].astype(
-            np.result_type(data.dtype, np.float32) if data.dtype.kind in "biuf" else object
-        )
-        data[:, [order.index(name) for name in names]] = np.nan
+    if isinstance(data, np.ndarray):
+        with_nan = np.result_type(data.dtype, np.float32) if data.dtype.kind in "biuf" else object
+        data = data[kept].astype(with_nan)
+        data[:, places] = np.nan
     elif isinstance(data, dict):
         data = {
             key: [None] * len(table) if name in names else as_array(data[key], name)[kept]
             for name, key in zip(order, data, strict=True)
         }
     else:
-        data = data[kept]
-        data = data.with_columns(data.to_series(order.index(name)).clear(len(table)) for name in names)
+        # Unlike a literal, this keeps each column's type, and its library's own mark for a missing value.
+        missing = [nw.when(column.is_null()).then(column) for column in map(nw.nth, places)]
+        data = nw.from_native(data)[kept, :].with_columns(missing).to_native()
     return replace(blanked, source=Given(data, order, rows), positions=None)

@@ -28,9 +28,7 @@ class MadeUpColumn:
     kind: str
     values: list[Any]  # dates as microseconds, and times and durations as seconds
     zone: str | None = None
-    dtype: str | None = (
-        None  # as its library names it; "category" may be followed by ":" and that of its values
-    )
+    dtype: str | None = None  # as its library names it; "category:" is followed by that of its values
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,8 @@ class MadeUpRows:
             return _narrowest(np.array(list(columns.values()), object).T, dtypes[self.columns[0].name])
         library = import_module(self.library)
         typed = _pandas_series if self.library == "pandas" else _polars_series
-        return library.DataFrame(
-            {name: typed(library, values, dtypes[name]) for name, values in columns.items()}
-        )
+        series = {name: typed(library, values, dtypes[name]) for name, values in columns.items()}
+        return library.DataFrame(series)
 
 
 def as_given(table: Table, names: Sequence[str], fitted: MadeUpRows | None = None) -> Any:
@@ -85,17 +82,11 @@ def as_given(table: Table, names: Sequence[str], fitted: MadeUpRows | None = Non
     data, order, _ = table.source
     rows = slice(None) if table.positions is None else table.positions
     if isinstance(data, dict):
-        columns = {
-            name: as_array(data[key], name)[rows].tolist()
-            for name, key in zip(order, data, strict=True)
-            if name in names
-        }
-        columns = {name: columns[name] for name in names}
-        return (
-            import_module("polars").DataFrame(columns, strict=False)
-            if fitted is None
-            else fitted.in_library(columns)
-        )
+        given = dict(zip(order, data.values(), strict=True))
+        columns = {name: as_array(given[name], name)[rows].tolist() for name in names}
+        if fitted is None:
+            return import_module("polars").DataFrame(columns, strict=False)
+        return fitted.in_library(columns)
     places = {name: place for place, name in enumerate(order)}
     positions = [places[name] for name in names]
     if is_sparse(data):
@@ -133,11 +124,9 @@ def _made_up(column: Column, random: np.random.Generator) -> list[Any]:
     values, counts = np.unique(known.values if column.kind == "text" else known.floats(), return_counts=True)
     frequent = values[counts >= FEWEST_ROWS]
     if column.kind == "text":
-        return (
-            [known.words[code] for code in random.choice(frequent, SAMPLE_ROWS)]
-            if len(frequent)
-            else [""] * SAMPLE_ROWS
-        )
+        if not len(frequent):
+            return [""] * SAMPLE_ROWS
+        return [known.words[code] for code in random.choice(frequent, SAMPLE_ROWS)]
     if counts[counts >= FEWEST_ROWS].sum() > len(known) / 2:
         return random.choice(frequent, SAMPLE_ROWS).tolist()
     finite = np.nan_to_num(values, posinf=0, neginf=0)
@@ -153,11 +142,8 @@ def as_objects(column: MadeUpColumn) -> list[Any]:
     if column.kind in ("time", "duration"):
         spans = [datetime.timedelta(seconds=value) for value in column.values]
         return spans if column.kind == "duration" else [(epoch + span).time() for span in spans]
-    if (
-        column.kind == "number"
-        and all(value % 1 == 0 for value in column.values)
-        and "float" not in (column.dtype or "float").lower()
-    ):
+    is_float = "float" in (column.dtype or "float").lower()
+    if column.kind == "number" and not is_float and all(value % 1 == 0 for value in column.values):
         return list(map(int, column.values))
     return list(map(bool, column.values)) if column.kind == "boolean" else column.values
 
@@ -178,8 +164,6 @@ def _polars_series(polars: Any, values: list[Any], dtype: str) -> Any:
     series = polars.Series(values, strict=False)
     if dtype in ("Categorical", "Enum"):
         return series.cast(polars.String).cast(polars.Categorical)
-    return (
-        series.cast(getattr(polars, dtype), strict=False)
-        if dtype in ("Date", "Float32", "Float64")
-        else series
-    )
+    if dtype in ("Date", "Float32", "Float64"):
+        return series.cast(getattr(polars, dtype), strict=False)
+    return series

@@ -142,9 +142,8 @@ def from_objects(name: str, values: list[Any], *, nested: bool = True) -> Column
     if all_are(bool):
         return converted("boolean", float)
     if all_are(Real, Decimal):
-        exact = all_are(Decimal) or (
-            all_are(Integral) and any(abs(value or 0) >= _EXACT_WHOLE for value in values)
-        )
+        is_long = all_are(Integral) and any(abs(value or 0) >= _EXACT_WHOLE for value in values)
+        exact = all_are(Decimal) or is_long
         return Column(name, "number", np.array(values, object if exact else np.float64))
     if all_are(datetime.time):
         return converted("time", dates.seconds_of_day)
@@ -177,11 +176,8 @@ def _plain(value: Any) -> Any:
         value = value.astype(f"{value.dtype.kind}8[us]")
     if isinstance(value, np.generic):
         value = value.item()
-    if type(value).__name__ in ("NAType", "NaTType") or (
-        isinstance(value, float | Decimal) and value != value
-    ):
-        return None
-    return value
+    is_nan = isinstance(value, float | Decimal) and value != value
+    return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value
 
 
 def _spelled(value: Any) -> str | None:

@@ -46,9 +46,7 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
             )
     if fitted is None:
         check_width(len(given))
-    elif not has_names(X) or (
-        given.keys().isdisjoint(fitted) and list(fitted) == _default_names(len(fitted))
-    ):
+    elif not has_names(X) or (given.keys().isdisjoint(fitted) and [*fitted] == _default_names(len(fitted))):
         if len(given) != len(fitted):
             raise CoverfitError(
                 f"X has {len(given)} features, but BoundRegressor is expecting {len(fitted)} features as "
@@ -58,11 +56,10 @@ def as_table(X: Any, fitted: Sequence[str] | None = None, optional: Collection[s
     else:
         fitted = [name for name in fitted if name in given or name not in optional]
         require_columns(list(given), fitted)
+    original = Given(source, list(given), shape[0])
     if is_sparse(source):
-        return SparseTable.of_matrix(source, list(given), Given(source, list(given), shape[0]))
-    return Table.of(
-        [as_column(name, given[name]) for name in fitted or given], Given(source, list(given), shape[0])
-    )
+        return SparseTable.of_matrix(source, list(given), original)
+    return Table.of([as_column(name, given[name]) for name in fitted or given], original)
 
 
 def table_for(model: Model, X: Any) -> Table:
