@@ -1,4 +1,4 @@
-"""Misses counted along an order, and how much more they vary than independent ones would."""
+"""The design effect of misses: how much more they vary than independent ones would."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Stretches:
             np.add.at(self.sums, (cell, buckets), values)
 
     def clustering(self, shares: int) -> tuple[np.ndarray, np.ndarray]:
-        """The variance of the miss rate as a multiple of that of independent rows, and the blocks behind it.
+        """The design effect of the miss rate, by the method of batch means, and the blocks behind it.
 
         The columns are the weight, its square, and each share's missed weight. Both results are
         `(cells, shares)`; the multiple is 1 where there are too few blocks to tell.
@@ -69,7 +69,7 @@ class Stretches:
 
 
 def clustering_by_length(missed: np.ndarray) -> np.ndarray:
-    """For runs of 1, 2, 4, ... rows, the variance of their misses as a multiple of the binomial one.
+    """The design effect for runs of 1, 2, 4, ... rows, by overlapping batch means.
 
     `missed` is `(rows, shares)` in time order, and the result `(lengths, shares)`: all ones for a share
     with no clear clustering. It lets a check on a single day allow for the differences between days, which
@@ -87,7 +87,7 @@ def clustering_by_length(missed: np.ndarray) -> np.ndarray:
 
 
 def is_clear(multiple: np.ndarray, blocks: np.ndarray | float) -> np.ndarray:
-    """Whether independent rows would hardly give so large an estimate from so many blocks."""
+    """Whether independent rows would hardly give so large an estimate from so many blocks (chi-squared)."""
     freedom = np.maximum(blocks - 1, 1)
     return multiple * freedom > special.chdtri(freedom, 0.005)
 
@@ -99,7 +99,7 @@ def with_caution(multiple: np.ndarray, blocks: np.ndarray | float, level: float)
 
 
 def day_effects(errors: np.ndarray, days: np.ndarray) -> tuple[float, float]:
-    """The part of the errors' variance that a day's rows share, and how successive days' parts correlate.
+    """The intraclass correlation of a day's errors (one-way ANOVA), and the autocorrelation of daily means.
 
     Each is 0 where chance could explain it, and otherwise errs on the high side. Ranks stand for the errors.
     """
@@ -116,22 +116,19 @@ def day_effects(errors: np.ndarray, days: np.ndarray) -> tuple[float, float]:
         between, noise = (sizes * means**2).sum() / (count - 1), within / sizes.mean()
         if special.fdtrc(count - 1, len(errors) - count, between / max(within, 1e-300)) < 0.05:
             shared = float((between - within) / (between + (sizes.mean() - 1) * within))
-    follows = float(means[1:] @ means[:-1] / (means @ means + 1e-300))
-    if follows < 2 / np.sqrt(count):
+    lag_one = float(means[1:] @ means[:-1] / (means @ means + 1e-300))
+    if lag_one < 2 / np.sqrt(count):
         return shared, 0.0
-    # A short series understates it, and the rows' own noise blurs it.
-    follows = (
-        (follows + (1 + 3 * follows) / count)
-        * means.var()
-        / float(np.maximum(means.var() - noise, means.var() / 2))
-    )
-    return shared, min(follows, 0.97)
+    # Correct for the bias of a short series (Kendall), and for attenuation by the rows' own noise.
+    unbiased = lag_one + (1 + 3 * lag_one) / count
+    lag_one = unbiased * means.var() / float(np.maximum(means.var() - noise, means.var() / 2))
+    return shared, min(lag_one, 0.97)
 
 
 def day_clustering(
     shared: float, persistence: float, shares: np.ndarray, day_sizes: np.ndarray
 ) -> np.ndarray:
-    """By share: the variance of these days' misses as a multiple of that of independent rows."""
+    """By share: the design effect of these days' misses (Kish), for days that follow an AR(1) process."""
     score = special.ndtri(shares)
     # The first two terms of the correlation of two normal errors both being misses.
     alike = np.exp(-(score**2)) / (2 * np.pi * shares * (1 - shares)) * (shared + (score * shared) ** 2 / 2)

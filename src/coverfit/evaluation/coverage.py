@@ -51,7 +51,7 @@ def coverages(hits: Hits, codes: np.ndarray, names: Sequence[str], risk: float =
     if hits.times is not None:
         residuals = hits.weights * (hits.covered - share[codes]) / weight[codes]
         blocks = stretches(hits.times, codes)
-        effective = np.minimum(effective, _rows_worth_of_blocks(residuals, codes, blocks, share))
+        effective = np.minimum(effective, _effective_rows(residuals, codes, blocks, share))
     inside, outside = effective * share, effective * (1 - share)
     low = np.where(inside > 0, special.betaincinv(inside, outside + 1, risk / 2), 0)
     high = np.where(outside > 0, 1 - special.betaincinv(outside, inside + 1, risk / 2), 1)
@@ -68,10 +68,10 @@ def stretches(times: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return places * STRETCHES // sizes[codes]
 
 
-def _rows_worth_of_blocks(
+def _effective_rows(
     residuals: np.ndarray, codes: np.ndarray, blocks: np.ndarray, share: np.ndarray
 ) -> np.ndarray:
-    """Per code, how many independent rows would vary as much as the blocks do; `inf` if unknown."""
+    """Per code, the effective sample size by the method of batch means; `inf` if unknown."""
     shape = (len(share), STRETCHES)
     cells = codes.astype(np.intp) * shape[1] + blocks
     sums = np.bincount(cells, residuals, shape[0] * shape[1]).reshape(shape)

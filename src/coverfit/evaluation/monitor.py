@@ -32,7 +32,7 @@ class Monitor:
         self.shares = np.array(self.promise.shares)
         self.cells = certificate.tallies[: len(certificate.tallies) // len(self.shares)]
         self.columns = np.array([tally.column for tally in self.cells], object)
-        # Rows, weight and squared weight; then for each share the misses, their weight, and the tight weight.
+        # Rows, weight and squared weight; then for each share the missed and the tight weight, and misses.
         self.sums = np.zeros((len(self.cells) + 1, 3 + 3 * len(self.shares)))
         self.orders: dict[str | None, Stretches] = {}
         self.has_weights = False
@@ -49,18 +49,15 @@ class Monitor:
         tight = missed | (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
         weights = np.ones((len(missed), 1)) if rows.weights is None else rows.weights[:, None]
         self.has_weights |= rows.weights is not None
-        values = np.hstack(
-            [np.ones_like(weights), weights, weights**2, missed * weights, tight * weights, missed]
-        )
+        totals = [np.ones_like(weights), weights, weights**2]
+        values = np.hstack([*totals, missed * weights, tight * weights, missed])
         cells = self._cells_of(rows)
-        order = self.sums[0, 0] + np.arange(len(missed))
+        orders = [(None, self.sums[0, 0] + np.arange(len(missed))), *times.items()]
         for cell in cells.T:
             np.add.at(self.sums, cell, values)
-        # Subjects' marks put them in a random order, with each one's rows in one place.
-        subjects = (
-            [] if rows.subjects is None else [(SUBJECTS, (rows.subjects >> np.uint64(32)).astype(np.float64))]
-        )
-        for name, places in [(None, order), *times.items(), *subjects]:
+        if rows.subjects is not None:  # their hashes put subjects in a random order, each in one place
+            orders.append((SUBJECTS, (rows.subjects >> np.uint64(32)).astype(np.float64)))
+        for name, places in orders:
             if (known := np.isfinite(places)).any():
                 if name not in self.orders:
                     self.orders[name] = Stretches(len(self.sums), 2 + len(self.shares))
@@ -74,12 +71,12 @@ class Monitor:
         corrected: bool = False,
         persistent: Sequence[float] = (),
     ) -> tuple[Finding, ...]:
-        """Test every promise that has rows.
+        """Test every promise that has rows: beta-binomial tests, with Holm's correction.
 
         `past_clustering` is `clustering_by_length` of the calibration rows. For offsets that updates have
         moved, `effective_rows (cells, shares)` stands for the number of calibration rows. `by_days` is the
         `day_clustering` of all checked rows, and `persistent` that of the calibration rows. `corrected`
-        bounds also carry the luck of the latest outcomes.
+        bounds also carry the noise of the latest outcomes.
         """
         tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
@@ -89,9 +86,8 @@ class Monitor:
         if by_days is not None:
             found[:2] = np.maximum(found[:2], 1 + (by_days - 1) * self.sums[:, :1] / self.rows)
         if persistent:  # a few runs of like days understate how much they differ
-            found[2] = np.maximum(
-                found[2], 1 + PERSISTENCE_CAUTION * np.array(persistent) * self.sums[:, :1] / self.rows
-            )
+            excess = PERSISTENCE_CAUTION * np.array(persistent)
+            found[2] = np.maximum(found[2], 1 + excess * self.sums[:, :1] / self.rows)
         clustering, cautious, draw_clustering = found[:, tested]
         size = rows * evenness / cautious
 
@@ -108,7 +104,7 @@ class Monitor:
         certain = np.full_like(draw, np.inf)
         broken_draw = draw / draw_clustering if self.promise.confidence is None else certain
         chance = tail(missed / weight, size, allowed, broken_draw)
-        # A bound that was calibrated in a bad spell is loose all the same, so that spell is no excuse here.
+        # A bound that was calibrated in a bad period is loose all the same, so that period is no excuse.
         slack = tail(1 - tight / weight, size, 1 - LOOSE_MISSES * built_for, draw)
         enough = _enough_rows(self.shares, missed / weight, rows * evenness, size)
         broken, loose = holm(chance), holm(slack)
@@ -206,7 +202,7 @@ def tail(rate: np.ndarray, rows: np.ndarray, expected: np.ndarray, draw: np.ndar
 
 
 def holm(chances: np.ndarray) -> np.ndarray:
-    """Which tests reject, with the chance of any false alarm kept to `LEVEL`."""
+    """Which tests reject by Holm's step-down method, at a family-wise error rate of `LEVEL`."""
     order = np.argsort(chances, axis=None)
     rejected = np.empty(chances.size, bool)
     rejected[order] = np.logical_and.accumulate(chances.flat[order] * np.arange(chances.size, 0, -1) <= LEVEL)

@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,26 +17,22 @@ from coverfit.tables.dates import DAY, on_clock
 from coverfit.tables.table import Column
 from coverfit.wording import in_full, setting
 
-# Each unit's name in Polars, and how to print the start of such a period.
+
+class _Unit(NamedTuple):
+    short: str  # its name in Polars
+    days: float  # about
+    pattern: str  # for the start of such a period
+
+
 UNITS = {
-    "second": ("s", "%Y-%m-%d %H:%M:%S"),
-    "minute": ("m", "%Y-%m-%d %H:%M"),
-    "hour": ("h", "%Y-%m-%d %H:%M"),
-    "day": ("d", "%Y-%m-%d"),
-    "week": ("w", "%Y-%m-%d"),
-    "month": ("mo", "%Y-%m"),
-    "quarter": ("q", "%Y Q%q"),
-    "year": ("y", "%Y"),
-}
-_DAYS = {
-    "year": 365,
-    "quarter": 91,
-    "month": 30,
-    "week": 7,
-    "day": 1,
-    "hour": 1 / 24,
-    "minute": 1 / 1440,
-    "second": 1 / 86_400,
+    "second": _Unit("s", 1 / 86_400, "%Y-%m-%d %H:%M:%S"),
+    "minute": _Unit("m", 1 / 1440, "%Y-%m-%d %H:%M"),
+    "hour": _Unit("h", 1 / 24, "%Y-%m-%d %H:%M"),
+    "day": _Unit("d", 1, "%Y-%m-%d"),
+    "week": _Unit("w", 7, "%Y-%m-%d"),
+    "month": _Unit("mo", 30, "%Y-%m"),
+    "quarter": _Unit("q", 91, "%Y Q%q"),
+    "year": _Unit("y", 365, "%Y"),
 }
 MOST_PERIODS = 36
 FEWEST_ROWS = 50  # in an average period; fewer show only noise
@@ -86,7 +82,8 @@ class Clock:
         """A round length, at most the `longest` unit, that gives at least about so many periods."""
         most = float(np.ptp(self.times)) / periods
         if self.dates is not None:
-            fitting = (unit for unit, days in _DAYS.items() if days <= min(most / DAY, _DAYS[longest]))
+            days = min(most / DAY, UNITS[longest].days)
+            fitting = (unit for unit in reversed(UNITS) if UNITS[unit].days <= days)
             return Length(1, next(fitting, "second"))
         power = 10.0 ** math.floor(math.log10(most or 1))
         return Length(max(step * power for step in (1, 2, 5) if step == 1 or step * power <= most), None)
@@ -112,9 +109,8 @@ class Clock:
     def names(self, moments: np.ndarray, unit: str | None) -> list[str]:
         if self.dates is None or unit is None:
             return [f"{moment:.12g}" for moment in moments]
-        return (
-            pl.Series(moments.astype(np.int64)).cast(self.dates.dtype).dt.to_string(UNITS[unit][1]).to_list()
-        )
+        dates = pl.Series(moments.astype(np.int64)).cast(self.dates.dtype)
+        return dates.dt.to_string(UNITS[unit].pattern).to_list()
 
 
 def _number(value: Any) -> Length | None:
@@ -132,7 +128,7 @@ def _period(value: Any) -> Length | None:
         units = (("day", 86_400), ("hour", 3_600), ("minute", 60), ("second", 1))
         return next(Length(seconds // size, unit) for unit, size in units if seconds % size == 0)
     match = re.fullmatch(r"(\d{0,5}) ?([a-z]+)", value.strip().lower()) if isinstance(value, str) else None
-    for unit, (short, _) in UNITS.items():
+    for unit, (short, _, _) in UNITS.items():
         # A bare "m" could be a minute or a month.
         if match and match[2] in (unit, f"{unit}s", "min" if short == "m" else short):
             return Length(int(match[1] or 1), unit)
@@ -140,7 +136,7 @@ def _period(value: Any) -> Length | None:
 
 
 def _in_polars(length: Length) -> str:
-    return f"{int(length.count)}{UNITS[str(length.unit)][0]}"
+    return f"{int(length.count)}{UNITS[str(length.unit)].short}"
 
 
 @dataclass(frozen=True)
@@ -161,9 +157,8 @@ class Periods:
             clock = Clock.of(Column(times.name, "date", np.unique(values)))[0]
             length, moments = _finest_periods(clock, most)
             unit, starts = str(length).removeprefix("1 "), moments.astype(np.int64).view(values.dtype)
-            names = [
-                f"week of {name}" if unit == "week" else name for name in clock.names(moments, length.unit)
-            ]
+            prefix = "week of " if unit == "week" else ""
+            names = [prefix + name for name in clock.names(moments, length.unit)]
         else:
             unit, starts = "period", np.r_[values.min(), round_cuts(times.floats(), most)]
             names = [f"from {in_full(start)}" for start in starts.tolist()]
@@ -179,7 +174,7 @@ def _finest_periods(clock: Clock, most: int) -> tuple[Length, np.ndarray]:
     fitting = [
         each
         for each in lengths
-        if np.ptp(ends.periods(each)[1]) < (most - 0.5) * each.count * _DAYS[str(each.unit)] * DAY
+        if np.ptp(ends.periods(each)[1]) < (most - 0.5) * each.count * UNITS[str(each.unit)].days * DAY
     ]
     # Of lengths that part the rows alike, the largest: plain dates are days, not stretches of six hours.
     found = ((length, clock.periods(length)[1]) for length in reversed(fitting or lengths[-1:]))

@@ -20,6 +20,7 @@ MOST_SLICES = 5
 FEWEST_ROWS = 30
 SMALLEST_SHARE = 0.01
 MOST_OVERLAP = 0.5  # of a slice's rows, with any one listed before it
+_TRUTHS = ("false", "true", "missing")
 _WEEKDAYS = ("(missing)", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
@@ -42,12 +43,8 @@ class Cut:
         whole = bool((finite % 1 == 0).all())
         edges = [-math.inf, *(np.ceil(cuts) if whole else cuts).tolist(), math.inf]
         names = [f"{column} {_range(edges[first], edges[stop], whole)}" for first, stop in runs]
-        return cls(
-            column,
-            bins.astype(np.uint8),
-            np.array([*runs, (last, last + 1)]),
-            (*names, f"{column} is missing"),
-        )
+        runs, names = [*runs, (last, last + 1)], [*names, f"{column} is missing"]
+        return cls(column, bins.astype(np.uint8), np.array(runs), tuple(names))
 
     @classmethod
     def of_categories(cls, column: str, codes: np.ndarray, values: Sequence[str]) -> Cut:
@@ -61,7 +58,7 @@ class Cut:
 
 
 class _Found(NamedTuple):
-    surprise: float  # minus the logarithm of a bound on the chance of so few covered rows
+    surprise: float  # minus the logarithm of the Chernoff bound on the chance of so few covered rows
     conditions: tuple[tuple[Cut, int], ...]
 
     @property
@@ -69,10 +66,8 @@ class _Found(NamedTuple):
         return " and ".join(cut.names[run] for cut, run in self.conditions)
 
     def rows(self) -> np.ndarray:
-        inside = [
-            (cut.bins >= cut.runs[run, 0]) & (cut.bins < cut.runs[run, 1]) for cut, run in self.conditions
-        ]
-        return np.logical_and.reduce(inside)
+        spans = ((cut.bins, *cut.runs[run]) for cut, run in self.conditions)
+        return np.logical_and.reduce([(bins >= first) & (bins < stop) for bins, first, stop in spans])
 
 
 def weakest_slices(hits: Hits, cuts: Sequence[Cut], usual: float) -> list[Coverage]:
@@ -115,10 +110,8 @@ def _best_of_each(
     for cut in cuts:
         bins = cut.bins[rows].astype(np.intp)
         count, weight, covered, squares = (cut.sums(bins, term) for term in terms)
-        runs = np.flatnonzero(
-            (count >= fewest) & (count < len(rows)) & (covered < usual * weight) & (squares > 0)
-        )
-        if len(runs):
+        is_weak = (covered < usual * weight) & (squares > 0)
+        if len(runs := np.flatnonzero(is_weak & (count >= fewest) & (count < len(rows)))):
             share = covered[runs] / weight[runs]
             divergence = special.rel_entr(share, usual) + special.rel_entr(1 - share, 1 - usual)
             surprise = divergence * weight[runs] ** 2 / squares[runs]
@@ -152,14 +145,10 @@ def cuts_of(table: Table, encoder: Encoder) -> Iterator[Cut]:
             yield Cut.of_categories(column.name, column.codes(given), names)
         for part, numbers in zip(column.parts, column.numbers(given) if column.parts else (), strict=True):
             if column.kind == "boolean":
-                yield Cut.of_categories(
-                    column.name, np.nan_to_num(numbers, nan=2), ("false", "true", "missing")
-                )
+                yield Cut.of_categories(column.name, np.nan_to_num(numbers, nan=2), _TRUTHS)
             elif part == "weekday":
                 yield Cut.of_categories(f"{column.name} (weekday)", np.nan_to_num(numbers), _WEEKDAYS)
-            elif not part.startswith(
-                "year"
-            ):  # a fraction of a year reads badly, and the periods show the same
+            elif not part.startswith("year"):  # a fraction of a year reads badly, and the periods show it
                 yield Cut.of_numbers(f"{column.name} ({part})" if part else column.name, numbers)
 
 

@@ -27,10 +27,8 @@ def verdict_banner(verdict: Verdict, evidence: str, counts: str = "") -> Banner:
 def banner_of(evaluation: Evaluation, certificate: Certificate) -> Banner:
     evidence = _evidence(certificate, evaluation)
     if evaluation.verdict is None:
-        text = (
-            "This model counts its training rows and promises nothing about others, so there is no verdict."
-        )
-        return Banner("open", "A count, not a forecast", [text], evidence)
+        text = "This model counts its training rows and promises nothing about others"
+        return Banner("open", "A count, not a forecast", [f"{text}, so there is no verdict."], evidence)
     counts = "the counts are under “Every share”" if len(evaluation.results) > MOST_DETAILED else ""
     return verdict_banner(evaluation.verdict, evidence, counts)
 
@@ -67,22 +65,17 @@ def _evidence(certificate: Certificate, evaluation: Evaluation) -> str:
     if certificate.holds_on == "training":
         return "The evidence is counted, on the training rows themselves."
     if certificate.evidence == "counted":
-        text = (
-            f"The evidence is counted: the promise was set on {certificate.rows:,} rows kept out of training."
-        )
+        rows = f"{certificate.rows:,} rows kept out of training"
+        text = f"The evidence is counted: the promise was set on {rows}."
     else:
-        reasons = [
-            reason
-            for applies, reason in (
-                (certificate.folds, "the promise was set on rows that also taught the model"),
-                (certificate.censored, "some outcomes in fitting were cut short"),
-                (certificate.time, "later rows may differ from earlier ones"),
-            )
-            if applies
-        ]
+        possible = {
+            "the promise was set on rows that also taught the model": certificate.folds,
+            "some outcomes in fitting were cut short": certificate.censored,
+            "later rows may differ from earlier ones": certificate.time,
+        }
+        reasons = [reason for reason, applies in possible.items() if applies]
         text = "The evidence is estimated, not counted" + (f": {join(reasons)}." if reasons else ".")
     if evaluation.censored:
-        text += (
-            f" With {counted(evaluation.censored, 'outcome')} cut short, this page's figures are estimates."
-        )
+        outcomes = counted(evaluation.censored, "outcome")
+        text += f" With {outcomes} cut short, this page's figures are estimates."
     return text

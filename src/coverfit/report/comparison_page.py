@@ -6,10 +6,9 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from coverfit.errors import CoverfitError
 from coverfit.evaluation.evaluation import loss_words
 from coverfit.promise.certificate import sentence
-from coverfit.report.comparison_plots import METHODS_HEIGHT, plot_costs, plot_methods
+from coverfit.report.comparison_plots import METHODS_HEIGHT, checked, plot_costs, plot_methods
 from coverfit.report.naming import naming_rows, said
 from coverfit.report.page_parts import Banner, Section, detailed, plain_units, title_of, with_unit
 from coverfit.report.rendering import picture, write_page
@@ -32,9 +31,7 @@ def write_comparison(
 
     The keywords are those of `write_report`.
     """
-    if not isinstance(comparison, Comparison):
-        raise CoverfitError(f"Pass the result of coverfit.compare; got {type(comparison).__name__}.")
-    comparison = replace(comparison, promise=with_unit(comparison.promise, unit))
+    comparison = replace(checked(comparison), promise=with_unit(comparison.promise, unit))
     with naming_rows(row_name, [unit, comparison.target, *comparison.promise.by]):
         bound = title_of(comparison.promise, comparison.target)
         rows = said(counted(comparison.fitted_rows + comparison.test_rows, "row"))
@@ -53,8 +50,7 @@ def write_comparison(
 
 
 def _sections(comparison: Comparison) -> list[Section]:
-    contests = detailed(comparison.promised)
-    sections = [_methods(comparison, contest) for contest in contests]
+    sections = [_methods(comparison, contest) for contest in detailed(comparison.promised)]
     if len(comparison.contests) > 1:
         sections.append(_costs(comparison))
     elif comparison.skipped:
@@ -77,9 +73,8 @@ def _banner(comparison: Comparison) -> Banner:
         if lost and tone == "good":
             tone, headline = "open", f"{headline} at {percent(contests[0].share)}, but not at every share"
         return Banner(tone, headline, [f"At equal coverage, {rest}", *lost, comparison.setting], EVIDENCE)
-    headline = {"good": "coverfit wins", "bad": "A simpler method wins at some share"}.get(
-        tone, "coverfit wins at some shares" if OURS in winners else "No clear winner"
-    )
+    undecided = "coverfit wins at some shares" if OURS in winners else "No clear winner"
+    headline = {"good": "coverfit wins", "bad": "A simpler method wins at some share"}.get(tone, undecided)
     lines = [f"At {percent(one.share)}. {comparison.conclusion(one)}" for one in detailed(contests)]
     return Banner(tone, headline, [*lines, *lost, comparison.setting], EVIDENCE)
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
@@ -16,12 +15,12 @@ from coverfit.evaluation.evaluation import Evaluation
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
 from coverfit.report.naming import said
-from coverfit.wording import percent, share_text
+from coverfit.wording import share_text
 
 MOST_NAMED = 30  # more groups are drawn as a cloud
 MOST_DOTS = 2_000
 SLICE_HEIGHT = 0.72
-_LINE: dict[str, Any] = {"color": GREY, "linestyle": (0, (4, 2)), "linewidth": 1.3, "zorder": 1}
+_LINE: dict[str, Any] = {"color": GREY, "linestyle": drawing.DASHED, "linewidth": 1.3, "zorder": 1}
 
 
 def plot_groups(
@@ -37,7 +36,6 @@ def plot_groups(
     column = by[0] if column is None else column
     groups = sorted(evaluation.results[position].groups[column], key=lambda group: group.coverage)
     level, name = drawing.reference(evaluation, position)
-    forecast = evaluation.promise.holds_on == "new"
     own = [(column, group.name) in evaluation.promised_groups for group in groups]
     findings = evaluation.verdict.findings if evaluation.verdict else ()
     broken = {each.group for each in findings if each.broken and (each.column, each.share) == (column, level)}
@@ -52,10 +50,9 @@ def plot_groups(
     else:
         ax = drawing.prepared(ax, "x", groups_height(len(groups)))
         ax.axvline(level, label=name, **_LINE)
-        _ranges(ax, groups, kinds, level, forecast)
-        drawing.name_rows(
-            ax, [drawing.clipped(group.name, drawing.letters_across(ax) // 3) for group in groups]
-        )
+        _ranges(ax, groups, kinds, level, evaluation.promise.holds_on == "new")
+        letters = drawing.letters_across(ax) // 3
+        drawing.name_rows(ax, [drawing.clipped(group.name, letters) for group in groups])
     drawing.legend(ax)
     return ax
 
@@ -73,20 +70,17 @@ def plot_periods(evaluation: Evaluation, *, share: float | None = None, ax: Axes
     level, name = drawing.reference(evaluation, position)
     ax = drawing.prepared(ax, "y")
     ax.axhline(level, label=name, **_LINE)
-    ax.plot(
-        timeline.starts, [part.coverage for part in periods], "o-", color=BLUE, markersize=4, label="covered"
-    )
+    coverage = [part.coverage for part in periods]
+    ax.plot(timeline.starts, coverage, "o-", color=BLUE, markersize=4, label="covered")
     if evaluation.promise.holds_on == "new":
         lows, highs = [part.low for part in periods], [part.high for part in periods]
         ax.fill_between(timeline.starts, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
     # A period of a few rows has a vast range, which must not flatten the line.
-    lowest = min(level, *(part.coverage for part in periods))
+    lowest = min(level, *coverage)
     ax.set_ylim(max(ax.get_ylim()[0], lowest - max(1 - lowest, 0.01), -0.02), ax.get_ylim()[1])
     ticks = max(drawing.letters_across(ax) // 8, 5)
     if timeline.starts.dtype.kind == "M":
-        locator = dates.AutoDateLocator(minticks=2, maxticks=ticks)
-        ax.xaxis.set_major_locator(locator)
-        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        drawing.date_ticks(ax.xaxis, ticks)
     else:
         ax.xaxis.set_major_locator(MaxNLocator(ticks // 2 + 1, steps=[1, 2, 5, 10]))
     drawing.percent_ticks(ax.yaxis, 6)
@@ -101,18 +95,15 @@ def plot_slices(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     result = evaluation.results[position]
     ax = drawing.prepared(ax, "x", drawing.rows_height(len(result.slices), SLICE_HEIGHT))
     if not result.slices:
-        ax.text(0.5, 0.5, "No weak slice was found", ha="center", transform=ax.transAxes)
-        ax.set_axis_off()
-        return ax
+        return drawing.only_text(ax, "No weak slice was found")
     level, name = drawing.reference(evaluation, position)
     ax.axvline(result.usual, label=name if level == result.usual else said("all rows"), **_LINE)
     kinds = ["weak" if part in result.weak_slices else "may be chance" for part in result.slices]
     _ranges(ax, result.slices, kinds, result.usual, evaluation.promise.holds_on == "new")
     # The names are sentences, so they go above their marks, where even a phone has room for them.
     for row, part in enumerate(result.slices):
-        text = drawing.wrapped(
-            f"{part.name} ({part.rows:,}\N{NO-BREAK SPACE}{said('rows')})", drawing.letters_across(ax), 2
-        )
+        label = f"{part.name} ({part.rows:,}\N{NO-BREAK SPACE}{said('rows')})"
+        text = drawing.wrapped(label, drawing.letters_across(ax), 2)
         behind = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 1}
         place = ax.get_yaxis_transform()
         ax.text(0, row - 0.15, text, transform=place, va="bottom", bbox=behind, in_layout=False, **LITERAL)
@@ -124,20 +115,15 @@ def plot_slices(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
 def plot_shares(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     """For a model with several shares: how far each one's coverage lies from it."""
     shares = np.array(drawing.shares_of(evaluation))
-    overall = [result.overall for result in evaluation.results]
-    coverage, low, high = (
-        100 * (np.array([getattr(part, name) for part in overall]) - shares)
-        for name in ("coverage", "low", "high")
-    )
+    overall = [(each.overall.coverage, each.overall.low, each.overall.high) for each in evaluation.results]
+    coverage, low, high = 100 * (np.transpose(overall) - shares)
     ax = drawing.prepared(ax, "y")
     ax.axhline(0, **_LINE)
     ax.plot(coverage, "o", color=BLUE, markersize=6 if len(shares) < 20 else 3)
     if evaluation.promise.holds_on == "new":
-        ax.vlines(
-            range(len(shares)), low, high, color=BLUE, alpha=0.35, linewidth=4 if len(shares) < 20 else 2
-        )
-    named = range(0, len(shares), -(-len(shares) * 8 // drawing.letters_across(ax)))
-    ax.set_xticks(named, [percent(round(float(shares[position]), 6)) for position in named])
+        width = 4 if len(shares) < 20 else 2
+        ax.vlines(range(len(shares)), low, high, color=BLUE, alpha=0.35, linewidth=width)
+    drawing.share_ticks(ax, [round(share, 6) for share in shares.tolist()])
     ax.set(xlim=(-0.6, len(shares) - 0.4), xlabel="Share", ylabel="Covered minus share, in points")
     return ax
 
@@ -150,9 +136,7 @@ def _ranges(ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: fl
         if ranges:
             lows, highs = [parts[row].low for row in rows], [parts[row].high for row in rows]
             ax.hlines(rows, lows, highs, color=_dots(kind)["color"], alpha=0.3, linewidth=5)
-    for row, part in enumerate(parts):
-        place = ("axes fraction", "data")
-        ax.annotate(share_text(part.coverage), (1, row), (8, 0), place, "offset points", va="center")
+    drawing.figures_at_right(ax, [share_text(part.coverage) for part in parts])
     lowest = min(level, *(part.coverage for part in parts))
     left, right = ax.get_xlim()
     ax.set_xlim(max(left, lowest - max(1 - lowest, 0.01), 0), min(right, 1))
@@ -162,9 +146,8 @@ def _ranges(ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: fl
 
 def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
     for kind in sorted(set(kinds), key=["no promise", "", "broken"].index):
-        places = {
-            (group.rows, group.coverage) for group, other in zip(groups, kinds, strict=True) if other == kind
-        }
+        alike = (group for group, other in zip(groups, kinds, strict=True) if other == kind)
+        places = {(group.rows, group.coverage) for group in alike}
         drawn = sorted(places)[:: len(places) // MOST_DOTS + 1]
         ax.plot(*zip(*drawn, strict=True), markersize=4.5, alpha=0.75, **_dots(kind))
     ax.set(xscale="log", ylabel="Covered")
@@ -180,10 +163,5 @@ def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
 def _dots(kind: str) -> dict[str, Any]:
     colour = {"": BLUE, "broken": ORANGE, "weak": ORANGE}.get(kind, GREY)
     face = "none" if kind == "no promise" else colour
-    return {
-        "marker": "o",
-        "linestyle": "none",
-        "color": colour,
-        "markerfacecolor": face,
-        "label": kind or None,
-    }
+    style = {"marker": "o", "linestyle": "none", "color": colour, "markerfacecolor": face}
+    return style | {"label": kind or None}

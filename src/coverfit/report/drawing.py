@@ -7,9 +7,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from coverfit.errors import CoverfitError
 from coverfit.evaluation.evaluation import Evaluation
@@ -26,6 +27,7 @@ INK = "#27313c"
 WIDTH = 8.0  # inches
 HEIGHT = 3.8
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+DASHED = (0, (4, 2))
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -88,15 +90,35 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.set_ylim(len(names) - 0.4, -0.6)
 
 
+def figures_at_right(ax: Axes, figures: Sequence[str]) -> None:
+    for row, figure in enumerate(figures):
+        ax.annotate(figure, (1, row), (8, 0), ("axes fraction", "data"), "offset points", va="center")
+
+
+def only_text(ax: Axes, text: str) -> Axes:
+    ax.text(0.5, 0.5, text, ha="center", transform=ax.transAxes)
+    ax.set_axis_off()
+    return ax
+
+
 def percent_ticks(axis: Axis, most: int = 5) -> None:
     axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10]))
-    axis.set_major_formatter(
-        FuncFormatter(lambda share, _: f"{100 * share:.6g}%" if 0 <= share < 1.0001 else "")
-    )
+    axis.set_major_formatter(lambda share, _: f"{100 * share:.6g}%" if 0 <= share < 1.0001 else "")
+
+
+def date_ticks(axis: Axis, most: int) -> None:
+    axis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=most))
+    axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+
+
+def share_ticks(ax: Axes, shares: Sequence[float]) -> None:
+    """For evenly spaced shares: as many of their names as fit."""
+    named = range(0, len(shares), -(-len(shares) * 8 // letters_across(ax)))
+    ax.set_xticks(named, [percent(shares[position]) for position in named])
 
 
 def number_ticks(axis: Axis) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}".replace("-", "\N{MINUS SIGN}")))
+    axis.set_major_formatter(lambda value, _: f"{value:,.12g}".replace("-", "\N{MINUS SIGN}"))
 
 
 def axis_unit(promise: Promise, typical: float) -> tuple[float, str]:
@@ -104,11 +126,12 @@ def axis_unit(promise: Promise, typical: float) -> tuple[float, str]:
     notation = promise.grid.notation
     if notation is None:
         return 1.0, promise.grid.unit
-    names = ("ms", "seconds", "minutes", "hours", "days") if notation.kind == "duration" else None
-    family = (
-        ("B", "KiB", "MiB", "GiB", "TiB") if "i" in "".join(notation.units) else ("B", "KB", "MB", "GB", "TB")
-    )
-    units = [(notation.size_of(name) / notation.ticks, name) for name in names or family]
+    names = ("B", "KB", "MB", "GB", "TB")
+    if notation.kind == "duration":
+        names = ("ms", "seconds", "minutes", "hours", "days")
+    elif "i" in "".join(notation.units):
+        names = ("B", "KiB", "MiB", "GiB", "TiB")
+    units = [(notation.size_of(name) / notation.ticks, name) for name in names]
     return max((unit for unit in units if 2 * unit[0] <= typical), default=units[0])
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -86,13 +85,10 @@ def _tiles(result: ForecastBacktest) -> list[tuple[str, str, str]]:
     overall = result.overall[-1]
     tiles = [("Covered", share_text(overall.coverage), f"for a promise of {percent(overall.share)}")]
     if result.fill_rates:
-        tiles.append(
-            ("Fill rate", share_text(result.fill_rates[-1]), "of the demand is met by stock at the bound")
-        )
-    return [
-        *tiles,
-        ("Forecasts replayed", f"{overall.rows:,}", f"of {len(np.unique(result.picks.series)):,} series"),
-    ]
+        rate = share_text(result.fill_rates[-1])
+        tiles.append(("Fill rate", rate, "of the demand is met by stock at the bound"))
+    series = len(np.unique(result.picks.series))
+    return [*tiles, ("Forecasts replayed", f"{overall.rows:,}", f"of {series:,} series")]
 
 
 def _steps(result: ForecastBacktest, model: ForecastModel) -> Section:
@@ -103,10 +99,9 @@ def _steps(result: ForecastBacktest, model: ForecastModel) -> Section:
     def draw(ax: Axes) -> Axes:
         ax = drawing.prepared(ax, "y")
         for index, share in enumerate(shares):
-            ax.axhline(share, color=GREY, linestyle=(0, (4, 2)), label=None if index else "promise")
-            ax.plot(
-                steps, coverage[index], "o-", color=BLUE, markersize=4, label=None if index else "covered"
-            )
+            ax.axhline(share, color=GREY, linestyle=drawing.DASHED, label=None if index else "promise")
+            label = None if index else "covered"
+            ax.plot(steps, coverage[index], "o-", color=BLUE, markersize=4, label=label)
         ax.set_ylim(min(coverage.min(), shares[0]) - 0.05, 1.005)
         ax.set_xlabel(f"{model.reading.frequency.noun}s ahead")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -146,9 +141,8 @@ class _Charts:
         sizes = np.bincount(series, np.abs(self.result.outcomes), count)
         largest = np.argsort(-sizes, kind="stable")[:SERIES_DRAWN]
         excess = misses - (1 - self.model.promise.shares[-1]) * rows
-        worst = [
-            each for each in np.argsort(-excess, kind="stable") if excess[each] > 0 and each not in largest
-        ]
+        ranked = np.argsort(-excess, kind="stable")
+        worst = [each for each in ranked if excess[each] > 0 and each not in largest]
         return [
             self._section(kind, int(each), int(rows[each]), int(misses[each]))
             for kind, chosen in (("Largest", largest), ("Least covered", worst[:SERIES_DRAWN]))
@@ -173,9 +167,8 @@ class _Charts:
         places = np.flatnonzero(self.going_on.rows == self.panel.rows[series])
         if not len(places):
             return np.empty((0, len(self.model.promise.signs)))
-        picks = Picks.every_step(
-            places, np.array([self.panel.values.shape[1] - 1]), self.model.reading.horizon
-        )
+        origin = np.array([self.panel.values.shape[1] - 1])
+        picks = Picks.every_step(places, origin, self.model.reading.horizon)
         forecasts = self.model.forecasts(self.going_on, self.given.table, picks)
         return self.model.bounds(forecasts)[:, :, -1]
 
@@ -199,18 +192,11 @@ class _Charts:
             ax.plot(at, bounds[:, end, -1] / size, color=BLUE, alpha=0.6, linewidth=1.4, label=label)
             label = None if end or not len(coming) else "forecast"
             ax.plot(times(later[kept]), coming[kept, end] / size, "o-", color=BLUE, markersize=4, label=label)
-        if (missed := ~covers(model.promise, bounds, self.result.outcomes[rows])[:, -1]).any():
-            ax.plot(
-                at[missed],
-                self.result.outcomes[rows][missed] / size,
-                "o",
-                color=ORANGE,
-                markersize=4,
-                label="missed",
-            )
+        outcomes = self.result.outcomes[rows]
+        if (missed := ~covers(model.promise, bounds, outcomes)[:, -1]).any():
+            ax.plot(at[missed], outcomes[missed] / size, "o", color=ORANGE, markersize=4, label="missed")
         if at.dtype.kind == "M":
-            ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=6))
-            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+            drawing.date_ticks(ax.xaxis, 6)
         ax.set_ylabel(unit, **drawing.LITERAL)
         drawing.number_ticks(ax.yaxis)
         drawing.legend(ax)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -44,28 +45,25 @@ def plot_bounds(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     edges = np.arange(len(shown) + 1)
     lower = np.full(len(shown), low) if side == "upper" else bounds[:, 0].clip(low, high)
     upper = np.full(len(shown), high) if side == "lower" else bounds[:, -1].clip(low, high)
+    band = partial(ax.stairs, upper, edges, baseline=lower, fill=True, linewidth=0)
     if side == "both":
-        ax.stairs(
-            upper, edges, baseline=lower, fill=True, color=BLUE, alpha=0.25, linewidth=0, label="interval"
-        )
+        band(color=BLUE, alpha=0.25, label="interval")
     else:
-        ax.stairs(upper, edges, baseline=lower, fill=True, color=PALE_BLUE, linewidth=0, zorder=0)
+        band(color=PALE_BLUE, zorder=0)
         ax.stairs(bounds[:, 0], edges, baseline=None, color=BLUE, linewidth=2, label="bound", zorder=3)
     inside = (labels >= low) & (labels <= high)
     size = 2.8 if len(shown) > MOST_INTERVALS else 3.6
     for rows, colour, name in ((~missed, GREY, "covered"), (missed, ORANGE, "missed")):
         style: dict[str, Any] = {"color": colour, "markeredgewidth": 0, "linestyle": "none"}
-        ax.plot(
-            places[rows & inside], labels[rows & inside], marker="o", markersize=size, label=name, **style
-        )
+        dots = rows & inside
+        ax.plot(places[dots], labels[dots], marker="o", markersize=size, label=name, **style)
         for beyond, edge, marker in ((rows & (labels > high), high, "^"), (rows & (labels < low), low, "v")):
             if beyond.any():
                 ax.plot(places[beyond], np.full(beyond.sum(), edge), marker=marker, clip_on=False, **style)
     ax.set(xlim=(0, len(shown)), xticks=[])
     ax.set_xlabel(said(f"Rows, sorted by {'interval' if side == 'both' else 'bound'}"), **LITERAL)
-    ax.set_ylabel(
-        drawing.clipped((evaluation.target or "Outcome") + (unit and f", in {unit}"), 40), **LITERAL
-    )
+    outcome = (evaluation.target or "Outcome") + (unit and f", in {unit}")
+    ax.set_ylabel(drawing.clipped(outcome, 40), **LITERAL)
     drawing.legend(ax)
     return ax
 
@@ -81,9 +79,7 @@ def plot_misses(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     distances = distances[distances != 0]
     ax = drawing.prepared(ax, "x", drawing.rows_height(MOST_BARS))
     if not len(distances):
-        ax.text(0.5, 0.5, "No row is missed", ha="center", transform=ax.transAxes)
-        ax.set_axis_off()
-        return ax
+        return drawing.only_text(ax, "No row is missed")
     scale, unit = drawing.axis_unit(evaluation.promise, float(np.median(np.abs(distances))))
     distances = distances / scale
     edges = _steps(np.abs(distances))

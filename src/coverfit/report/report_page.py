@@ -50,6 +50,11 @@ def write_report(
     evaluation = model.evaluate(X, y, sample_weight, censored=censored)
     evaluation = replace(evaluation, promise=with_unit(evaluation.promise, unit))
     several = len(evaluation.results) > 1
+
+    def part(result: ShareResult) -> tuple[Any, ...]:
+        heading = percent(result.share) if several else ""
+        return heading, _tiles(evaluation, result), list(sections_of(evaluation, result))
+
     with naming_rows(row_name, [unit, evaluation.target, *_names(model, evaluation)]):
         write_page(
             path,
@@ -63,14 +68,7 @@ def write_report(
             banner=banner_of(evaluation, model.certificate_),
             weak_spots=weak_spots(evaluation),
             overview=shares_section(evaluation) if several else None,
-            shares=[
-                (
-                    percent(result.share) if several else "",
-                    _tiles(evaluation, result),
-                    [*sections_of(evaluation, result)],
-                )
-                for result in detailed(evaluation.results)
-            ],
+            shares=list(map(part, detailed(evaluation.results))),
             columns=columns_section(model),
             certificate=model.certificate_.details,
         )
@@ -106,9 +104,8 @@ def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, 
     remark = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
     if evaluation.promise.holds_on == "new":
         remark += f"; {range_text(overall)} allowing for chance"
-    tiles = [
-        ("Covered" if evaluation.weights is None else "Weight covered", share_text(overall.coverage), remark)
-    ]
+    covered = "Covered" if evaluation.weights is None else "Weight covered"
+    tiles = [(covered, share_text(overall.coverage), remark)]
     if result.room is not None and side == "both":
         tiles.append(("Typical width", amount(result.room), "from the lower end to the upper"))
     elif result.room is not None:

@@ -34,13 +34,12 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
     for column in result.groups:
         yield _groups(evaluation, result, column)
     if timeline := evaluation.timeline:
+        draw = partial(coverage_plots.plot_periods, evaluation, share=result.share)
         yield Section(
             f"Coverage by {timeline.unit}",
             spread_text(result.periods),
-            picture(
-                "Coverage over time", partial(coverage_plots.plot_periods, evaluation, share=result.share)
-            ),
-            f"The band shows {_RANGES}." if _forecasts(evaluation) else "",
+            picture("Coverage over time", draw),
+            f"The band shows {_RANGES}." if _holds_on_new(evaluation) else "",
             _table(evaluation, timeline.unit.capitalize(), result.periods),
             "The numbers",
         )
@@ -64,7 +63,7 @@ def shares_section(evaluation: Evaluation) -> Section:
         "Every share",
         f"The model gives {len(rows)} {_noun(evaluation)}s for each row, and they never cross.",
         picture("Coverage against each share", partial(coverage_plots.plot_shares, evaluation), 3.2),
-        "A dot on the line covers exactly its share." + f" Bars show {_RANGES}." * _forecasts(evaluation),
+        "A dot on the line covers exactly its share." + f" Bars show {_RANGES}." * _holds_on_new(evaluation),
         [header, *named],
         "The numbers" if len(rows) > 8 else "",
     )
@@ -116,12 +115,11 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
     groups = sorted(result.groups[column], key=lambda group: (group.coverage, -group.rows))
     caption = []
     if len(groups) > coverage_plots.MOST_NAMED:
-        caption.append(
-            f"Each dot is one of {len(groups):,} groups. Small ones scatter widely by chance alone."
-        )
-    elif _forecasts(evaluation):
+        count = f"{len(groups):,} groups"
+        caption.append(f"Each dot is one of {count}. Small ones scatter widely by chance alone.")
+    elif _holds_on_new(evaluation):
         caption.append(f"Bars show {_RANGES}.")
-    if _forecasts(evaluation) and any(group.high < result.share for group in groups):
+    if _holds_on_new(evaluation) and any(group.high < result.share for group in groups):
         caption.append(
             "A bar may end below the promise by chance. A group is marked broken only by the verdict, which "
             "also allows for the number of groups and the luck of calibration."
@@ -164,10 +162,10 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
 def _table(evaluation: Evaluation, first: str, parts: Sequence[Coverage]) -> list[list[str]]:
     rows = [[part.name, f"{part.rows:,}", share_text(part.coverage), range_text(part)] for part in parts]
     table = [[first, "Rows", "Covered", "Allowing for chance"], *rows]
-    return table if _forecasts(evaluation) else [row[:-1] for row in table]
+    return table if _holds_on_new(evaluation) else [row[:-1] for row in table]
 
 
-def _forecasts(evaluation: Evaluation) -> bool:
+def _holds_on_new(evaluation: Evaluation) -> bool:
     return evaluation.promise.holds_on == "new"
 
 

@@ -47,15 +47,13 @@ def _boost(sample: Sample, task: Task, **objective: Any) -> Forest:
     learns = stops if stops.all() else ~stops
     # The usual 20 rows a leaf would leave small data without a single split.
     leaf = int(np.clip(learns.sum() // 10, 2, 20))
-    settings = (
-        QUIET_SETTINGS | {"learning_rate": 0.05, "min_data_in_leaf": leaf, "seed": task.seed} | objective
-    )
+    settings = QUIET_SETTINGS | {"learning_rate": 0.05, "min_data_in_leaf": leaf, "seed": task.seed}
+    settings |= objective
     learning = as_dataset(sample[learns], settings)
     stopping = as_dataset(sample[stops], settings, reference=learning)
     callbacks: list[Any] = [lightgbm.early_stopping(PATIENCE, verbose=False)]
-    return Forest(
-        [lightgbm.train(settings, learning, MOST_ROUNDS, [stopping], callbacks=callbacks).model_to_string()]
-    )
+    booster = lightgbm.train(settings, learning, MOST_ROUNDS, [stopping], callbacks=callbacks)
+    return Forest([booster.model_to_string()])
 
 
 def latest_or_random(

@@ -53,8 +53,7 @@ def compare(
     Args:
         model: The settings to try. It need not be fitted, and is not changed.
         X, y, sample_weight, censored: As for `fit`. A quarter of the rows is kept for the test: the latest
-            with
-            `time`, and otherwise a random choice.
+            with `time`, and otherwise a random choice.
         test: `(X, y)` or `(X, y, sample_weight)` to test on, in place of that quarter.
         shares: The other shares to price. Each takes one more fit, and `()` asks for none.
     """
@@ -100,9 +99,7 @@ def _fit_and_contest(
     if unseen.cut_labels:
         # The plainest model completes the labels, so that they favour neither of the two best.
         rows = unseen.rows(models["shifted mean"].bounds(unseen.table), models[OURS].groups)
-        labels = with_whole_labels(settings.promise, rows._replace(censored=unseen.censored), raw=False)[
-            0
-        ].labels
+        labels = with_whole_labels(settings.promise, rows, raw=False)[0].labels
         unseen = replace(unseen, labels=labels, censored=None)
     return contests(models, loss_of(models[OURS], settings.learning.loss, unseen.labels), unseen, blocks)
 

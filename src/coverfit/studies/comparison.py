@@ -53,9 +53,8 @@ class Contest:
     @property
     def baselines(self) -> list[Score]:
         """From the least loss to the most."""
-        return sorted(
-            (score for score in self.scores.values() if score.method != OURS), key=lambda one: one.loss
-        )
+        others = (score for score in self.scores.values() if score.method != OURS)
+        return sorted(others, key=lambda score: score.loss)
 
     @property
     def winner(self) -> str | None:
@@ -110,10 +109,8 @@ class Comparison:
             best = contest.baselines[0]
             return "coverfit wins", f"{_less(ours, best)} than the best baseline, {PHRASES[best.method]}."
         if winner is not None:
-            return (
-                f"{PHRASES[winner].capitalize()} wins",
-                f"{_less(contest.scores[winner], ours)} than coverfit.",
-            )
+            saving = _less(contest.scores[winner], ours)
+            return f"{PHRASES[winner].capitalize()} wins", f"{saving} than coverfit."
         level = [PHRASES[score.method] for score in contest.baselines if score.standing == "within chance"]
         return "No clear winner", f"coverfit is within chance of {join(level)}."
 
