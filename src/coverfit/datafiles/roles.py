@@ -178,7 +178,8 @@ class FitArguments(NamedTuple):
     censored: pl.Series | None
 
     def at(self, rows: np.ndarray | slice) -> FitArguments:
-        return self._make(None if part is None else part[rows] for part in self)
+        parts: Any = (None if part is None else part[rows] for part in self)
+        return FitArguments(*parts)
 
 
 class KnownRows(NamedTuple):

@@ -206,7 +206,11 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
         values = text.str.replace(",", ".").cast(pl.Float64)
         return values if _digits(values.cast(pl.String)).equals(_digits(text)) else text
     if batch.table.format == "excel":
-        patterns = {pl.Date: "%Y-%m-%d", pl.Datetime: "%Y-%m-%d %H:%M:%S", pl.Time: "%H:%M:%S"}
+        patterns: dict[Any, str] = {
+            pl.Date: "%Y-%m-%d",
+            pl.Datetime: "%Y-%m-%d %H:%M:%S",
+            pl.Time: "%H:%M:%S",
+        }
         for dtype, pattern in patterns.items():
             values = text.str.strptime(dtype, pattern, strict=False)
             if values.dt.to_string(pattern).equals(text):
