@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -206,12 +206,8 @@ def _restored(text: pl.Series, batch: Extended) -> pl.Series:
         values = text.str.replace(",", ".").cast(pl.Float64)
         return values if _digits(values.cast(pl.String)).equals(_digits(text)) else text
     if batch.table.format == "excel":
-        patterns: dict[Any, str] = {
-            pl.Date: "%Y-%m-%d",
-            pl.Datetime: "%Y-%m-%d %H:%M:%S",
-            pl.Time: "%H:%M:%S",
-        }
-        for dtype, pattern in patterns.items():
+        dtypes: Any = (pl.Date, pl.Datetime, pl.Time)
+        for dtype, pattern in zip(dtypes, ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%H:%M:%S"), strict=True):
             values = text.str.strptime(dtype, pattern, strict=False)
             if values.dt.to_string(pattern).equals(text):
                 return values
