@@ -9,11 +9,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import crepes
 import numpy as np
@@ -43,19 +41,11 @@ from benchmarks.protocol import (
     loss_at_equal_coverage,
 )
 from coverfit.frames.tables import as_table
-from coverfit.learners.stack import JOIN
 
 FIVE_SHARES = [0.5, 0.8, 0.9, 0.95, 0.98]
 SIZES = (30_000, 300_000)
 PEER_ROWS = 6_000
 PEERS = {"catboost": fit_catboost, "realmlp": fit_realmlp, "bagged-lightgbm": fit_bagged_lightgbm}
-# Each part of the default, and the constant whose value switches it off.
-PARTS = {
-    "contrasts": ("contrasts.TELLING", 2),
-    "head-start": ("stack.MOST_HEAD_START", 0),
-    "late-stop": ("distribution.LENIENCE", 0),
-    "join": ("stack.JOIN", replace(JOIN, effort=0.01, pace=0)),
-}
 ORDERS = {
     "california_housing": {"median_income": 1},
     "concrete": {"cement": 1, "water": -1},
@@ -141,11 +131,6 @@ def peers(split: Split) -> Record:
 
 def ours_on_cut(split: Split, loss: str) -> Record:
     return ours(cut(split), loss=loss)
-
-
-def without(split: Split, constant: str, value: Any) -> Record:
-    with patch(f"coverfit.learners.{constant}", value):
-        return ours_on_cut(split, "squared")
 
 
 def ours_monotone(split: Split) -> Record:
@@ -245,7 +230,6 @@ ON_EVERY_SET: dict[str, Callable[[Split], Record]] = {
     "catboost": partial(shifted, fitted, fit=fit_catboost),
     "peers": peers,
     **{f"cut-{loss}": partial(ours_on_cut, loss=loss) for loss in LOSSES},
-    **{f"no-{part}": partial(without, constant=name, value=value) for part, (name, value) in PARTS.items()},
     **{
         f"{learner}-{loss}": partial(ours, learner=learner, loss=loss)
         for learner in ("auto", "trees", "network")

@@ -31,12 +31,6 @@ PEERS = {
     "bagged-lightgbm": "Bagged LightGBM",
     "mean": "The mean of those three",
 }
-ABLATIONS = {
-    "no-contrasts": "Contrasts",
-    "no-head-start": "The trees' head start",
-    "no-late-stop": "Stopping the networks late",
-    "no-join": "The joining network: a fixed blend and one spread",
-}
 FEWEST_GROUP_ROWS = 30
 MARKER = "<!-- tables -->"  # a page has two, and the tables go between them
 
@@ -88,17 +82,6 @@ class Summary:
                 cells += mean_and_worst(ratios(self.runs(f"{ours}-{loss}", loss), theirs))
             if records:
                 yield [title, *cells]
-
-    def ablation(self) -> Iterator[list[str]]:
-        yield ["Without, on 6,000 rows", "Squared loss to the default", "Worst set", "Best set", "Fit time"]
-        for method, title in ABLATIONS.items():
-            losses, times = (
-                ratios(self.runs(method, key), self.runs("cut-squared", key))
-                for key in ("squared", "seconds")
-            )
-            if losses:
-                figures = geometric(losses), max(by_set(losses)), min(by_set(losses))
-                yield [title, *(number(each, 3) for each in figures), number(geometric(times))]
 
     def monotone(self) -> Iterator[list[str]]:
         yield ["Set", "Padding to the free default", "To monotone LightGBM"]
@@ -215,7 +198,6 @@ class Summary:
             "Groups": self.groups,
             "Monotone bounds": self.monotone,
             "Size": self.growth,
-            "Ablation": self.ablation,
         }
         lines = []
         for title, table in tables.items():

@@ -1,4 +1,4 @@
-"""What the labels' sizes ask of a fit."""
+"""What the labels' distribution asks of a fit: its link, a count above the lower limit, and findings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from coverfit.tables.wild_values import are_wild
 from coverfit.wording import in_full
 
 MOST_ROWS = 20_000
-RESTING = 0.01
+CLEARANCE = 0.01  # above the limit, in spreads of the labels
+ON_LIMIT = 0.01  # the share of labels on the limit from which the certificate mentions it
 
 
 def link_for(settings: Settings, fitted: Observed) -> Link:
@@ -52,13 +53,13 @@ def spares_resting_rows(loss: Any, model: Model) -> bool:
 def off_the_limit(model: Model, rows: Rows) -> Rows:
     """The rows whose highest raw bound is clearly above the limit."""
     link = model.promise.link
-    clearance = RESTING * (link.scale if link.kind == "asinh" else model.label_spread)
+    clearance = CLEARANCE * (link.scale if link.kind == "asinh" else model.label_spread)
     return rows.take(rows.bounds[:, -1, -1] > link.to_raw(model.promise.grid.limits[0] + clearance))
 
 
 def label_findings(settings: Settings, model: Model, given: Observed) -> Iterator[FitFinding]:
     link, limit = model.promise.link, model.promise.grid.limits[0]
-    if spares_resting_rows(settings.learning.loss, model) and np.mean(given.labels <= limit) > RESTING:
+    if spares_resting_rows(settings.learning.loss, model) and np.mean(given.labels <= limit) > ON_LIMIT:
         yield LabelsOnLimit(limit)
     if link.kind == "asinh":
         yield GrowingNoise(link.scale)

@@ -24,9 +24,6 @@ PATIENCE = 4  # checks without a gain, before stopping
 MOST_STEPS = 6000
 CHUNK = 2048
 CENTRE_POWER = 1.5  # of the errors that judge a mean: a few huge ones must not decide
-# Each member is judged alone, and much of its overfitting cancels in the ensemble. So a later check wins
-# even if it is worse than the best by this share, times the share of the loss that training has removed.
-LENIENCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -186,7 +183,7 @@ def _train(
     average = copy.deepcopy(network).requires_grad_(False)
     pairs = list(zip(average.parameters(), (weight.detach() for weight in network.parameters()), strict=True))
     best, best_check = copy.deepcopy(average), 0
-    first = least = float(judge(average, held)[judges].mean())
+    least = float(judge(average, held)[judges].mean())
     for check in range(CHECKS):
         drawn = np.array([[next(stream) for stream in streams] for _ in range(stride)])
         for batch in torch.as_tensor(drawn, device=task.device):
@@ -194,12 +191,9 @@ def _train(
             for mean, weight in pairs:
                 mean.lerp_(weight, max(1 / stride, 4 / (optimiser.done + 3)))
         loss = float(judge(average, held)[judges].mean())
-        slack = LENIENCE * (1 - least / first) if recipe.for_centre and first > 0 else 0
         # The latest rows may hold a change that no held rows can validate, and that takes time to learn.
         if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
             best, least, best_check = copy.deepcopy(average), loss, check
-        elif loss < least * (1 + slack):
-            best, best_check = copy.deepcopy(average), check
         elif check - best_check >= PATIENCE and loss > 1.003 * least:
             break
         task.progress(recipe.stage, check / CHECKS)
