@@ -65,7 +65,7 @@ def outcomes(panel, grid):
     """The labels `(origins, series, steps)`, and each one's recent level."""
     ends = panel.ends(grid)
     labels = np.array([grid[:, end : end + HORIZON] for end in ends])
-    levels = np.array([np.nanmean(grid[:, end - panel.recent : end], 1) for end in ends])
+    levels = np.array([np.nanmean(np.abs(grid[:, end - panel.recent : end]), 1) for end in ends])
     return labels, np.broadcast_to(levels[..., None], labels.shape)
 
 

@@ -1,8 +1,10 @@
 """What each tuned heuristic of the forecaster is worth: the benchmark's scores with that one switched off.
 
-    python -m benchmarks.forecasting_ablations DATA [--learner auto] [--only "blur" "trial period+blur"]
+    python -m benchmarks.forecasting_ablations smoothing DATA
+    python -m benchmarks.forecasting_ablations fit DATA [--learner auto] [--only blur "blur+winsorizing"]
 
-Each fit is scored without updates, on at most 100 series of each panel. New series show only 3 periods.
+`smoothing` needs no learner, and so has no seed: its bound is the baseline plus a multiple of the scale.
+`fit` scores whole fits, without updates. Both use the benchmark's origins, on a sample of the series.
 """
 
 import argparse
@@ -13,17 +15,19 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import polars as pl
 
 from benchmarks.forecasting import forecaster, forecasts, history, outcomes, padding
-from benchmarks.forecasting_peers import PANELS, SHARE, Panel
+from benchmarks.forecasting_peers import HORIZON, PANELS, SHARE, Panel
 from coverfit.forecasting import counting, fit
 from coverfit.series import smoothing
 from coverfit.series.examples import Examples
+from coverfit.series.panel import LongTable, Reading
 
-MOST_SERIES = 100
-NEW_VALUES = 3
+MOST_VALUES = 20_000  # of a panel
+NEW_VALUES = 3  # that a new series shows
 # A long season, and counts that are mostly zero: the three panels have neither.
-MORE_PANELS = [Panel("jewelry", 52, 26, 5, 7, np.nan), Panel("car_parts", 12, 12, 3, 4, np.nan)]
+JEWELRY, CAR_PARTS = Panel("jewelry", 52, 26, 5, 7, np.nan), Panel("car_parts", 12, 12, 3, 4, np.nan)
 
 
 def tuned(**changes):
@@ -62,7 +66,7 @@ def without_margins():
     return changed(counting, "_margins", lambda margins: replace(margins, amounts=0 * margins.amounts))
 
 
-ABLATIONS = {
+OF_SMOOTHING = {
     "shared pattern": lambda: changed(smoothing.Smoother, "pattern", np.zeros_like),
     "own patterns": lambda: patterns(lambda each: not each.own),
     "slowest and fastest own pattern": lambda: tuned(multiplicative=((0.15, 0.7),)),
@@ -71,10 +75,12 @@ ABLATIONS = {
     "trends": lambda: speeds(0, 1, 2, 3, 4),
     "every other speed": lambda: speeds(0, 2, 4, 6),
     "weights by error": lambda: tuned(most_sharpness=1e-9),
-    "trial period": lambda: tuned(trial_start=1.0),
+    "doing without a trial period": lambda: tuned(trial_start=0.1),
     "fast error estimate": lambda: tuned(speed_blend=(1.0, 0.0)),
     "prior from the step before": lambda: tuned(step_prior=1e-3),
     "least error of sparse series": lambda: tuned(sparse_error=0.0),
+}
+OF_THE_FIT = {
     "steadiness in the scale": lambda: tuned(steadiness=(1.0, 1.0)),
     "smoothers as features": lambda: without(r"smoother \d+"),
     "recent errors as features": lambda: without("(lasting )?bias|last error|error before"),
@@ -92,54 +98,91 @@ ABLATIONS = {
 def sampled(panel, data):
     rows, periods, grid = panel.read(data)
     names = np.unique(rows[:, 1].to_numpy())
-    chosen = np.sort(np.random.default_rng(0).permutation(len(names))[:MOST_SERIES])
+    chosen = np.sort(np.random.default_rng(0).permutation(len(names))[: MOST_VALUES // grid.shape[1]])
     kept = np.isin(rows[:, 1].to_numpy(), names[chosen])
     kept &= np.isfinite(rows[:, 2].to_numpy())
     return rows.filter(kept), periods[kept], grid[chosen]
 
 
-def scores(panel, rows, periods, grid, **settings):
-    """Padding at equal coverage, pinball loss and coverage; and the last two for new series."""
-    ends, (labels, levels), found = panel.ends(grid), outcomes(panel, grid), []
+def special_cases(data):
+    """What some heuristics are for, and no panel shows: short histories, growth or decline, and both signs."""
+    random, months = np.random.default_rng(0), np.arange(72)
+    growing = np.exp(random.uniform(-0.03, 0.03, (100, 1)) * months) * random.lognormal(0, 0.03, (100, 72))
+    signed = np.sin(2 * np.pi * (months / 12 + random.random((100, 1)))) + random.normal(0, 0.3, (100, 72))
+    for grid in (PANELS[1].read(data)[2][:, -45:], growing, signed):
+        series, periods = np.nonzero(np.isfinite(grid))
+        rows = pl.DataFrame({"month": periods, "series": series, "value": grid[series, periods]})
+        yield PANELS[1], rows, periods, grid
+
+
+def losses(bounds, labels, levels):
+    """Padding at equal coverage, pinball loss and coverage."""
+    kept = np.isfinite(labels + bounds) & (levels > 0)
+    needs = (labels - bounds)[kept] / levels[kept]
+    pinball = np.maximum(SHARE * needs, (SHARE - 1) * needs).mean()
+    return [padding(bounds[kept], labels[kept], levels[kept]), pinball, (needs <= 0).mean()]
+
+
+def smoothing_losses(panel, rows, periods, grid):
+    ends, (labels, levels) = panel.ends(grid), outcomes(panel, grid)
+    given = LongTable.of(rows[:, :2], rows[:, 2])
+    gaps = "zero" if panel.absent == 0 else "unknown"
+    read = Reading.fit(given, rows.columns[0], (rows.columns[1],), HORIZON, gaps, None).panel(given)
+    read = read.take(np.argsort(rows[:, 1].to_numpy()[read.rows]))
+    smoother = smoothing.Smoother.fit(read.until(ends[0]), (panel.season,), ends[0])
+    steps = [(step.baseline, step.scale) for step in smoother.steps(read, HORIZON, total=False)]
+    baselines, scales = np.array(steps)[..., ends - 1].transpose(1, 3, 2, 0)
+    multiple = np.nanquantile(np.where(levels > 0, (labels - baselines) / scales, np.nan), SHARE)
+    return losses(baselines + multiple * scales, labels, levels)
+
+
+def fit_losses(panel, rows, periods, grid, **settings):
+    """And the same for new series."""
+    ends, truth = panel.ends(grid), outcomes(panel, grid)
     model = forecaster(rows, **settings).fit(*history(rows, periods, ends[0]))
-    for shown in (np.inf, NEW_VALUES):
-        bounds = forecasts(model, rows, periods, ends, shown=shown)
-        kept = np.isfinite(labels + bounds) & (levels > 0)
-        needs = (labels - bounds)[kept] / levels[kept]
-        pinball = np.maximum(SHARE * needs, (SHARE - 1) * needs).mean()
-        found.append([padding(bounds[kept], labels[kept], levels[kept]), pinball, (needs <= 0).mean()])
-    return [*found[0], *found[1][1:]]
+    usual, new = (forecasts(model, rows, periods, ends, shown=shown) for shown in (np.inf, NEW_VALUES))
+    return losses(usual, *truth) + losses(new, *truth)
 
 
-def line(name, found, usual):
-    """Both are `(panels, scores)`. Losses are given as changes, of their geometric mean over the panels."""
-    ratios = found / usual
-    mean, least = np.exp(np.log(ratios).mean(0)) - 1, found.min(0)
-    return (
-        f"{name}: padding {mean[0]:+.1%} ({' '.join(f'{each - 1:+.1%}' for each in ratios[:, 0])}), "
-        f"pinball {mean[1]:+.1%} ({' '.join(f'{each - 1:+.1%}' for each in ratios[:, 1])}), "
-        f"least coverage {least[2]:.1%}; new series: pinball {mean[3]:+.1%}, least coverage {least[4]:.1%}"
-    )
+def report(name, found, usual):
+    """Both are `(panels, losses)`. A loss is given as its change: the geometric mean, then each panel's."""
+
+    def change(column):
+        ratios = found[:, column] / usual[:, column]
+        return " ".join(f"{each - 1:+.1%}" for each in (np.exp(np.log(ratios).mean()), *ratios))
+
+    line = f"{name}: padding {change(0)}; pinball {change(1)}"
+    if found.shape[1] > 3:
+        line += f"; covered {found[:, 2].round(3)}; new series: covered {found[:, 5].round(3)}"
+    print(line, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["smoothing", "fit"])
     parser.add_argument("data")
     parser.add_argument("--learner", default="trees")
-    parser.add_argument("--only", nargs="+", default=list(ABLATIONS), help="join several with +")
+    parser.add_argument("--only", nargs="+", help="join several with +")
     given = parser.parse_args()
-    panels = [(panel, *sampled(panel, given.data)) for panel in PANELS + MORE_PANELS]
+    whole = given.part == "fit"
+    # A fit on the jewelry's two years depends on its seed more than on any heuristic.
+    panels = [*PANELS, CAR_PARTS] if whole else [*PANELS, CAR_PARTS, JEWELRY]
+    samples = [(panel, *sampled(panel, given.data)) for panel in panels]
+    samples += [] if whole else special_cases(given.data)
+    score = partial(fit_losses, learner=given.learner) if whole else smoothing_losses
 
-    def measured(seed=0):
-        return np.array([scores(*each, learner=given.learner, random_state=seed) for each in panels])
+    def measured(**settings):
+        return np.array([score(*sample, **settings) for sample in samples])
 
     usual = measured()
-    print(line("nothing", usual, usual), line("another seed", measured(1), usual), sep="\n", flush=True)
-    for names in given.only:
+    report("nothing", usual, usual)
+    if whole and not given.only:
+        report("another seed", measured(random_state=1), usual)
+    for names in given.only or (OF_THE_FIT if whole else OF_SMOOTHING):
         with contextlib.ExitStack() as patches:
             for name in names.split("+"):
-                patches.enter_context(ABLATIONS[name]())
-            print(line(names, measured(), usual), flush=True)
+                patches.enter_context((OF_SMOOTHING | OF_THE_FIT)[name]())
+            report(names, measured(), usual)
 
 
 if __name__ == "__main__":

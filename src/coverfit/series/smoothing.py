@@ -48,7 +48,7 @@ class Tuning:
     most_sharpness: float = 20.0
     sharpness_decay: float = 0.25  # it is divided by this power of the step
     trial: int = 24  # periods in which an own pattern comes to count in full
-    trial_start: float = 0.1
+    trial_start: float = 1.0  # 1 for no trial, which did not pay; files of format 2 have one
     # A series' size, and its usual error.
     size_periods: tuple[int, int] = (8, 28)  # the size is the mean over a season, within these limits
     sparsest: float = 20.0  # it is at least that of a series with one value in so many periods
