@@ -75,7 +75,7 @@ OF_SMOOTHING = {
     "trends": lambda: speeds(0, 1, 2, 3, 4),
     "every other speed": lambda: speeds(0, 2, 4, 6),
     "weights by error": lambda: tuned(most_sharpness=1e-9),
-    "doing without a trial period": lambda: tuned(trial_start=0.1),
+    "nothing, with a trial period": lambda: tuned(trial_start=0.1),
     "fast error estimate": lambda: tuned(speed_blend=(1.0, 0.0)),
     "prior from the step before": lambda: tuned(step_prior=1e-3),
     "least error of sparse series": lambda: tuned(sparse_error=0.0),
