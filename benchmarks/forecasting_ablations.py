@@ -105,7 +105,7 @@ def sampled(panel, data):
 
 
 def special_cases(data):
-    """What some heuristics are for, and no panel shows: short histories, growth or decline, and both signs."""
+    """What some heuristics are for, and no panel has: short histories, growth or decline, and both signs."""
     random, months = np.random.default_rng(0), np.arange(72)
     growing = np.exp(random.uniform(-0.03, 0.03, (100, 1)) * months) * random.lognormal(0, 0.03, (100, 72))
     signed = np.sin(2 * np.pi * (months / 12 + random.random((100, 1)))) + random.normal(0, 0.3, (100, 72))
