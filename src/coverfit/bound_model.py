@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from coverfit.frames.observed import Observed
+from coverfit.frames.observed import Observed, as_values
 from coverfit.frames.tables import table_for
+from coverfit.model.any_share import bounds_at, needs_paths, promise_at, warn_of_small_groups
+from coverfit.model.distribution import chances, means
 from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
 from coverfit.model.model import Model
@@ -43,6 +45,7 @@ class BoundModel(Saving):
         self,
         cover: Any = None,
         *,
+        fill_rate: float | None = None,
         count: int | None = None,
         side: str = "upper",
         loss: Any = "auto",
@@ -63,6 +66,7 @@ class BoundModel(Saving):
         verbose: Any = "auto",
     ) -> None:
         self.cover = cover
+        self.fill_rate = fill_rate
         self.count = count
         self.side = side
         self.loss = loss
@@ -130,14 +134,47 @@ class BoundModel(Saving):
         fit = fit_streamed(Settings.of(parameters), read, rows, held_out, saving)
         return self._adopt(fit.model, fit.certificate, parameters)
 
-    def predict(self, X: Any, *, as_numbers: bool = False) -> np.ndarray:
+    def predict(self, X: Any, *, cover: Any = None, as_numbers: bool = False) -> np.ndarray:
         """Float64 bounds: `(n,)`, or `(n, 2)` for an interval, with a last axis over a list of shares.
 
-        A dict of single values is one row. Durations and sizes come in the labels' own form, or with
-        `as_numbers` as seconds and bytes.
+        A dict of single values is one row. `cover` asks for another share or list of shares than the fitted
+        one. Durations and sizes come in the labels' own form, or with `as_numbers` as seconds and bytes.
         """
         model = self._fitted()
-        return model.predict(table_for(model, X), as_numbers)
+        promise = promise_at(model, cover)
+        rows = model.asked(table_for(model, X), spans=needs_paths(model, promise))
+        bounds, notation = promise.as_asked(bounds_at(model, rows, promise)), promise.grid.notation
+        warn_of_small_groups(model, rows, promise)
+        return bounds if notation is None or as_numbers else notation.write(bounds)
+
+    def chance(self, X: Any, values: Any) -> np.ndarray:
+        """`(n,)`: the chance that each row's label is at most its value. One value serves all rows."""
+        model = self._fitted()
+        table = table_for(model, X)
+        values = as_values(values, X, len(table), model.promise.grid.notation)
+        return chances(model, model.asked(table, spans=True), values)
+
+    def expected(self, X: Any) -> np.ndarray:
+        """`(n,)`: each row's mean label. Durations and sizes come as seconds and bytes."""
+        model = self._fitted()
+        return means(model, model.asked(table_for(model, X), spans=True))
+
+    def tradeoff(self) -> Any:
+        """A Polars frame of what each share costs on the counted rows: `cover`, `loss`, `mean_bound`, and
+        for labels of 0 or more `fill_rate`.
+        """
+        return self._fitted().counted_scores().table()
+
+    def recalibrate(self, X: Any, y: Any, sample_weight: Any = None, *, censored: Any = None) -> Self:
+        """Count again, on labelled rows that the model has not learned from. Nothing is trained."""
+        from coverfit.fitting.recalibration import recalibrated
+
+        with self._lock:
+            rows = self._observed(X, y, sample_weight, censored)
+            self.model_, self.certificate_ = recalibrated(
+                self.model_, self.certificate_, self._parameters["loss"], rows
+            )
+        return self
 
     def explain(self, X: Any) -> Explanation:
         """Each column's Shapley value for each row. With `.base` they add up to the unrounded bound."""
@@ -193,10 +230,12 @@ class BoundModel(Saving):
         with self._lock:
             self._write(path, Saved(self.model_, self.certificate_, parameters, own, self.layout_))
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX file that gives the same bounds without coverfit."""
+    def export(self, path: str | os.PathLike[str], *, cover: Any = None) -> None:
+        """Write an ONNX file that gives the same bounds without coverfit. `cover` is as for `predict`."""
         model = self._fitted()
-        export_model(model, from_record(to_record(self.certificate_)), path)  # no more than a file holds
+        export_model(
+            model, from_record(to_record(self.certificate_)), path, cover
+        )  # no more than a file holds
 
     @property
     def encoder_(self) -> Encoder:

@@ -18,6 +18,7 @@ class BoundRegressor(BoundModel, RegressorMixin, BaseEstimator, ABC):
 
     Args:
         cover: The share, strictly between 0 and 1; None means 0.9. A list gives bounds that never cross.
+        fill_rate: In place of `cover`: the share of the labels' sum that stock at the bound meets.
         count: A number of rows in place of `cover`. Needs `holds_on="training"`.
         side: "upper", "lower", or "both" for an interval.
         loss: "squared", "absolute", "huber", "relative", "padding", "pinball", "width", a torch loss, or

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from coverfit.errors import CoverfitError, CoverfitWarning
+from coverfit.model.any_share import bounds_at, needs_paths, promise_at
 from coverfit.promise.arguments import is_listed
 from coverfit.promise.certificate import Certificate
 from coverfit.series.examples import Picks
@@ -34,6 +35,7 @@ class Forecaster(Saving, BaseEstimator):
 
     Args:
         cover: The share, strictly between 0 and 1; None means 0.9. A list gives bounds that never cross.
+        fill_rate: In place of `cover`: the share of each step's demand that stock at the bound meets.
         horizon: How many periods to forecast.
         time: The column of periods: dates, or numbers. It gives the frequency and the seasons.
         series: The column or columns that tell the series apart. None for a single series.
@@ -58,6 +60,7 @@ class Forecaster(Saving, BaseEstimator):
         self,
         cover: Any = None,
         *,
+        fill_rate: float | None = None,
         horizon: int = 1,
         time: str | None = None,
         series: Any = None,
@@ -75,6 +78,7 @@ class Forecaster(Saving, BaseEstimator):
         verbose: Any = "auto",
     ) -> None:
         self.cover = cover
+        self.fill_rate = fill_rate
         self.horizon = horizon
         self.time = time
         self.series = series
@@ -107,12 +111,20 @@ class Forecaster(Saving, BaseEstimator):
         return self
 
     def predict(
-        self, X: Any, y: Any, future: Any = None, *, censored: Any = None, as_numbers: bool = False
+        self,
+        X: Any,
+        y: Any,
+        future: Any = None,
+        *,
+        cover: Any = None,
+        censored: Any = None,
+        as_numbers: bool = False,
     ) -> Any:
         """A frame with the series, the time, `step` and the bounds, for the periods after the history.
 
         `future` has the series, the time and the columns that are known ahead, for those periods. The frame
         is pandas' if `X` is, and otherwise Polars'. Series that have ended are left out, with a warning.
+        `cover` asks for another share or list of shares than the fitted one.
         """
         model, given = self._given(X, y, censored)
         panel, ended = model.reading.to_forecast(given, future)
@@ -127,9 +139,16 @@ class Forecaster(Saving, BaseEstimator):
             )
         series, periods = panel.values.shape
         picks = Picks.every_step(np.arange(series), np.full(series, periods - 1), model.reading.horizon)
-        bounds = model.bounds(model.forecasts(panel, given.table, picks))
-        columns = bound_columns(model.promise, bounds, as_numbers=as_numbers)
+        promise = promise_at(model.model, cover)
+        forecasts = model.forecasts(panel, given.table, picks, spans=needs_paths(model.model, promise))
+        bounds = model.in_order(bounds_at(model.model, forecasts, promise))
+        columns = bound_columns(promise, bounds, as_numbers=as_numbers)
         return frame_of(model, given.table, panel, picks, columns)
+
+    def tradeoff(self) -> Any:
+        """As for `BoundRegressor`, over the counted forecasts of all steps."""
+        check_is_fitted(self)
+        return self.model_.model.counted_scores().table()
 
     def check(self, X: Any, y: Any, *, censored: Any = None) -> Verdict:
         """Whether the periods since the last fit or update show the promise to be broken, at any step."""

@@ -157,3 +157,27 @@ def test_series_that_fall_to_zero_do_not_pad_the_others(shop, learner):
     least = np.maximum(stats.poisson.ppf(0.9, levels[24:, 0]) - outcomes, 0).mean()
     assert 0.87 < (bounds >= outcomes).mean() < 0.96
     assert np.maximum(bounds - outcomes, 0).mean() < 1.25 * least
+
+
+def test_one_fit_gives_other_shares_at_every_step(shop, fitted, demand):
+    ends, shares = range(60, 117, 3), [0.5, 0.9, 0.97]
+    found = [fitted.predict(*shop.rows(demand[:, :end]), cover=shares) for end in ends]
+    bounds = np.array(
+        [each.select("bound_50", "bound_90", "bound_97").to_numpy().reshape(-1, 3, 3) for each in found]
+    )
+    outcomes = np.array([demand[:, end : end + 3] for end in ends])
+    assert (bounds >= outcomes[..., None]).mean((0, 1)) == pytest.approx(np.tile(shares, (3, 1)), abs=0.06)
+    assert (
+        np.array_equal(bounds[0, ..., 1], shop.bounds(fitted, demand[:, :60])) and (np.diff(bounds) > 0).all()
+    )
+
+
+def test_a_fill_rate_holds_for_fast_and_slow_movers_together(shop):
+    values = np.random.default_rng(0).poisson(np.geomspace(0.3, 20, 150)[:, None], (150, 100)).astype(float)
+    model = shop.model(None, fill_rate=0.96, horizon=2).fit(*shop.rows(values[:, :60]))
+    bounds, outcomes = shop.replay(model, values, 60)
+    assert np.minimum(bounds, outcomes).sum((0, 1)) / outcomes.sum((0, 1)) == pytest.approx(
+        [0.96] * 2, abs=0.01
+    )
+    assert model.check(*shop.rows(values)).status == "holds"
+    assert model.update(*shop.rows(values)).outcomes_ == 6000

@@ -20,7 +20,7 @@ from coverfit.tables.table import Table
 class Adjustment:
     """A step between the graph and the offset. `predict`, `export` and `explain` walk a model's in order.
 
-    An export traces `moved` and `refused`, so they follow the rules in `graphs/tracing.py`.
+    An export traces `moved`, `stretch` and `refused`, so `graphs/tracing.py` has rules for them.
     """
 
     @property
@@ -31,6 +31,10 @@ class Adjustment:
     def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
         """Raw bounds `(rows, ends, shares)` after this step."""
         return raw
+
+    def stretch(self, rows: Inputs) -> Any:
+        """`(rows,)`: by what factor the rows' errors are larger than usual. Other shares follow that."""
+        return None
 
     def refused(self, rows: Inputs) -> np.ndarray | None:
         """A mask for the rows that cannot be promised anything. `predict` raises, and an export gives NaN."""

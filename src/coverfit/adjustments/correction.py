@@ -14,6 +14,7 @@ There is one such state for all rows. Each group with a promise of its own has a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -107,16 +108,20 @@ class Correction:
     def __call__(self, raw: np.ndarray, groups: np.ndarray | None, times: np.ndarray) -> np.ndarray:
         """Corrected raw bounds. A missing time counts as now. An export traces this."""
         frame, centres, ahead = self.frame, self._centres(raw), self._ahead(times)
-        terms: Any = 0.0
-        scale: Any = 1.0
-        for cells in self._cells(groups):
-            terms, scale = terms + self._mixed(cells, ahead), scale * entries(self._scales, cells)
-        scale = 1 + (scale - 1) * self._fading(ahead, self.tuning.scale_half_lives[0])
-        slope = np.maximum(terms[:, 1] / frame.centres[1], self.tuning.least_slope)
+        terms: Any = sum(self._mixed(cells, ahead) for cells in self._cells(groups))
+        slope, scale = (
+            np.maximum(terms[:, 1] / frame.centres[1], self.tuning.least_slope),
+            self.scale(groups, times),
+        )
         scale = np.minimum(scale, 1 + slope) if frame.keeps_order else scale
         shift = terms[:, 0] + slope * (centres - frame.centres[0]) + terms[:, 2] * ahead
         distances = raw + frame.margins - centres[:, None, None]
         return raw + shift[:, None, None] + (scale - 1)[:, None, None] * distances
+
+    def scale(self, groups: np.ndarray | None, times: np.ndarray) -> np.ndarray:
+        """The recent size of each row's errors, over their size in calibration."""
+        scale = math.prod(entries(self._scales, cells) for cells in self._cells(groups))
+        return 1 + (scale - 1) * self._fading(self._ahead(times), self.tuning.scale_half_lives[0])
 
     def after(self, rows: Rows, times: np.ndarray, resolution: np.ndarray) -> Correction:
         """The state after a batch with uncorrected raw bounds, and labels on their scale.

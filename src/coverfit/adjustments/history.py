@@ -98,6 +98,10 @@ class History(Adjustment):
             else raw
         )
 
+    def stretch(self, rows: Inputs) -> Any:
+        correction = self.current.correction
+        return correction and correction.scale(rows.groups, rows.column(self.column))
+
     def after(self, promise: Promise, outcomes: Rows) -> History:
         """The ledger stays as it is."""
         rows, ties = self.with_sold_out(promise, outcomes)

@@ -71,6 +71,7 @@ class Newcomers(Adjustment):
     graph: Graph | None = None  # None where the model's own graph serves
     gaps: Gaps | None = None  # of that graph
     too_few: bool = False  # the fitted subjects could not give such a bound
+    spread: float = 1.0  # of their errors, over that of known subjects
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -88,8 +89,16 @@ class Newcomers(Adjustment):
             return raw
         theirs = raw if self.graph is None else rows.run(self.graph)
         theirs = theirs if self.gaps is None else self.gaps.moved(theirs, rows)
-        extra = self.offsets.of_rows(rows.groups) - self.usual_offsets.of_rows(rows.groups)
+        # A group that a later count has added is an unseen one here.
+        known = [len(table) - 1 for table in self.offsets.tables]
+        groups = (
+            rows.groups if rows.groups is None or not rows.groups.shape[1] else np.minimum(rows.groups, known)
+        )
+        extra = self.offsets.of_rows(groups) - self.usual_offsets.of_rows(groups)
         return np.where(new[:, None, None], widened(rows.signs, theirs, extra), raw)
+
+    def stretch(self, rows: Inputs) -> Any:
+        return np.where(self.among(rows), self.spread, 1.0)
 
     def refused(self, rows: Inputs) -> np.ndarray | None:
         return self.among(rows) if self.too_few else None

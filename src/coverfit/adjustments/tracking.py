@@ -25,11 +25,12 @@ import numpy as np
 
 from coverfit.promise.bounds import Offsets, finish, needs
 from coverfit.promise.calibration import Calibration
-from coverfit.promise.margins import Noise, coarse
+from coverfit.promise.margins import GOLDEN, Noise, coarse
 from coverfit.promise.order import Population, Values
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
+SLICES = 32
 GAIN = 0.4  # the part of a Newton step that a small batch may take
 CORRECTED_GAIN = 0.2  # the same behind a correction, which has already answered the batch
 # These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
@@ -157,6 +158,7 @@ class Tracker:
     cells: tuple[Levels, ...]  # per share
     extremes: np.ndarray  # (shares, 2): all finite needs so far lie between these
     weight_sums: np.ndarray  # of the outcomes' weights and of their squares
+    mean_label: float = 0.0  # for a fill rate: the recent demand that counts as one row
 
     @classmethod
     def start(cls, calibration: Calibration, rows: Rows, gain: float = GAIN) -> Tracker:
@@ -170,7 +172,8 @@ class Tracker:
             need = needs(promise, rows.bounds[:, :, index], rows.labels)
             cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of), gain))
             extremes.append(_extremes(need, offsets, cells[-1]))
-        return cls(own, tuple(cells), np.array(extremes), np.zeros(2))
+        mean_label = float(f"{rows.labels.mean():.2g}") if promise.fill_rate else 0.0
+        return cls(own, tuple(cells), np.array(extremes), np.zeros(2), mean_label)
 
     @property
     def offsets(self) -> Offsets:
@@ -210,6 +213,9 @@ class Tracker:
             extremes[index] = _extremes(alone, extremes[index], self.cells[index])
             before = with_distances(self.cells[index], Values(_each_cell(alone, cell_of), cell_of))
             batch = Values(_each_cell(need, cell_of), cell_of, weights)
+            if promise.fill_rate:
+                batch = _by_units(promise, rows, batch, self.mean_label)
+                extremes[index] = _extremes(batch.values, extremes[index], self.cells[index])
             cells.append(stepped(before, share, batch, extremes[index], noise))
         return replace(self, cells=tuple(cells), extremes=extremes, weight_sums=weight_sums)
 
@@ -217,6 +223,21 @@ class Tracker:
         start = 0
         for own in self.own:
             yield values[start : (start := start + len(own) + 1)]
+
+
+def _by_units(promise: Promise, rows: Rows, by_row: Values, mean_label: float) -> Values:
+    """A fill rate is the covered share of the units. Each row is cut into slices with their own needs."""
+    assert by_row.groups is not None and by_row.weights is not None
+    # Evenly spread starts keep whole labels from meeting the slices' edges in step.
+    starts = (0.5 + GOLDEN * np.arange(len(rows.labels)) + rows.bounds[:, 0, 0]) % 1
+    parts = (np.arange(SLICES)[:, None] + starts) / SLICES
+    found = [
+        _each_cell(needs(promise, rows.bounds[:, :, 0], rows.labels * part), by_row.groups) for part in parts
+    ]
+    sizes = _each_cell(rows.labels, by_row.groups) / (SLICES * (mean_label or 1.0))
+    return Values(
+        np.concatenate(found), np.tile(by_row.groups, SLICES), np.tile(by_row.weights * sizes, SLICES)
+    )
 
 
 def _cell_of(own: tuple[np.ndarray, ...], rows: Rows) -> np.ndarray:

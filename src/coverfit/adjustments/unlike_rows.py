@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +23,22 @@ class Gaps(Adjustment):
     columns: tuple[str, ...]
     alone: np.ndarray  # (columns, shares) for a row with this one gap
     among_others: np.ndarray  # (columns, shares) for a row whose other gaps do less harm
+    stretches: np.ndarray | None = None  # (columns, 2) alone, and among others
 
     def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
+        extra = self._largest(rows, self.alone, self.among_others)
+        return raw if extra is None else widened(rows.signs, raw, extra)
+
+    def stretch(self, rows: Inputs) -> Any:
+        extra = None if self.stretches is None else self._largest(rows, *np.hsplit(self.stretches - 1, 2))
+        return None if extra is None else 1 + extra[:, 0]
+
+    def _largest(self, rows: Inputs, alone: np.ndarray, among_others: np.ndarray) -> Any:
+        """Over each row's gaps. None if no row has any."""
         flags = np.column_stack([_has_gap(rows, name).astype(np.float64) for name in self.columns])
         if not rows.may_have(flags):
-            return raw
-        several = flags.sum(1)[:, None, None] > 1
-        extra = (np.where(several, self.among_others, self.alone) * flags[:, :, None]).max(1)
-        return widened(rows.signs, raw, extra)
+            return None
+        return (np.where(flags.sum(1)[:, None, None] > 1, among_others, alone) * flags[:, :, None]).max(1)
 
     def reasons(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray, str]]:
         for name in self.columns:
@@ -52,12 +61,18 @@ class Margins(Adjustment):
     column: str
     edges: tuple[float, ...]  # ascending: the last value of each band but the highest
     amounts: np.ndarray  # (bands, shares)
+    stretches: np.ndarray | None = None  # (bands,)
 
     def bands(self, values: np.ndarray) -> np.ndarray:
         return (values[:, None] > np.array(self.edges)).astype(np.int64).sum(1)
 
     def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
         return widened(rows.signs, raw, entries(self.amounts, self.bands(rows.column(self.column))))
+
+    def stretch(self, rows: Inputs) -> Any:
+        return (
+            None if self.stretches is None else entries(self.stretches, self.bands(rows.column(self.column)))
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from scipy import special
 
 from coverfit.evaluation.clustering import Stretches, is_clear, with_caution
 from coverfit.evaluation.verdict import Finding
-from coverfit.promise.bounds import covers
+from coverfit.promise.bounds import served
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.rows import Rows
 
@@ -43,14 +43,17 @@ class Monitor:
 
     def add(self, rows: Rows, times: Mapping[str, np.ndarray]) -> None:
         """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
-        missed = ~covers(self.promise, rows.bounds, rows.labels)
+        # Under a fill rate a row weighs as its label, and misses by a part. That varies less than 0 or 1.
+        met, sizes = served(self.promise, rows.bounds, rows.labels)
         # A tie or a limit leaves no room to tighten the bound, so such rows never make it look loose.
         limits = np.array([self.promise.grid.limits[sign < 0] for sign in self.promise.signs])[:, None]
-        tight = missed | (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
-        weights = np.ones((len(missed), 1)) if rows.weights is None else rows.weights[:, None]
+        resting = (rows.bounds == rows.labels[:, None, None]).any(1) | (rows.bounds == limits).any(1)
+        missed = 1 - met
+        tight = missed if self.promise.fill_rate else np.maximum(missed, resting)
+        weights = (sizes if rows.weights is None else sizes * rows.weights)[:, None]
         self.has_weights |= rows.weights is not None
         totals = [np.ones_like(weights), weights, weights**2]
-        values = np.hstack([*totals, missed * weights, tight * weights, missed])
+        values = np.hstack([*totals, missed * weights, tight * weights, missed > 0])
         cells = self._cells_of(rows)
         orders = [(None, self.sums[0, 0] + np.arange(len(missed))), *times.items()]
         for cell in cells.T:
@@ -78,7 +81,7 @@ class Monitor:
         `day_clustering` of all checked rows, and `persistent` that of the calibration rows. `corrected`
         bounds also carry the noise of the latest outcomes.
         """
-        tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
+        tested = np.flatnonzero((self.sums[:-1, 1] > 0) & ~self._field("pooled")[:, 0])
         rows, weight, square = self.sums[tested, :3].T[..., None]
         missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
         evenness = weight**2 / square / rows

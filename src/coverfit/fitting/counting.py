@@ -14,11 +14,13 @@ import numpy as np
 from coverfit.errors import TooFewRowsError
 from coverfit.fitting.cut_labels import completed_for_count
 from coverfit.fitting.label_shape import off_the_limit, spares_resting_rows
+from coverfit.fitting.scores import with_scores
 from coverfit.fitting.sources import Source
 from coverfit.model.model import Model
 from coverfit.nn.losses import loss_in_own_units
 from coverfit.promise.bounds import finished
 from coverfit.promise.calibration import PLAIN, Calibration, Placement, calibrate
+from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.order import Reduce
 from coverfit.promise.promise import Promise
@@ -65,7 +67,13 @@ class Counter:
             with self.rows("Recounting", [replace(each, offsets=offsets).bounds for each in models]) as rows:
                 certificate = self.certify(calibration, rows)
         folds = len(models) if models[1:] else 0
-        return Fit(replace(model, offsets=offsets), replace(certificate, censored=censored, folds=folds))
+        parts = [
+            source.sample.with_spans(each, source.subjects)
+            for source, each in zip(self.sources, models, strict=True)
+        ]
+        sampled = with_whole_labels(promise, Rows.joined(parts), raw=True)[0]
+        model = with_scores(replace(model, offsets=offsets), sampled, loss, self.heaviest)
+        return Fit(model, replace(certificate, censored=censored, folds=folds))
 
     def placement(self, model: Model, loss: Any) -> Placement:
         sample, promise = self.sources[0].sample, model.promise
@@ -101,3 +109,15 @@ class Counter:
     @property
     def _reduce(self) -> Reduce:
         return self.sources[0].reduce
+
+
+def heaviest_weights(sources: Sequence[Source], groups: Groups) -> list[np.ndarray]:
+    """The largest weight of all given rows, and of each group's."""
+    found = [
+        np.array([max(source.survey.heaviest for source in sources)]),
+        *(np.zeros(size) for size in groups.sizes),
+    ]
+    for sample in (source.sample for source in sources):
+        for largest, codes in zip(found[1:], groups.codes(sample.table).T, strict=True):
+            np.maximum.at(largest, codes, 1.0 if sample.weights is None else sample.weights)
+    return found

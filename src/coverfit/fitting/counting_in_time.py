@@ -15,6 +15,8 @@ from coverfit.errors import TooFewRowsError
 from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
 from coverfit.fitting.counting import Counter, Fit
 from coverfit.fitting.cut_labels import completed_for_count
+from coverfit.fitting.scores import with_scores
+from coverfit.fitting.settings import Learning
 from coverfit.frames.observed import Observed
 from coverfit.model.model import Model
 from coverfit.promise.bounds import covers, finished, needs
@@ -29,11 +31,12 @@ MOST_STEPS = 64  # in which the calibration rows are replayed
 LINE_ROWS = 5_000  # of the fitted ones, which fix the correction's centre
 
 
-def count_in_time(counter: Counter, model: Model, fitted: Observed, *, keeps_order: bool) -> Fit:
+def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Learning) -> Fit:
     """The model starts current. Its `fitted` rows all come before the counted ones."""
-    promise, name, table = model.promise, str(model.roles.time), counter.sources[0].sample.table
-    with counter.rows("Counting", [model.raw]) as (given,):
-        plain = rows = completed_for_count(promise, given)
+    (source,) = counter.sources
+    promise, name, table = model.promise, str(model.roles.time), source.sample.table
+    given = source.sample.with_spans(model, source.subjects)
+    plain = rows = completed_for_count(promise, given)
     column, times = model.encoder.times(table, name), model.inputs(table).column(name)
     day = DAY / 1e6 if column.kind == "date" else 0.0
     days, placement, correction = times // day if day else times, counter.placement(model, None), None
@@ -47,7 +50,9 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, *, keeps_ord
         some = fitted[:: len(fitted) // LINE_ROWS + 1]
         known = Rows(model.raw(some.table), promise.link.to_raw(some.labels))
         own = [decision.own for decision in calibration.decisions[0][1:]]
-        correction = Correction.start(known, own, span, float(times.min()), keeps_order=keeps_order)
+        correction = Correction.start(
+            known, own, span, float(times.min()), keeps_order=bool(learning.monotone)
+        )
         resolution, step = Tracker.start(calibration, rows).resolution(rows), day if span > 10 * day else 0.0
         correction, rows = _replayed(promise, correction, rows._replace(times=times), resolution, step)
         calibration = counter.calibration(promise, [rows], placement)
@@ -63,7 +68,8 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, *, keeps_ord
     current = Snapshot(tracker, correction, LagMargins.zeros(promise.shape[1]))
     history = History(name, current, replace(ledger, closed=closed), dependence, longest_ties(final))
     certificate = replace(counter.certify(calibration, [final]), censored=counter.cut_labels([given]))
-    return Fit(replace(model.adjusted(history), offsets=calibration.offsets), certificate)
+    counted = replace(model, offsets=calibration.offsets)
+    return Fit(with_scores(counted, rows, learning.loss, counter.heaviest).adjusted(history), certificate)
 
 
 def _replayed(
@@ -71,17 +77,18 @@ def _replayed(
 ) -> tuple[Correction, Rows]:
     """The correction after these rows in time order, and each row's bounds from those before it."""
     times = rows.times
-    assert times is not None
+    assert times is not None and rows.spans is not None
     starts = np.flatnonzero(np.diff(times // max(step, correction.frame.span / MOST_STEPS))) + 1
     raw = rows._replace(labels=promise.link.to_raw(rows.labels))
 
-    def run(state: Correction) -> tuple[Correction, np.ndarray]:
-        bounds = np.empty_like(rows.bounds)
+    def run(state: Correction) -> tuple[Correction, np.ndarray, np.ndarray]:
+        bounds, scales = np.empty_like(rows.bounds), np.empty(len(times))
         for part in np.split(np.arange(len(times)), starts):
             batch = raw.take(part)
             bounds[part] = state(batch.bounds, batch.groups, times[part])
+            scales[part] = state.scale(batch.groups, times[part])
             state = state.after(batch, times[part], resolution[part])
-        return state, bounds
+        return state, bounds, scales
 
     # The first run shows how large the errors usually are, and the second scales by that.
     bounds = run(correction)[1]
@@ -92,8 +99,8 @@ def _replayed(
     margins = np.outer(promise.signs, np.nan_to_num(offsets, posinf=0, neginf=0))
     correction = replace(correction, frame=replace(correction.frame, margins=margins))
     frame = replace(correction.frame, usual_ratio=correction.ratio_of(raw, bounds))
-    correction, bounds = run(replace(correction, frame=frame))
-    return correction, rows._replace(bounds=bounds)
+    correction, bounds, scales = run(replace(correction, frame=frame))
+    return correction, rows._replace(bounds=bounds, spans=rows.spans * scales[:, None, None])
 
 
 def _independent_stretches(promise: Promise, persistence: float, days: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from coverfit.frames.tables import Given
 from coverfit.model.model import Model
 from coverfit.model.predictor import Predictor
 from coverfit.promise.bounds import needs
-from coverfit.promise.order import quantile
+from coverfit.promise.order import quantile, spread_of
 from coverfit.promise.ranks import rows_needed
 from coverfit.tables.encoding import FittedColumn
 from coverfit.tables.sparse import SparseTable
@@ -45,19 +45,24 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
     rows = Observed.joined([rows for _, rows in held])
     plain = promise.unrounded()
 
-    def offsets(blanked: Sequence[str]) -> np.ndarray:
-        parts = [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
-        raw, found = np.concatenate(parts), []
-        for share, level in enumerate(np.minimum(np.array(promise.shares) * (1 + 1 / len(raw)), 1)):
-            found.append(quantile(needs(plain, raw[:, :, share], rows.labels), level, None, rows.weights)[0])
-        return np.array(found)
+    def measured(blanked: Sequence[str]) -> np.ndarray:
+        """Each share's offset, and last the errors' spread."""
+        raw = np.concatenate(
+            [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
+        )
+        levels = np.minimum(np.array(held[0][0].shares) * (1 + 1 / len(raw)), 1)
+        found = [needs(plain, raw[:, :, share], rows.labels) for share in range(len(levels))]
+        offsets = [
+            quantile(each, level, None, rows.weights)[0] for each, level in zip(found, levels, strict=True)
+        ]
+        return np.r_[offsets, spread_of(found[0])]
 
-    usual = offsets(())
+    usual = measured(())
 
     def extra(blanked: Sequence[str]) -> np.ndarray:
         with suppress(CoverfitError):  # a regressor that refuses such rows here will in prediction too
             # Where a limit alone keeps the share, the offset is minus infinity.
-            found = offsets(blanked)
+            found = measured(blanked)
             return np.subtract(found, usual, out=np.zeros_like(usual), where=found > usual)
         return np.zeros_like(usual)
 
@@ -67,7 +72,7 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
     known = [max(len(encoder.column(name).values or ()) for name in block) for block in blocks]
     inflation = [1 + min(3 / count, MOST_INFLATION) if count else 1.0 for count in known]
     alone = np.array([factor * extra(block) for factor, block in zip(inflation, blocks, strict=True)])
-    order = np.argsort(alone[:, -1], kind="stable")
+    order = np.argsort(alone[:, -2], kind="stable")
     blocks, alone = [blocks[place] for place in order], alone[order]
     # Several gaps cost no more than the worst of them together with all that do less harm.
     together, size = np.empty_like(alone), len(blocks)
@@ -77,7 +82,9 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
         size -= step
     sizes = list(map(len, blocks))
     together = np.maximum.accumulate(np.maximum(together, alone))
-    return Gaps(tuple(chain(*blocks)), np.repeat(alone, sizes, 0), np.repeat(together, sizes, 0))
+    alone, together = np.repeat(alone, sizes, 0), np.repeat(together, sizes, 0)
+    stretches = 1 + np.column_stack([alone[:, -1], together[:, -1]]) / (usual[-1] or np.inf)
+    return Gaps(tuple(chain(*blocks)), alone[:, :-1], together[:, :-1], stretches)
 
 
 def _had_no_gaps(column: FittedColumn, given: Table) -> bool:

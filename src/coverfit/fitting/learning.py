@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
+from scipy.special import ndtri
 
 from coverfit.errors import CoverfitError
 from coverfit.fitting.monotone import feature_directions
@@ -15,14 +17,18 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source
 from coverfit.fitting.timing import trend_of, without_trend
 from coverfit.graphs.formulas.scalers import LabelScale
+from coverfit.learners.stack import QUANTILE_SCORES
 from coverfit.learners.task import Progress, Task, scaled_loss
 from coverfit.model.model import Model, Roles
 from coverfit.nn.losses import loss_in_own_units, runs_on
 from coverfit.promise.bounds import Offsets
 from coverfit.promise.link import IDENTITY, LOG
+from coverfit.promise.ranks import share_for_fill_rate
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table
+
+RUNGS = (0.25, 0.5, 0.7, 0.87, 0.96, 0.99, 0.998)  # about 0.6 apart as normal scores
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Learner:
         with _training_mode():
             task = self._task(rows, spread, progress)
             predictor = rows.learn(settings, task, self.encoder, self.groups, counted or rows.sample.table)
+        if predictor.graph.width > len(task.shares):
+            predictor = replace(predictor, rungs=task.rungs, scores=QUANTILE_SCORES)
         offsets = Offsets.zeros(self.groups.sizes, promise.shape[1])
         roles = Roles(time=settings.time)
         return Model(promise, task.shares, predictor, self.groups, offsets, spread, roles).adjusted(trend)
@@ -60,7 +68,17 @@ class Learner:
     def _task(self, rows: Source, spread: float, progress: Progress) -> Task:
         promise, learning, labels = self.settings.promise, self.settings.learning, rows.sample.labels
         shares, scale = promise.shares_among(rows.survey.rows), LabelScale.fit(labels, promise.link)
-        loss = loss_in_own_units(learning.loss, promise.side, shares, spread, labels)
+        if promise.fill_rate:  # the least stock puts every row at the same quantile, near this one
+            shares = (share_for_fill_rate(promise.shares[0], rows.sample.labels),)
+        # Bounds that imitate others to keep an order have no rungs.
+        rungs = [
+            rung
+            for rung in RUNGS
+            if np.abs(ndtri(rung) - ndtri(shares)).min() > 0.25 and not learning.monotone
+        ]
+        loss = loss_in_own_units(
+            "pinball" if promise.fill_rate else learning.loss, promise.side, shares, spread, labels
+        )
         if rows.survey.uneven and not loss.rowwise:
             raise CoverfitError(
                 f"The loss {loss.name} gives no value per row, so it cannot be weighted. Make it do so."
@@ -74,6 +92,7 @@ class Learner:
             learning.device_for(rows.survey.rows, partial(runs_on, loss, labels)),
             progress,
             learning.solver,
+            rungs=tuple(rungs),
             extrapolates=learning.extrapolates,
             monotone=feature_directions(self.encoder, learning.monotone),
         )

@@ -49,7 +49,13 @@ def newcomers_of(model: Model, fitting: SplitFit, subjects: Subjects) -> tuple[N
         other, certificate = _second_fit(fitting, subjects).fit()
     except TooFewRowsError as error:
         return replace(newcomers, too_few=True), replace(finding, shortage=str(error))
-    newcomers = replace(newcomers, offsets=other.offsets, graph=other.predictor.graph, gaps=other.find(Gaps))
+    newcomers = replace(
+        newcomers,
+        offsets=other.offsets,
+        graph=other.predictor.graph,
+        gaps=other.find(Gaps),
+        spread=max(other.counted_scores().unit / model.counted_scores().unit, 1.0),
+    )
     return newcomers, replace(finding, held_out=certificate.subjects)
 
 

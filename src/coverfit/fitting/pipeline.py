@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from coverfit.adjustments.unlike_rows import Trend
 from coverfit.errors import InfeasibleError
-from coverfit.fitting.counting import Counter, Fit
+from coverfit.fitting.counting import Counter, Fit, heaviest_weights
 from coverfit.fitting.guards import Examined, check_rows, examined
 from coverfit.fitting.label_shape import label_findings, link_for
 from coverfit.fitting.learning import Learner
@@ -55,7 +53,7 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         else [Split(given, held_out or given)]
     )
 
-    heaviest = _heaviest([given, held_out or given], groups) if survey.uneven else []
+    heaviest = heaviest_weights([given, held_out or given], groups) if survey.uneven else []
     counter = Counter([split.counted for split in splits], groups, heaviest)
     settings = replace(settings, promise=_final_promise(settings, given, splits, counter))
     learner = Learner(settings, _encoder(settings, given, splits), groups)
@@ -111,15 +109,3 @@ def _encoder(settings: Settings, given: Source, splits: Sequence[Split]) -> Enco
     )
     named = [*settings.promise.by, *settings.learning.monotone]
     return fit_encoder(settings.features(rows.table), labels, settings.time, named)
-
-
-def _heaviest(sources: Sequence[Source], groups: Groups) -> list[np.ndarray]:
-    """The largest weight of all given rows, and of each group's."""
-    found = [
-        np.array([max(source.survey.heaviest for source in sources)]),
-        *(np.zeros(size) for size in groups.sizes),
-    ]
-    for sample in (source.sample for source in sources):
-        for largest, codes in zip(found[1:], groups.codes(sample.table).T, strict=True):
-            np.maximum.at(largest, codes, 1.0 if sample.weights is None else sample.weights)
-    return found

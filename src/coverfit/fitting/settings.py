@@ -79,7 +79,7 @@ class Settings:
             _column_names(name, parameters[name], columns) for name in ("by", "time", "cluster", "row_id")
         )
         promised = {name: parameters[name] for name in ("cover", "count", "side", "holds_on", "confidence")}
-        promise = Promise.of(**promised, by=by)
+        promise = Promise.of(**promised, by=by).of_units(parameters["fill_rate"], parameters["cover"])
         values, loss, verbose = (
             (parameters["round_to"], parameters["limits"]),
             parameters["loss"],
@@ -89,6 +89,11 @@ class Settings:
             Grid.of(*_without_auto(values)), LOG if is_word(loss, "relative") else IDENTITY
         )
         loss_name(loss, promise.side)
+        if promise.fill_rate and not (is_word(loss, "auto") or is_word(loss, "padding")):
+            raise CoverfitError(
+                f"{setting('fill_rate')} is met at the least padding. Leave {setting('loss')} out."
+            )
+        loss = "padding" if promise.fill_rate else loss
         if len(times) > 1:
             raise CoverfitError(f"time must be one column; got {parameters['time']!r}.")
         if not isinstance(verbose, Integral | np.bool_) and not is_word(verbose, "auto"):
@@ -177,7 +182,9 @@ class Settings:
     def promise_for(self, lowest_label: float, *, weighted: bool) -> Promise:
         """The promise with what the rows add to it: the automatic limits, and whether it is about weight."""
         promise = replace(self.promise, weighted=weighted)
-        from_zero = self.automatic_limits and promise.holds_on == "new" and lowest_label >= 0
+        from_zero = (
+            self.automatic_limits and (promise.holds_on == "new" or promise.fill_rate) and lowest_label >= 0
+        )
         least, notation = 0.0, promise.grid.notation
         if promise.side == "upper" and notation is not None and notation.is_slurms:
             # To sbatch, 0 is no time limit, or all of a node's memory.

@@ -31,12 +31,12 @@ class SplitFit:
             self.learner.learn(split.fitted, partial(self._report, fold), split.counted.sample.table)
             for fold, split in enumerate(splits, 1)
         ]
+        if not all(model.predictor.rungs for model in models):  # a fold whose labels are all equal has none
+            models = [replace(model, predictor=model.predictor.without_rungs()) for model in models]
         self.progress("Counting", 0)
         for_new_rows, learning = settings.promise.holds_on == "new", settings.learning
         if for_new_rows and settings.time is not None:
-            fit = count_in_time(
-                self.counter, models[0], splits[0].fitted.sample, keeps_order=bool(learning.monotone)
-            )
+            fit = count_in_time(self.counter, models[0], splits[0].fitted.sample, learning)
         else:
             fit = self.counter.count(models, learning.loss)
         held = [(model, split.counted.sample) for model, split in zip(models, splits, strict=True)]
@@ -52,7 +52,7 @@ class SplitFit:
         if any(each.own for each in predictors):  # a model file can be given back only one of a user's own
             return self.learner.learn(self.given, self.progress).predictor
         like = encoder.transform(self.given.sample.table[:1])
-        return Predictor(encoder, Graph.mean([each.graph for each in predictors], like))
+        return replace(predictors[0], graph=Graph.mean([each.graph for each in predictors], like))
 
     def _report(self, fold: int, stage: str, done: float) -> None:
         self.progress(f"{stage}, {fold} of {len(self.splits)}" if self.splits[1:] else stage, done)

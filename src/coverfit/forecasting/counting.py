@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from coverfit.adjustments.tracking import Tracker
 from coverfit.adjustments.unlike_rows import Margins
 from coverfit.evaluation.clustering import day_clustering, day_effects
 from coverfit.fitting.cut_labels import completed_for_count
+from coverfit.fitting.scores import with_scores
 from coverfit.frames.observed import Observed
 from coverfit.model.model import Model
-from coverfit.promise.bounds import finished, needs, widened
+from coverfit.promise.bounds import finished, needs
 from coverfit.promise.calibration import calibrate
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.certificate import Certificate, certify
-from coverfit.promise.order import quantile
+from coverfit.promise.order import quantile, spread_of
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import AGE, PERIOD, STEP
 
@@ -28,16 +30,18 @@ MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history
 WINSORIZED = (-0.25, 10.0)  # in units of a series' usual error
 
 
-def count_steps(model: Model, held: Observed, new: Observed | None) -> tuple[Model, Certificate, np.ndarray]:
+def count_steps(
+    model: Model, held: Observed, new: Observed | None, loss: Any
+) -> tuple[Model, Certificate, np.ndarray]:
     """`new` are some of the `held` forecasts as if their series had just begun. Also returns the clustering.
 
     Misses come in clusters: a period's series share shocks, and one shock spoils several origins. So the
     count leaves room for a whole unseen cluster, where independent rows leave room for one row.
     """
     promise, (horizon, cells) = model.promise, model.groups.sizes
-    rows, periods = completed_for_count(promise, _rows(model, held)), held.table.column(PERIOD).values
+    rows, periods = completed_for_count(promise, held.with_spans(model)), held.table.column(PERIOD).values
     assert rows.groups is not None
-    steps, share, errors = rows.groups[:, 0], promise.shares[-1], _needs(model, rows)[:, -1]
+    steps, share, errors = rows.groups[:, 0], model.shares[-1], _needs(model, rows)[:, -1]
     clustering, days = np.empty(horizon), (0.0, 0.0)
     for step in range(horizon):
         days = day_effects(errors[steps == step], periods[steps == step])
@@ -49,18 +53,15 @@ def count_steps(model: Model, held: Observed, new: Observed | None) -> tuple[Mod
         np.maximum(np.minimum(cluster, size * (1 - share) * MOST_UNSEEN), 1)
         for cluster, size in zip(clusters, sizes, strict=True)
     ]
-    weighted = rows._replace(weights=np.ones(len(steps)))
-    calibration = calibrate(
-        promise, [weighted], [horizon, cells], heaviest=[unseen[0].max(keepdims=True), *unseen]
-    )
+    weighted, heaviest = rows._replace(weights=np.ones(len(steps))), [unseen[0].max(keepdims=True), *unseen]
+    calibration = calibrate(promise, [weighted], [horizon, cells], heaviest=heaviest)
     current = Snapshot(Tracker.start(calibration, rows), None, LagMargins.zeros(len(promise.shares)))
     model = replace(model, offsets=current.tracker.offsets)
 
-    margins = _margins(model, new)
-    amounts = margins.amounts[margins.bands(held.table.column(AGE).values)]
-    final = finished(
-        promise, rows._replace(bounds=widened(promise.signs, rows.bounds, amounts)), model.offsets
-    )
+    margins = _margins(model, new, spread_of(errors))
+    raw = margins.moved(rows.bounds, model.inputs(held.table))
+    final = finished(promise, rows._replace(bounds=raw), model.offsets)
+    model = with_scores(model, weighted._replace(bounds=raw), loss, heaviest)
     dependence = Dependence(np.ones((1, len(promise.shares))), days)
     history = History(
         PERIOD, current, Ledger.start(periods), dependence, longest_ties(final.take(steps == 0))
@@ -75,25 +76,26 @@ def _certificate(model: Model, rows: Rows, final: Rows) -> Certificate:
     return certify(calibration, [final], model.groups.names[:1])
 
 
-def _margins(model: Model, new: Observed | None) -> Margins:
+def _margins(model: Model, new: Observed | None, usual_spread: float) -> Margins:
     """What the series that look new need beyond the offsets. An older one needs no more than a newer."""
-    margins = Margins(AGE, AGES, np.zeros((len(AGES) + 1, len(model.shares))))
+    amounts, stretches = np.zeros((len(AGES) + 1, len(model.shares))), np.ones(len(AGES) + 1)
+    margins = Margins(AGE, AGES, amounts)
     if new is None:
         return margins
-    rows = with_whole_labels(model.promise, _rows(model, new), raw=True)[0]
+    rows = with_whole_labels(model.promise, new.with_spans(model), raw=True)[0]
     left, bands = (
         _needs(model, rows) - model.offsets.of_rows(rows.groups),
         margins.bands(new.table.column(AGE).values),
     )
     for band in set(bands.tolist()):
-        for index, share in enumerate(model.shares):
-            beyond = left[bands == band, index]
-            margins.amounts[band, index] = max(quantile(beyond, min(share * (1 + 1 / len(beyond)), 1))[0], 0)
-    return replace(margins, amounts=np.maximum.accumulate(margins.amounts[::-1])[::-1])
-
-
-def _rows(model: Model, observed: Observed) -> Rows:
-    return model.rows(observed.table)._replace(labels=observed.labels, censored=observed.censored)
+        beyond = left[bands == band]
+        levels = np.minimum(np.array(model.shares) * (1 + 1 / len(beyond)), 1)
+        amounts[band] = [
+            max(quantile(each, level)[0], 0) for each, level in zip(beyond.T, levels, strict=True)
+        ]
+        stretches[band] = max(spread_of(beyond[:, -1]) / (usual_spread or np.inf), 1)
+    amounts, stretches = (np.maximum.accumulate(each[::-1])[::-1] for each in (amounts, stretches))
+    return replace(margins, amounts=amounts, stretches=stretches)
 
 
 def _needs(model: Model, rows: Rows) -> np.ndarray:

@@ -28,7 +28,7 @@ from coverfit.promise.calibration import calibrate
 from coverfit.promise.certificate import Certificate
 from coverfit.promise.link import IDENTITY, Link
 from coverfit.promise.promise import Promise
-from coverfit.promise.ranks import rows_needed
+from coverfit.promise.ranks import rows_needed, share_for_fill_rate
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import (
     CELL,
@@ -95,6 +95,8 @@ class _Fit:
         self.progress("Smoothing", 0)
         smoother = Smoother.fit(self.panel, self._seasons(cut), cut)
         examples = Examples(self.reading, smoother, self.plan.total)
+        if promise.fill_rate:  # it is about all units together, so slow movers need no count of their own
+            examples = replace(examples, mostly_zeros=math.inf)
         held = self._held_out(examples, promise, cut)
         forecaster, certificate = self._count(self._learn(examples, promise, cut), examples, held)
         return forecaster, replace(
@@ -131,7 +133,9 @@ class _Fit:
         self.progress("Counting", 0)
         rows = Observed.joined(list(examples.rows(self.panel, self.given.table, held)))
         new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(model.promise)))
-        model, certificate, clustering = count_steps(model, rows, Observed.joined(new) if new else None)
+        model, certificate, clustering = count_steps(
+            model, rows, Observed.joined(new) if new else None, self.settings.learning.loss
+        )
         last = int(self.panel.first[0]) + self.periods - 1
         forecaster = ForecastModel(model, examples, clustering).closed_at(last)
         return forecaster, replace(certificate, censored=rows.cut_labels)
@@ -234,13 +238,17 @@ class _Fit:
     def _trained(self, rows: Observed) -> Model:
         """On labels in the scale of their links, with blocked folds: one period's errors are all alike."""
         given, table = self.settings.promise, rows.table
-        promise = Promise(given.shares, side=given.side, by=(KIND,))
+        centres, scales, periods = (table.column(name).values for name in (CENTRE, SCALE, PERIOD))
+        link, shares = Link(centre=centres, scale=scales), given.shares
         loss = "absolute" if given.link.is_log else self.settings.learning.loss
+        if given.fill_rate:  # the least stock puts every forecast at the same quantile
+            shares, loss = (share_for_fill_rate(shares[0], rows.labels, link),), "pinball"
+        promise = Promise(shares, side=given.side, by=(KIND,))
         # After a leap the features lie far outside their range, where a line could give any bound.
         settings = replace(self.settings, promise=promise).with_learning(loss=loss, extrapolates=False)
-        centres, scales, periods = (table.column(name).values for name in (CENTRE, SCALE, PERIOD))
-        labels = Link(centre=centres, scale=scales).to_raw(rows.labels)
-        rows = replace(rows, table=self._to_learn_from(table.without(NO_FEATURES)), labels=labels)
+        rows = replace(
+            rows, table=self._to_learn_from(table.without(NO_FEATURES)), labels=link.to_raw(rows.labels)
+        )
         check_showable(promise, rows)
         blocks = np.searchsorted(np.sort(periods), periods) * BLOCKS // len(periods)
         source = replace(InMemory.of(rows, settings), subjects=np.unique(blocks, return_inverse=True)[1])

@@ -15,7 +15,18 @@ from coverfit.series.panel import GAPS
 from coverfit.wording import setting
 
 MOST_STEPS = 1_000
-SHARED = ("cover", "side", "loss", "round_to", "limits", "learner", "device", "random_state", "verbose")
+SHARED = (
+    "cover",
+    "fill_rate",
+    "side",
+    "loss",
+    "round_to",
+    "limits",
+    "learner",
+    "device",
+    "random_state",
+    "verbose",
+)
 AS_FOR_A_TABLE = {"holds_on": "new", "calibration_size": "auto", "solver": "auto"} | dict.fromkeys(
     ("count", "confidence", "by", "time", "cluster", "row_id")
 )

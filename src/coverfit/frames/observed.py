@@ -15,6 +15,7 @@ from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.frames.series import as_array, as_column, is_from
 from coverfit.frames.tables import as_table, has_names
 from coverfit.model.model import Model
+from coverfit.promise.arguments import is_listed
 from coverfit.promise.rows import Rows
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import KIND_WORDS, Column, Table
@@ -112,12 +113,29 @@ class Observed:
         """These rows as the counting layer takes them."""
         return Rows(bounds, self.labels, groups.codes(self.table), self.weights, censored=self.censored)
 
-    def outcomes(self, model: Model) -> Rows:
+    def with_spans(self, model: Model, subjects: np.ndarray | None = None) -> Rows:
+        """These rows with their raw bounds, and with all that other shares need."""
+        rows = model.rows(self.table, spans=True)
+        return rows._replace(
+            labels=self.labels, weights=self.weights, censored=self.censored, subjects=subjects
+        )
+
+    def outcomes(self, model: Model, *, spans: bool = False) -> Rows:
         """These rows as a model's history learns from them: with times, and raw bounds from before it."""
         assert model.history is not None
         times = model.inputs(self.table).column(model.history.column)
-        rows = model.without(History).rows(self.table)
+        rows = model.without(History).rows(self.table, spans=spans)
         return rows._replace(labels=self.labels, weights=self.weights, censored=self.censored, times=times)
+
+
+def as_values(values: Any, X: Any, rows: int, notation: Notation | None) -> np.ndarray:
+    """One value for each row, or one for all, in the form of the labels. Numbers may stand for any form."""
+    column = _aligned(values, X, rows, "value") if is_listed(values) else as_column("value", [values])
+    column = column if column.kind == "number" else label_column(column, None, len(column), notation)
+    found = (column if column.notation else column.as_kind("number")).floats()
+    if (missing := np.isnan(found)).any():
+        raise BadRowsError("value", "missing", int(missing.argmax()), int(missing.sum()), len(found))
+    return np.broadcast_to(found, rows)
 
 
 def as_labels(y: Any, X: Any, rows: int, what: str = "label") -> np.ndarray:

@@ -71,9 +71,8 @@ class Graph:
     def mean(cls, graphs: Sequence[Graph], like: Features) -> Graph:
         def formula(features: Any, _: None) -> np.ndarray:
             inputs = {"numbers": features.numbers, "categories": features.categories}
-            return np.stack(
-                [features.numbers.tape.inline(graph.proto(), inputs) for graph in graphs], 1
-            ).mean(1)
+            outputs = [features.numbers.tape.inline(graph.proto(), inputs) for graph in graphs]
+            return np.stack(outputs, 1).mean(1)
 
         return cls.of(formula, like)
 
@@ -134,6 +133,11 @@ class Graph:
             return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no other base
             raise ModelFileError(f"ONNX Runtime cannot run the model's graph: {error}") from error
+
+    @property
+    def width(self) -> int:
+        """The last axis of its output."""
+        return self.session.get_outputs()[0].shape[-1]
 
     @cached_property
     def reads_own(self) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,8 @@ HALVINGS = 14
 CHUNK_CELLS = 400_000
 STAGE = "Choosing the bounds"
 MOST_ROWS = 6000
+RUNG_HALVINGS = 8  # any multiplier gives a point of the path, and the count finds out which
+RUNG_WEIGHT = 0.1
 MOST_GROUPED_ROWS = 40_000  # each group's multiplier needs rows of its own
 LAYERS = Layers(width=32, depth=2, frequencies=0)
 
@@ -41,6 +44,9 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = N
     rows = np.sort(random.permutation(len(sample))[: MOST_GROUPED_ROWS if grouped else MOST_ROWS])
     quantiles, sample = quantiles[rows], sample[rows]
     scores = cheapest_scores(quantiles, sample, task, atom)
+    # The promised shares take most of the network's attention, however many rungs there are.
+    attention = np.tile([1.0] * len(task.shares) + [RUNG_WEIGHT] * len(task.rungs), len(task.promise.signs))
+    weights = torch.tensor(attention / attention.sum(), dtype=torch.float32, device=task.device)
     task.progress(STAGE, 0.5)
 
     usual = np.median(scores, 0)
@@ -55,10 +61,13 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = N
     with torch.enable_grad():
         for batch in torch.as_tensor(np.array([next(stream) for _ in range(steps)]), device=task.device):
             outputs = network(numbers[batch], categories[batch])[0]
-            optimiser.step(torch.nn.functional.smooth_l1_loss(outputs, targets[batch], beta=0.2))
+            errors = torch.nn.functional.smooth_l1_loss(outputs, targets[batch], reduction="none", beta=0.2)
+            optimiser.step(errors.mean(0) @ weights)
     task.progress(STAGE, 1.0)
     signs = list(task.promise.signs)
-    floors = floor_scores(task.shares, len(signs))
+    floors = floor_scores((*task.shares, *task.rungs), len(signs))
+    if task.promise.fill_rate:  # its quantile may lie anywhere
+        floors[0] = SCORES[0]
     return Policy(network.trained(scaler), usual, floors, signs, grouped, atom)
 
 
@@ -74,20 +83,40 @@ def _first_place(floor: float) -> int:
 
 
 def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = NO_ATOM) -> np.ndarray:
-    """The cheapest bounds' scores `(rows, ends, shares)`, from out-of-fold `quantiles` `(rows, levels)`."""
+    """The cheapest bounds' scores `(rows, ends, shares and rungs)`, from out-of-fold `quantiles`."""
+    signs, shares = np.array(task.promise.signs), (*task.shares, *task.rungs)
     # An upper end on the atom covers all of it, at any score. So it takes the lowest, far from the jump.
-    on_atom = [np.interp(atom.value, row, LEVELS, left=0) for row in quantiles]
-    least = np.outer(on_atom, np.array(task.promise.signs) > 0)
+    least = np.outer([np.interp(atom.value, row, LEVELS, left=0) for row in quantiles], signs > 0)
     quantiles, sample = atom.opened(quantiles), replace(sample, labels=atom.opened(sample.labels))
-    costs = expected_losses(quantiles, sample.labels, task)
-    floors = floor_scores(task.shares, len(task.promise.signs))
-    problems = (
-        _Lagrangian(
-            costs[..., index], quantiles, sample, np.array(task.promise.signs), share, floors[index], least
-        )
-        for index, share in enumerate(task.shares)
-    )
-    return np.stack([problem.solve() for problem in problems], -1)
+    # The pinball loss is least at each row's own quantile, whatever the share.
+    own = ndtri(np.array(shares) if len(signs) == 1 else (1 + np.array(shares)) / 2)
+    scores = np.tile(own, (len(sample), len(signs), 1))
+    if task.promise.fill_rate:
+        scores[:, :, 0] = _fill_rate_score(quantiles, sample, task)
+        return scores
+    costs, floors = expected_losses(quantiles, sample.labels, task), floor_scores(shares, len(signs))
+    for index, share in enumerate(task.shares if task.loss.name == "pinball" else shares):
+        is_rung = index >= len(task.shares)
+        rows = _Rows(quantiles, sample, signs, least)
+        scores[:, :, index] = _Lagrangian(
+            costs[..., 0 if is_rung else index], rows, share, floors[index]
+        ).solve(is_rung)
+    return scores
+
+
+def _fill_rate_score(quantiles: np.ndarray, sample: Sample, task: Task) -> float:
+    """The least stock for a fill rate puts every row at the same quantile."""
+    link, weights = task.scale.link, sample.row_weights
+    stocks, labels = (link.to_labels(task.scale.raw(each)) for each in (quantiles, sample.labels))
+    met = weights @ np.clip(stocks, 0, labels.clip(min=0)[:, None])
+    return float(np.interp(task.promise.shares[0] * (weights @ labels), met, SCORES))
+
+
+class _Rows(NamedTuple):
+    quantiles: np.ndarray
+    sample: Sample
+    signs: np.ndarray
+    least: np.ndarray  # (rows, ends): the chance with which an end covers at any score
 
 
 def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np.ndarray:
@@ -99,7 +128,7 @@ def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np
     # A loss need not be defined for labels unlike any that were seen.
     outcomes = torch.tensor(quantiles.clip(labels.min(), labels.max()), dtype=torch.float32)
     masses, candidates = torch.tensor(MASSES, dtype=torch.float32), torch.tensor(quantiles).float()
-    first = _first_place(floor_scores(task.shares, len(signs)).min())
+    first = _first_place(floor_scores((*task.shares, *task.rungs), len(signs)).min())
     costs = np.full((len(quantiles), len(signs), len(SCORES), shares), np.inf, dtype=np.float32)
     chunk = CHUNK_CELLS // (len(SCORES) * len(signs) * shares) + 1
     for start in range(0, len(quantiles), chunk):
@@ -119,19 +148,9 @@ def expected_losses(quantiles: np.ndarray, labels: np.ndarray, task: Task) -> np
 class _Lagrangian:
     """Minimises one share's expected loss, subject to covering that share of all rows and of each group."""
 
-    def __init__(
-        self,
-        costs: np.ndarray,
-        quantiles: np.ndarray,
-        sample: Sample,
-        signs: np.ndarray,
-        share: float,
-        floor: float,
-        least: np.ndarray,
-    ) -> None:
-        """`least`, `(rows, ends)`, is the chance with which an end covers at any score."""
-        self.quantiles, self.sample, self.signs = quantiles, sample, signs
-        self.share, self.floor, self.least = share, floor, least
+    def __init__(self, costs: np.ndarray, rows: _Rows, share: float, floor: float) -> None:
+        self.quantiles, self.sample, self.signs, self.least = _, sample, signs, least = rows
+        self.share, self.floor = share, floor
         self.first = _first_place(floor)
         # Where the loss hardly grows, a bound would otherwise run far out into a tail that nobody has seen.
         last = MIDDLE + math.ceil(-ndtri((1 - share) / LEAST_MISSES / len(signs)) / STEP) + 1
@@ -143,10 +162,13 @@ class _Lagrangian:
         rises = np.ptp(self.costs[..., : max(MIDDLE + 6 - self.first, 3)], axis=-1)
         self.unit = 0.3 * float(np.median(rises[rises > 0])) if rises.any() else 1e-3
 
-    def solve(self) -> np.ndarray:
+    def solve(self, roughly: bool = False) -> np.ndarray:
         """The scores `(rows, ends)`. A row's multiplier is `unit * sinh(common term + its groups' terms)`."""
         rows = len(self.sample)
-        common = self._bisect(np.zeros(rows), np.zeros(rows, dtype=np.int64), reach=24.0, penalty=0.0)
+        halvings = RUNG_HALVINGS if roughly else HALVINGS
+        common = self._bisect(np.zeros(rows), np.zeros(rows, dtype=np.int64), 24.0, 0.0, halvings)
+        if roughly:
+            return self._choose(common)
         columns = self.sample.groups.T
         terms = np.zeros((len(columns), rows))
         penalty = PRIOR_ROWS * self.share * (1 - self.share)
@@ -156,7 +178,9 @@ class _Lagrangian:
                 terms[column] = self._bisect(others, codes, reach=8.0, penalty=penalty)
         return self._choose(common + terms.sum(0))
 
-    def _bisect(self, others: np.ndarray, codes: np.ndarray, reach: float, penalty: float) -> np.ndarray:
+    def _bisect(
+        self, others: np.ndarray, codes: np.ndarray, reach: float, penalty: float, halvings: int = HALVINGS
+    ) -> np.ndarray:
         """Bisect for each group's term of the Lagrange multiplier, all at once. Returns each row's term.
 
         A group's coverage is its counted one, shrunk towards the one that the distributions expect.
@@ -164,7 +188,7 @@ class _Lagrangian:
         totals = np.bincount(codes, self.weights)
         credibility = (totals / (totals + PRIOR_ROWS / min(self.share, 1 - self.share)))[codes]
         terms = np.zeros(len(totals))
-        for _ in range(HALVINGS):
+        for _ in range(halvings):
             scores = self._choose(others + terms[codes])
             bounds = at_scores(self.quantiles, scores * self.signs)
             covered = (self.signs * (bounds - self.sample.labels[:, None]) >= 0).all(1)

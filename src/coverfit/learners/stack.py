@@ -25,6 +25,7 @@ ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
 LEAST_ATOM = 0.2  # of the rows
 ATOM_ROWS = 20  # the fewest on an atom, and above it
+QUANTILE_SCORES = (-3.0, -2.0, -1.4, -0.8, -0.4, 0.0, 0.4, 0.8, 1.2, 1.6, 2.0, 2.6, 3.4)
 ATOM_DEPTH = 0.5  # in spreads of the labels
 
 
@@ -40,7 +41,8 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
     join, quantiles, held = None, networks.quantiles, sample[held_rows(folds)]
     if joined:
         join, quantiles, held = _fit_join(sample, folds, task, networks, base, atom.value)
-    return Stack(networks.distribution, fit_policy(quantiles, held, task, atom), join, wide, contrasts)
+    policy, scores = fit_policy(quantiles, held, task, atom), QUANTILE_SCORES if task.rungs else ()
+    return Stack(networks.distribution, policy, join, wide, contrasts, scores)
 
 
 def _atom_of(labels: np.ndarray, task: Task) -> Atom:
@@ -53,7 +55,8 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     limit = task.promise.grid.limits[0]
     limited = limit > -np.inf and not task.scale.link.is_log and task.scale.scaled(np.array(limit)) >= lowest
     gap = float(f"{0.95 * (others.min() - lowest):.2g}")  # in full, it would give the next label away
-    return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0)
+    steps = np.diff(np.unique(others)[:2])
+    return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0, lattice=bool((steps > gap / 2).any()))
 
 
 def _fit_join(

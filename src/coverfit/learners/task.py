@@ -65,6 +65,7 @@ class Task:
     progress: Progress = lambda stage, done: None
     solver: str = "auto"
     honest_base: bool = False  # its predictions are known to be out of fold, and need no test for that
+    rungs: tuple[float, ...] = ()  # other shares, for a learner that can give their bounds at little cost
     extrapolates: bool = True  # whether a trend goes on beyond a number's fitted range
     monotone: tuple[int, ...] = ()  # for each number feature 1 or -1, or 0 if it is free; empty if all are
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextvars import Context
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -17,9 +18,9 @@ from coverfit.errors import CoverfitError
 from coverfit.files import replacing
 from coverfit.graphs.graph import Graph
 from coverfit.graphs.tracing import Tape
+from coverfit.model.any_share import bounds_at, needs_paths, promise_at
 from coverfit.model.model import Model
 from coverfit.model.traced_encoding import traced_blanks, traced_codes, traced_features
-from coverfit.promise.bounds import finish
 from coverfit.promise.certificate import Certificate
 from coverfit.tables.encoding import UTC_YEAR, FittedColumn
 from coverfit.tables.groups import MISSING_GROUP
@@ -48,7 +49,9 @@ class _TracedInputs(Inputs):
         return True
 
 
-def export_model(model: Model, certificate: Certificate, path: str | os.PathLike[str]) -> None:
+def export_model(
+    model: Model, certificate: Certificate, path: str | os.PathLike[str], cover: Any = None
+) -> None:
     """Write the file whole or not at all. It traces the code that `predict` runs."""
     encoder, tape = model.encoder, Tape()
     named = {*model.groups.by, *(name for adjustment in model.adjustments for name in adjustment.reads)}
@@ -64,17 +67,18 @@ def export_model(model: Model, certificate: Certificate, path: str | os.PathLike
         for name, code_of in zip(model.groups.by, model.groups.code_of, strict=True)
     ]
     inputs = _TracedInputs(model.promise.signs, encoder, np.column_stack(groups) if groups else None, columns)
-    raw = model.moved(inputs.run(model.predictor.graph), inputs)
-    bounds = finish(model.promise, raw, model.offsets.of_rows(inputs.groups))
+    promise = promise_at(model, cover)
+    rows = model.walk(inputs.run(model.predictor.graph), inputs, spans=needs_paths(model, promise))
+    bounds = bounds_at(model, rows, promise)
     for adjustment in model.adjustments:
         if (refused := adjustment.refused(inputs)) is not None:
             bounds = np.where(refused[:, None, None], np.nan, bounds)
-    exported = tape.finish(OUTPUT, model.promise.as_asked(bounds))
+    exported = tape.finish(OUTPUT, promise.as_asked(bounds))
     exported.producer_version = version("coverfit")
     described = {
-        "promise": certificate.statement,
+        "promise": replace(certificate, promise=promise).statement,
         "certificate": Context().run(repr, certificate),  # as Python spells settings, whoever exports
-        "bounds": json.dumps(model.promise.bound_names),
+        "bounds": json.dumps(promise.bound_names),
         "runtime": f"onnxruntime>={LEAST_RUNTIME}",
     }
     onnx.helper.set_model_props(exported, described)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.special import ndtri
 
 from coverfit.adjustments.adjustment import Adjustment, Inputs
 from coverfit.adjustments.history import History
 from coverfit.errors import CoverfitError, RowsWarning
 from coverfit.model.predictor import Predictor
 from coverfit.promise.bounds import Offsets, finished, widened
+from coverfit.promise.paths import CountedNeeds
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.tables.encoding import Encoder
@@ -22,6 +25,7 @@ from coverfit.tables.hashing import row_marks
 from coverfit.tables.table import Table
 
 Kind = TypeVar("Kind", bound=Adjustment)
+TRADEOFF = ("cover", "loss", "mean_bound", "mean_lower_bound", "fill_rate")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,23 @@ class Roles:
     scales: tuple[str, ...] = ()  # the centre and the scale of each row's own link
 
 
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What the counted rows showed, beyond the promised shares. See `any_share` and `distribution`."""
+
+    unit: float  # the spread of their errors, in raw bounds
+    needs: CountedNeeds
+    places: np.ndarray  # the distinct codes of where their labels lay in their distributions
+    masses: np.ndarray  # the share of the rows at each
+    whole: bool  # their labels were whole numbers
+    least: float  # 0 if none of their labels was negative, and otherwise `-inf`
+    tradeoff: dict[str, list[float]] = field(default_factory=dict)
+
+    def table(self) -> Any:
+        names = [name for name in TRADEOFF if name in self.tradeoff]
+        return import_module("polars").DataFrame({name: self.tradeoff[name] for name in names})
+
+
 @dataclass(frozen=True)
 class Model:
     promise: Promise
@@ -47,6 +68,7 @@ class Model:
     label_spread: float  # of the fitted labels, or of their logarithms
     roles: Roles
     adjustments: tuple[Adjustment, ...] = ()
+    scores: Scores | None = None  # what the count keeps for other shares
 
     @property
     def encoder(self) -> Encoder:
@@ -85,14 +107,6 @@ class Model:
             model = replace(model, adjustments=(*model.without(type(each)).adjustments, each))
         return model
 
-    def predict(self, table: Table, as_numbers: bool = False) -> np.ndarray:
-        inputs = self.inputs(table)
-        self.refuse(inputs)
-        asked = self.promise.as_asked(finished(self.promise, self._rows(inputs), self.offsets).bounds)
-        self._warn(inputs)
-        notation = self.promise.grid.notation
-        return asked if notation is None or as_numbers else notation.write(asked)
-
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""
         return finished(self.promise, self.rows(table), self.offsets).bounds
@@ -106,18 +120,57 @@ class Model:
         rows = self.rows(table)
         return widened(self.promise.signs, rows.bounds, self.offsets.of_rows(rows.groups))
 
-    def rows(self, table: Table) -> Rows:
+    def rows(self, table: Table, *, spans: bool = False) -> Rows:
         """Raw bounds after every adjustment, with the rows' groups and links. Their labels are empty."""
-        return self._rows(self.inputs(table))
+        return self.walk(self.predictor.outputs(table), self.inputs(table), spans=spans)
 
     def inputs(self, table: Table) -> Inputs:
         return Inputs(self.promise.signs, self.encoder, self.groups.codes(table), table)
 
-    def moved(self, raw: np.ndarray, inputs: Inputs) -> np.ndarray:
-        """The one walk through the adjustments. An export traces it."""
+    def walk(self, outputs: np.ndarray, inputs: Inputs, *, spans: bool = False) -> Rows:
+        """The one way from the graph's outputs through the adjustments. An export traces it."""
+        raw = self.predictor.promised(outputs)
         for adjustment in self.adjustments:
             raw = adjustment.moved(raw, inputs)
-        return raw
+        scales = np.column_stack(list(map(inputs.column, self.roles.scales))) if self.roles.scales else None
+        rows = Rows(raw, np.empty(raw.shape[0]), inputs.groups, scales=scales)
+        return rows._replace(spans=self.spans(outputs, inputs)) if spans else rows
+
+    def spans(self, outputs: np.ndarray, inputs: Inputs) -> np.ndarray:
+        """`(rows, ends, 1 + rungs + scores)`: the adjustments' stretch, and then the distances, stretched.
+
+        A rung's is from the nearest promised share, and a quantile's from the first.
+        """
+        stretch = 1 + 0 * outputs[:, :, :1]
+        for adjustment in self.adjustments:
+            if (factors := adjustment.stretch(inputs)) is not None:
+                stretch = stretch * factors[:, None, None]
+        if not (
+            starts := [*map(self.nearest_share, self.predictor.rungs), *[0] * len(self.predictor.scores)]
+        ):
+            return stretch
+        return np.concatenate(
+            [stretch, stretch * (outputs[:, :, len(self.shares) :] - outputs[:, :, starts])], 2
+        )
+
+    def nearest_share(self, share: float) -> int:
+        return int(np.abs(ndtri(self.shares) - ndtri(share)).argmin())
+
+    def asked(self, table: Table, *, spans: bool = False) -> Rows:
+        """`rows` for a user, who is told of those that are refused or unlike the fitted ones."""
+        inputs = self.inputs(table)
+        self.refuse(inputs)
+        rows = self.walk(self.predictor.outputs(table), inputs, spans=spans)
+        self._warn(inputs)
+        return rows
+
+    def counted_scores(self) -> Scores:
+        if self.scores is None:
+            raise CoverfitError(
+                "This model's file holds only its own share. Other shares, chances, means and the tradeoff "
+                "need a new fit."
+            )
+        return self.scores
 
     def refuse(self, inputs: Inputs) -> None:
         for adjustment in self.adjustments:
@@ -139,11 +192,6 @@ class Model:
         """Marks that are equal for the rows of one subject, if the model and the table know of any."""
         names = self.roles.subject
         return row_marks(table, names) if names and set(names) <= set(table.names) else None
-
-    def _rows(self, inputs: Inputs) -> Rows:
-        raw = self.moved(self.predictor.raw(inputs.table), inputs)
-        scales = np.column_stack(list(map(inputs.column, self.roles.scales))) if self.roles.scales else None
-        return Rows(raw, np.empty(len(raw)), inputs.groups, scales=scales)
 
     def _warn(self, inputs: Inputs) -> None:
         """One warning for each column: the last of those below that applies."""

@@ -32,9 +32,31 @@ class Predictor:
     encoder: Encoder
     graph: Graph
     own: OwnLearner | None = None
+    # A learner that knows each row's distribution gives more columns after the promised shares:
+    rungs: tuple[float, ...] = ()  # the cheapest bounds for about these shares,
+    scores: tuple[float, ...] = ()  # and the quantiles at these normal scores
 
     def raw(self, table: Table) -> np.ndarray:
-        """Raw bounds `(rows, ends, shares)`, all of them finite."""
+        """Raw bounds `(rows, ends, shares)`."""
+        return self.promised(self.outputs(table))
+
+    def without_rungs(self) -> Predictor:
+        if not self.rungs:
+            return self
+
+        def narrow(features: Any, own: Any) -> np.ndarray:
+            inputs = {"numbers": features.numbers, "categories": features.categories, "own": own}
+            return self.promised(features.numbers.tape.inline(self.graph.proto(), inputs))
+
+        like = self.encoder.transform(self.encoder.made_up(1))
+        return Predictor(self.encoder, Graph.of(narrow, like, () if self.graph.reads_own else None), self.own)
+
+    def promised(self, outputs: np.ndarray) -> np.ndarray:
+        others = len(self.rungs) + len(self.scores)
+        return outputs[:, :, :-others] if others else outputs
+
+    def outputs(self, table: Table) -> np.ndarray:
+        """`(rows, ends, columns)`, all of them finite."""
         size = max(CELLS_AT_ONCE // max(len(self.encoder.columns), 20), 1)
         pieces = (table[start : start + size] for start in range(0, len(table), size))
         raw = self._raw(table) if len(table) <= size else np.concatenate(list(map(self._raw, pieces)))

@@ -32,6 +32,7 @@ def loss_of(model: Model, loss: Any, labels: np.ndarray) -> Loss:
     if isinstance(loss, Absent):
         raise loss.error()
     model.promise.check_labels(float(labels.min()))
+    loss = "padding" if model.promise.fill_rate else loss
     return loss_in_own_units(loss, model.promise.side, model.shares, model.label_spread, labels)
 
 
@@ -51,6 +52,7 @@ def at_equal_coverage(
     """
     grid = promise.grid.reaching(float(observed.labels.min()), float(observed.labels.max()))
     exact = Promise(shares, side=promise.side, holds_on="training", grid=grid, link=promise.link)
+    exact = replace(exact, shares=promise.shares, fill_rate=True) if promise.fill_rate else exact
     offsets = calibrate(exact, [Rows(raw, observed.labels, None, observed.weights)]).offsets
     return finish(exact, raw, offsets.of_rows(None))
 

@@ -64,11 +64,17 @@ def finish(promise: Promise, raw: np.ndarray, offsets: np.ndarray) -> np.ndarray
 
 def finish_share(promise: Promise, raw: Any, offsets: Any, previous: Any = None, xp: Arrays = NUMPY) -> Any:
     """One share's bounds `(rows, ends)`. They contain `previous`, those of the next smaller share."""
+    moved = [raw[:, end] + sign * offsets for end, sign in enumerate(promise.signs)]
+    return finish_ends(promise, raw, moved, previous, xp)
+
+
+def finish_ends(
+    promise: Promise, raw: Any, moved: list[Any], previous: Any = None, xp: Arrays = NUMPY
+) -> Any:
+    """As `finish_share`, with each end of `raw` already moved to its place."""
     ends, grid = [], promise.grid
-    for end, (sign, anchor) in enumerate(
-        zip(promise.signs, _anchors(promise, raw, previous, xp), strict=True)
-    ):
-        value = grid.rounded(promise.link.to_labels(raw[:, end] + sign * offsets, xp), sign, xp)
+    for sign, value, anchor in zip(promise.signs, moved, _anchors(promise, raw, previous, xp), strict=True):
+        value = grid.rounded(promise.link.to_labels(value, xp), sign, xp)
         ends.append(xp.clip(xp.outermost(sign, value, anchor), *grid.limits))
     return xp.stack(ends, 1) + 0.0  # no negative zeros
 
@@ -92,6 +98,18 @@ def needs(
     group's offset: the grid lowers no need below the first, and no need exceeds both the second and the
     largest finite one.
     """
+    found = distances(promise.signs, raw, targets_of(promise, raw, labels, previous))
+    if promise.winsorized is None:
+        return found
+    low, high = promise.winsorized
+    found = np.maximum(found, np.minimum(needs(promise.unrounded(), raw, labels), low))
+    return np.minimum(found, np.max(found, where=np.isfinite(found), initial=high))
+
+
+def targets_of(
+    promise: Promise, raw: np.ndarray, labels: np.ndarray, previous: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """For each end, the raw value from which it covers each label; infinite where any does, or none."""
     targets = []
     for sign, anchor in zip(promise.signs, _anchors(promise, raw, previous), strict=True):
         target = promise.link.to_raw(promise.grid.edge(labels, sign))
@@ -100,12 +118,7 @@ def needs(
         if np.isfinite(farthest := promise.grid.limits[sign > 0]):
             target = np.where(_reaches(sign, farthest, labels), target, sign * np.inf)
         targets.append(target)
-    found = distances(promise.signs, raw, targets)
-    if promise.winsorized is None:
-        return found
-    low, high = promise.winsorized
-    found = np.maximum(found, np.minimum(needs(promise.unrounded(), raw, labels), low))
-    return np.minimum(found, np.max(found, where=np.isfinite(found), initial=high))
+    return targets
 
 
 def resting_offset(promise: Promise, raw: np.ndarray, previous: np.ndarray | None = None) -> float:
@@ -123,6 +136,17 @@ def covers(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> np.ndarr
     """Which rows the bounds `(rows, ends, shares)` cover, `(rows, shares)`. A tie is covered."""
     reached = [_reaches(sign, bounds[:, end], labels[:, None]) for end, sign in enumerate(promise.signs)]
     return reached[0] if len(reached) == 1 else reached[0] & reached[1]
+
+
+def served(promise: Promise, bounds: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What the promise counts: the part of each row that is covered `(rows, shares)`, and the row's size.
+
+    That is 0 or 1 of a size of 1, or for a fill rate the part of the label that the bound meets.
+    """
+    if not promise.fill_rate:
+        return covers(promise, bounds, labels).astype(np.float64), np.ones(len(labels))
+    met = np.clip(bounds[:, 0], 0, labels[:, None])
+    return np.divide(met, labels[:, None], out=np.ones_like(met), where=labels[:, None] > 0), labels
 
 
 def _anchors(promise: Promise, raw: Any, previous: Any, xp: Arrays = NUMPY) -> list[Any]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.promise.bounds import Offsets, finish_share, finished, needs, resting_offset
 from coverfit.promise.margins import Noise, least_loss, safe_gap
-from coverfit.promise.order import Population, Reduce, Totals, Values, alone
+from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Totals, Values, alone
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import Basis, Targets, codes, rows_needed, too_few_rows
 from coverfit.promise.rows import Rows, SubjectSizes, mapped
@@ -29,6 +29,7 @@ class Placement(NamedTuple):
 
 
 PLAIN = Placement()
+HALVINGS = 24  # for a fill rate: they find an offset to five digits
 
 
 class Decision(NamedTuple):
@@ -64,7 +65,11 @@ def calibrate(
     `heaviest` holds the largest weights among all given rows, overall and by group, if weights are uneven.
     """
     targets = Targets.of(promise, batches, sizes, reduce, heaviest if promise.holds_on == "new" else ())
-    if promise.holds_on == "training" or (subjects := SubjectSizes.of(batches, reduce)) is None:
+    if (
+        promise.holds_on == "training"
+        or promise.fill_rate
+        or (subjects := SubjectSizes.of(batches, reduce)) is None
+    ):
         return _calibrate(targets, batches, sizes, placement, reduce)
     if subjects.count < (needed := rows_needed(promise, targets.risk)):
         remedy = f"but there are {subjects.count:,}. Give more, or promise less."
@@ -90,7 +95,8 @@ def _calibrate(
     decisions = []
     for share in range(promise.shape[1]):
         # With several columns a row's offset is not its group's, so no group's loss stands alone.
-        step = _Share(targets, share, batches, offsets, noise, reduce, loss if len(sizes) < 2 else None)
+        kind = _FillRate if promise.fill_rate else _Share
+        step = kind(targets, share, batches, offsets, noise, reduce, loss if len(sizes) < 2 else None)
         overall = step.decide(None, 1)
         if not overall.own[0]:
             raise TooFewRowsError(
@@ -217,6 +223,75 @@ class _Share:
             f"rows{' in every group' if self.promise.by else ''}: too many labels lie beyond them. "
             f"{wider}, or {less}."
         )
+
+
+class _FillRate(_Share):
+    """Conformal risk control (Angelopoulos et al. 2022): bisect for the least offsets that reach it.
+
+    Its proof needs a largest possible label. In place of that, the count allows for one more usual miss.
+    """
+
+    def decide(self, column: int | None, size: int) -> Decision:
+        population = self._population(lambda batch: codes(batch, column), size)
+        totals = self.targets.with_unseen(population.totals, column)
+        offsets, demand = self._least_offsets(lambda batch: codes(batch, column), totals)
+        own = (totals.rows >= rows_needed(self.promise)) & ((demand > 0) | (column is None))
+        if np.isposinf(offsets[own]).any():
+            low, high = map(self.promise.grid.limit, self.promise.grid.limits)
+            raise InfeasibleError(
+                f"No bound within the limits ({low}, {high}) meets {percent(self.promise.shares[0])} of the "
+                "demand: too much of it lies beyond them. Widen the limits, or promise less."
+            )
+        none, covered = np.zeros(size, bool), population.count_up_to(offsets, weighted=False)
+        return Decision(offsets, own, self.promise.shares[0] * demand, np.where(own, covered, 0), none, none)
+
+    def pooled_offset(self, column: int, own: np.ndarray) -> float:
+        def pools(batch: Rows) -> np.ndarray:
+            return own[codes(batch, column)].astype(np.int64)
+
+        if own.all():
+            return -np.inf
+        offsets, demand = self._least_offsets(pools, self._population(pools, 2).totals)
+        return offsets[0] if demand[0] > 0 and np.isfinite(offsets[0]) else -np.inf
+
+    def _least_offsets(self, groups: Callable[[Rows], Any], totals: Totals) -> tuple[np.ndarray, np.ndarray]:
+        """By group, and infinite where the limits allow none. Also returns the groups' sums of labels."""
+        size, missed_share = len(totals.rows), 1 - self.promise.shares[0]
+
+        def unmet(offsets: np.ndarray) -> Population:
+            def part(batch: Rows) -> Values:
+                moved = offsets if (group := groups(batch)) is None else offsets[group]
+                bounds = finish_share(self.promise.on(batch), self._raw(batch), moved)[:, 0]
+                return Values(batch.labels - np.clip(bounds, 0, batch.labels), group, batch.weights)
+
+            return Population(mapped(part, self.batches), size, self.reduce)
+
+        def least(allowed: np.ndarray) -> np.ndarray:
+            low, high = np.full(size, -reach), np.full(size, reach)
+            for _ in range(HALVINGS):
+                middle = (low + high) / 2
+                enough = unmet(np.sinh(middle) * unit).sum(lambda part: part.values) <= allowed
+                low, high = np.where(enough, low, middle), np.where(enough, middle, high)
+            return np.where(high < reach, np.sinh(high) * unit, np.inf)
+
+        # On the scale of asinh, a wild label costs the search few of its digits.
+        unit, reach = 1e-6 * (self.noise.span or self.noise.magnitude or 1.0), 40.0
+        labels = mapped(lambda batch: Values(batch.labels, groups(batch), batch.weights), self.batches)
+        demand = Population(labels, size, self.reduce).sum(lambda part: part.values)
+        offsets = least(missed_share * demand * WEIGHT_SLACK)
+        if self.promise.holds_on == "new":
+            left = unmet(np.where(np.isfinite(offsets), offsets, 0))
+            miss = left.sum(lambda part: part.values) / np.maximum(
+                left.sum(lambda part: part.values > 0), 1e-300
+            )
+            room = totals.heaviest * np.maximum(
+                miss - missed_share * demand / np.maximum(totals.weight, 1e-300), 0
+            )
+            safer = least(np.maximum(missed_share * demand * WEIGHT_SLACK - room, 0))
+            offsets = np.where(np.isfinite(safer), safer, offsets)
+        # Where nothing was sold, any offset would do, and the learner's bound stands.
+        offsets = np.where(demand > 0, offsets, 0.0)
+        return offsets + self.noise.around(np.where(np.isfinite(offsets), offsets, 0)), demand
 
 
 def _noise(promise: Promise, batches: Iterable[Rows], epsilon: float, reduce: Reduce) -> Noise:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from coverfit.promise.link import IDENTITY
+from coverfit.promise.margins import GOLDEN
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
 STRATUM_ROWS = 120
 MOST_STRATA = 8
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Completed(NamedTuple):
@@ -43,7 +43,7 @@ def completed(
     cut = np.flatnonzero(censored)
     # Evenly spread chances, in place of random ones, add next to no noise to a count.
     chances = np.ones(len(values))
-    chances[cut[np.argsort(values[cut], kind="stable")]] = (0.5 + _GOLDEN * np.arange(len(cut))) % 1
+    chances[cut[np.argsort(values[cut], kind="stable")]] = (0.5 + GOLDEN * np.arange(len(cut))) % 1
     count = 1 if strata is None else int(np.clip(len(values) // STRATUM_ROWS, 1, MOST_STRATA))
     parts = (
         np.array_split(np.argsort(strata, kind="stable"), count) if strata is not None and count > 1 else []

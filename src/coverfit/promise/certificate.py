@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,9 +15,13 @@ from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Values, alo
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import Basis, codes
 from coverfit.promise.rows import Rows, mapped
-from coverfit.wording import MOST_NAMES, join, percent, setting
+from coverfit.wording import MOST_NAMES, join, percent, setting, share_text
 
 _WHERE = {"upper": "at or below the bound", "lower": "at or above the bound", "both": "inside the interval"}
+UNSTEADY = (
+    "A recount did not give the calibrated count: the model predicts a row differently from one call to the "
+    "next. Make it deterministic, and independent of the rest of the batch."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,7 @@ class Tally:
     tied: bool = False  # ties made the count larger than required
     by_limit: bool = False  # a limit alone keeps the promise
     weight_covered: float | None = None  # the covered share of the weight, for other weights
+    fill_rate: float | None = None  # the met share of the labels' sum, if that was promised
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +62,8 @@ class Certificate:
     def evidence(self) -> str:
         """A promise is "counted" where it has a finite-sample guarantee, and otherwise "estimated"."""
         forward = self.time is not None and self.holds_on == "new"
-        return "estimated" if self.folds or self.censored or forward else "counted"
+        by_units = self.promise.fill_rate and self.holds_on == "new"
+        return "estimated" if self.folds or self.censored or forward or by_units else "counted"
 
     @property
     def statement(self) -> str:
@@ -116,6 +122,12 @@ class Certificate:
             kind = "rows, each held out of one fit,"
         whose = f"for the average of their {self.subjects:,} subjects" if self.subjects else "of their weight"
         for tally in self.overall:
+            if tally.fill_rate is not None:
+                lines.append(
+                    f"{self.evidence.capitalize()}: the bounds of {tally.rows:,} {kind} meet "
+                    f"{share_text(tally.fill_rate)} of their demand, and {tally.covered:,} rows' in full."
+                )
+                continue
             share = f" for {percent(tally.share)}" if tally.share and len(promise.shares) > 1 else ""
             weight = "" if tally.weight_covered is None else f", {tally.weight_covered:.1%} {whose}"
             lines.append(
@@ -177,7 +189,8 @@ def certify(
     for share in range(promise.shape[1]):
         for column, groups in columns:
             counted = Population(_parts(misses, share, column, weighted), len(groups), reduce)
-            tallies += _tallies(calibration, share, column, groups, counted)
+            found = list(_tallies(calibration, share, column, groups, counted))
+            tallies += _with_fill_rates(found, batches, column, reduce) if promise.fill_rate else found
     return Certificate(promise, tuple(tallies), subjects=0 if subjects is None else subjects.count)
 
 
@@ -200,11 +213,8 @@ def _tallies(
     decides = decision.own & (column is not None or not promise.by)
     exact = promise.holds_on == "training" and len(promise.by) < 2
     short, inexact = weight < decision.target * WEIGHT_SLACK, ~decision.tied & (covered != decision.required)
-    if (decides & (short | (exact & inexact))).any():
-        raise InfeasibleError(
-            "A recount did not give the calibrated count: the model predicts a row differently from one "
-            "call to the next. Make it deterministic, and independent of the rest of the batch."
-        )
+    if not promise.fill_rate and (decides & (short | (exact & inexact))).any():
+        raise InfeasibleError(UNSTEADY)
     # Weighted groups can reach their shares with fewer rows than one offset for all would need.
     required = decision.required if whole else np.minimum(decision.required, covered)
     unbounded = np.all([each.unbounded for each in so_far], axis=0)
@@ -222,6 +232,29 @@ def _tallies(
             by_limit=bool(by_limit[group]),
             weight_covered=None if whole or not rows[group] else float(weight[group] / totals.weight[group]),
         )
+
+
+def _with_fill_rates(
+    tallies: list[Tally], batches: Iterable[Rows], column: int | None, reduce: Reduce
+) -> list[Tally]:
+    def sums(amounts: Callable[[Rows], np.ndarray]) -> np.ndarray:
+        parts = mapped(lambda rows: Values(amounts(rows), codes(rows, column), rows.weights), batches)
+        return Population(parts, len(tallies), reduce).sum(lambda part: part.values)
+
+    met, demand = (
+        sums(lambda rows: np.clip(rows.bounds[:, 0, 0], 0, rows.labels)),
+        sums(lambda rows: rows.labels),
+    )
+    rates = np.divide(met, demand, out=np.ones_like(met), where=demand > 0).tolist()
+    found = [
+        replace(tally, required=tally.covered, weight_covered=None, fill_rate=round(rate, 6))
+        for tally, rate in zip(tallies, rates, strict=True)
+    ]
+    if any(
+        not each.pooled and rate < (each.share or 0) - 1e-9 for each, rate in zip(found, rates, strict=True)
+    ):
+        raise InfeasibleError(UNSTEADY)
+    return found
 
 
 def _parts(
@@ -248,6 +281,11 @@ def sentence(promise: Promise, groups: Sequence[str] = (), rows: str = "new rows
     if len(percents) > MOST_NAMES:
         shares = f"{percents[0]}, {percents[1]}, ... and {percents[-1]}"
     within = f", for {join(groups or [f'each {column}' for column in promise.by])}" if promise.by else ""
+    if promise.fill_rate:
+        demand = f"{shares} of the {'weighted ' * promise.weighted}demand"
+        if promise.holds_on == "training":
+            return f"The bounds meet {demand} in the training rows{within}. This is a count, not a forecast."
+        return f"The bounds can be expected to meet at least {demand} in {rows} like the given ones{within}."
     weight = "the weight of " if promise.weighted else ""
     if promise.holds_on == "training":
         return f"{shares} of {weight}the training rows lie {where}{within}. This is a count, not a forecast."

@@ -10,7 +10,7 @@ import numpy as np
 from coverfit.promise.order import Population
 
 _MOST_LINKS = 4
-_GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def least_loss(
     candidates = [(low, loss_at(low)), (high, loss_at(high))]
     widest = float((high - low).max())
     if widest > tolerance > 0:
-        inner, outer = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
+        inner, outer = high - GOLDEN * (high - low), low + GOLDEN * (high - low)
         inner_loss, outer_loss = loss_at(inner), loss_at(outer)
-        for _ in range(min(int(np.log(tolerance / widest) / np.log(_GOLDEN)), 40)):
+        for _ in range(min(int(np.log(tolerance / widest) / np.log(GOLDEN)), 40)):
             left = inner_loss <= outer_loss
             low, high = np.where(left, low, inner), np.where(left, outer, high)
-            fresh = np.where(left, high - _GOLDEN * (high - low), low + _GOLDEN * (high - low))
+            fresh = np.where(left, high - GOLDEN * (high - low), low + GOLDEN * (high - low))
             fresh_loss = loss_at(fresh)
             inner, outer = np.where(left, fresh, outer), np.where(left, inner, fresh)
             inner_loss, outer_loss = (

@@ -153,6 +153,15 @@ def quantile(
     return np.where(np.isposinf(above), found, above)
 
 
+def spread_of(errors: np.ndarray) -> float:
+    """About the standard deviation of normal errors, and hardly moved by a few wild ones."""
+    errors = errors[np.isfinite(errors)]
+    distances = np.abs(errors - np.median(errors)) if len(errors) else np.zeros(1)
+    return 1.25 * float(
+        np.minimum(distances, np.quantile(distances, 0.95, method="lower")).mean() or distances.mean()
+    )
+
+
 def of_rows(per_group: np.ndarray, part: Values) -> np.ndarray:
     """Each row's entry of an array over the groups."""
     return per_group[0 if part.groups is None else part.groups]

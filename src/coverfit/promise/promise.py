@@ -35,6 +35,7 @@ class Promise:
     confidence: float | None = None
     by: tuple[str, ...] = ()
     weighted: bool = False  # the shares are of the rows' weight
+    fill_rate: bool = False  # the one share is of the labels' sum, and not of the rows
     listed: tuple[float, ...] | None = None  # the shares in the user's order, when `cover` is a list
     grid: Grid = ANY_VALUE
     link: Link = IDENTITY
@@ -69,6 +70,24 @@ class Promise:
             by=by,
             listed=tuple(listed_shares(cover)) if is_listed(cover) else None,
         )
+
+    def of_units(self, fill_rate: Any, cover: Any) -> Promise:
+        """With a `fill_rate` in place of its share, if there is one."""
+        if fill_rate is None:
+            return self
+        name = setting("fill_rate")
+        if cover is not None or self.count is not None:
+            other = setting("cover" if self.count is None else "count")
+            raise CoverfitError(f"{name} and {other} are two different promises. Give one of them.")
+        if self.side != "upper":
+            raise CoverfitError(
+                f"{name} is met by stock, so it needs an upper bound. Leave {setting('side')} out."
+            )
+        if self.confidence is not None:
+            raise CoverfitError(
+                f"{setting('confidence')} counts rows, and no count of rows can prove a {name}. Leave it out."
+            )
+        return replace(self, shares=(_share(name, fill_rate),), fill_rate=True)
 
     def with_values(self, grid: Grid, link: Link = IDENTITY) -> Promise:
         """Under a curved link, even steps are uneven in raw bounds, so there bounds are rounded outward."""
@@ -124,6 +143,11 @@ class Promise:
             )
 
     def check_labels(self, lowest: float) -> None:
+        if self.fill_rate and lowest < 0:
+            raise CoverfitError(
+                f"{setting('fill_rate')} is a share of the labels' sum, so none may be negative; one is "
+                f"{lowest:g}. Set returns to 0, or use {setting('cover')}."
+            )
         if self.link.is_log and lowest <= 0:
             raise CoverfitError(
                 f"{setting('loss', 'relative')} divides by the label, so labels must be positive; one is "

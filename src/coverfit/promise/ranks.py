@@ -13,6 +13,7 @@ from scipy import special
 
 from coverfit.errors import TooFewRowsError
 from coverfit.promise.arguments import exact
+from coverfit.promise.link import IDENTITY, Link
 from coverfit.promise.order import WEIGHT_SLACK, Population, Reduce, Totals, Values
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows, mapped
@@ -49,6 +50,14 @@ def rows_needed(promise: Promise, risk: float | None = None) -> int:
     return about + (rows_to_cover(about, share, "new", risk) > about)
 
 
+def share_for_fill_rate(fill_rate: float, labels: np.ndarray, link: Link = IDENTITY) -> float:
+    """The share of rows that is covered when one raw bound for all of them reaches the fill rate."""
+    shares = np.linspace(0.02, 0.998, 48)
+    stocks = (link.to_labels(raw) for raw in np.quantile(link.to_raw(labels), shares))
+    met = [np.clip(stock, 0, labels).sum() for stock in stocks]
+    return round(float(np.interp(fill_rate * labels.sum(), met, shares)), 3)
+
+
 def risk_per_count(promise: Promise, group_sizes: Sequence[np.ndarray] = ()) -> float | None:
     """`1 - confidence`, split evenly over every count that must hold at once.
 
@@ -64,8 +73,9 @@ def risk_per_count(promise: Promise, group_sizes: Sequence[np.ndarray] = ()) -> 
 
 def too_few_rows(promise: Promise, needed: int, remedy: str, units: str = "rows") -> TooFewRowsError:
     confidence = "" if promise.confidence is None else f" with {percent(promise.confidence)} confidence"
+    what = "meet {} of the demand" if promise.fill_rate else "cover {} of new rows"
     return TooFewRowsError(
-        f"A promise to cover {percent(promise.shares[-1])} of new rows{confidence} needs at least "
+        f"A promise to {what.format(percent(promise.shares[-1]))}{confidence} needs at least "
         f"{needed:,} calibration {units}, {remedy}"
     )
 

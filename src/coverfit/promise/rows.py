@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     times: np.ndarray | None = None  # (rows,) seconds on the time column's clock, or its numbers
     scales: np.ndarray | None = None  # (rows, 2) the centre and scale of each row's own link
     outcomes: np.ndarray | None = None  # (rows,) equal where rows bound one outcome, from earlier to later
+    spans: np.ndarray | None = None  # what other shares need; see `Model.spans`
 
     @classmethod
     def joined(cls, parts: Sequence[Rows]) -> Rows:

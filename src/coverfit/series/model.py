@@ -42,9 +42,11 @@ class ForecastModel:
         ledger = replace(history.ledger, closed=period, rows=history.ledger.rows + outcomes)
         return replace(self, model=self.model.adjusted(replace(history, ledger=ledger)))
 
-    def forecasts(self, panel: Panel, table: Table, picks: Picks) -> Rows:
+    def forecasts(self, panel: Panel, table: Table, picks: Picks, *, spans: bool = False) -> Rows:
         """As `Model.after` takes them, with NaN for unknown labels. Their times are the periods forecast."""
-        rows = Rows.joined([part.outcomes(self.model) for part in self.examples.rows(panel, table, picks)])
+        rows = Rows.joined(
+            [part.outcomes(self.model, spans=spans) for part in self.examples.rows(panel, table, picks)]
+        )
         places = picks.origins + picks.steps
         return rows._replace(outcomes=picks.series * (places.max() + 1) + places)
 

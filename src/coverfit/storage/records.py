@@ -14,7 +14,7 @@ from coverfit.frames import native
 from coverfit.graphs import graph
 from coverfit.graphs.formulas import scalers
 from coverfit.model import model, predictor
-from coverfit.promise import bounds, certificate, findings, grid, link, promise
+from coverfit.promise import bounds, certificate, findings, grid, link, paths, promise
 from coverfit.series import examples, frequency, panel, smoothing
 from coverfit.series.model import ForecastModel
 from coverfit.tables import encoding, groups
@@ -42,7 +42,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     # The promise
     "promise": (
         promise.Promise,
-        "shares count side holds_on confidence by weighted listed grid link winsorized",
+        "shares count side holds_on confidence by weighted fill_rate listed grid link winsorized",
     ),
     "grid": (grid.Grid, "step allowed limits notation allowance"),
     "link": (link.Link, "kind scale centre"),
@@ -50,12 +50,14 @@ RECORDS: dict[str, tuple[type, str]] = {
     "certificate": (certificate.Certificate, "promise tallies time found subjects cluster folds censored"),
     "tally": (
         certificate.Tally,
-        "share column group rows required covered pooled tied by_limit weight_covered",
+        "share column group rows required covered pooled tied by_limit weight_covered fill_rate",
     ),
     # The model
-    "model": (model.Model, "promise shares predictor groups offsets label_spread roles adjustments"),
+    "model": (model.Model, "promise shares predictor groups offsets label_spread roles adjustments scores"),
+    "scores": (model.Scores, "unit needs places masses whole least tradeoff"),
+    "counted needs": (paths.CountedNeeds, "codes groups weights subjects heaviest"),
     "roles": (model.Roles, "columns named target time subject row_id scales"),
-    "predictor": (predictor.Predictor, "encoder graph"),
+    "predictor": (predictor.Predictor, "encoder graph rungs scores"),
     "encoder": (encoding.Encoder, "fitted markers"),
     "column": (
         encoding.FittedColumn,
@@ -67,17 +69,17 @@ RECORDS: dict[str, tuple[type, str]] = {
     "offsets": (bounds.Offsets, "tables"),
     # Its adjustments
     "trend": (unlike_rows.Trend, "column slope origin rate most_doublings"),
-    "gaps": (unlike_rows.Gaps, "columns alone among_others"),
-    "margins": (unlike_rows.Margins, "column edges amounts"),
+    "gaps": (unlike_rows.Gaps, "columns alone among_others stretches"),
+    "margins": (unlike_rows.Margins, "column edges amounts stretches"),
     "drift": (unlike_rows.Drift, "column last"),
-    "newcomers": (newcomers.Newcomers, "columns known offsets usual_offsets graph gaps too_few"),
+    "newcomers": (newcomers.Newcomers, "columns known offsets usual_offsets graph gaps too_few spread"),
     "known subjects": (newcomers.KnownSubjects, "columns steps modulus marks"),
     "history": (history.History, "column current ledger dependence longest_ties past"),
     "snapshot": (history.Snapshot, "tracker correction lags ties update rows"),
     "lag margins": (history.LagMargins, "amounts usual bands tolerance"),
     "dependence": (history.Dependence, "clustering days persistent"),
     "ledger": (ledger.Ledger, "closed crowded times counts updates ids digests rows last"),
-    "tracker": (tracking.Tracker, "own cells extremes weight_sums"),
+    "tracker": (tracking.Tracker, "own cells extremes weight_sums mean_label"),
     "levels": (
         tracking.Levels,
         "offset level integral distance run run_variance surprise effective_rows calibrated gain",

@@ -14,7 +14,7 @@ import numpy as np
 
 from coverfit.graphs.formulas.forest import Forest, zeros
 from coverfit.graphs.formulas.networks import Distribution, Network, Policy
-from coverfit.graphs.formulas.quantiles import log_gaps, mean_of
+from coverfit.graphs.formulas.quantiles import MIDDLE, STEP, log_gaps, mean_of
 from coverfit.graphs.formulas.scalers import Contrasts, LabelScale, Scaler
 from coverfit.graphs.graph import Formula, Graph
 from coverfit.promise.arrays import entries
@@ -109,10 +109,16 @@ class Stack:
     join: Join | None = None
     wide: bool = False  # so many numbers that only the trees and the ridge read them
     contrasts: Contrasts | None = None
+    scores: tuple[float, ...] = ()  # at which the quantiles follow the bounds, the same for each end
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
         quantiles = self.distribution(for_networks(features, self.wide, self.contrasts))
-        return self.policy(quantiles if self.join is None else self.join(features, quantiles, base), features)
+        quantiles = quantiles if self.join is None else self.join(features, quantiles, base)
+        bounds = self.policy(quantiles, features)
+        if not self.scores:
+            return bounds
+        places = np.array([[MIDDLE + round(score / STEP) for score in self.scores]] * bounds.shape[1])
+        return np.concatenate([bounds, self.policy.atom.as_quantiles(quantiles[:, places])], 2)
 
 
 def for_networks(features: Features, wide: bool, contrasts: Contrasts | None) -> Features:

@@ -40,6 +40,7 @@ class Atom:
     value: float = -math.inf
     gap: float = 0.0  # up to the next labels
     depth: float = 0.0  # how far below it a bound may lie, where a limit will lift it back
+    lattice: bool = False  # the labels above it go on in steps of about the gap, as counts do
 
     def closed(self, labels: np.ndarray) -> np.ndarray:
         return np.maximum(labels - self.gap, self.value)
@@ -48,6 +49,12 @@ class Atom:
         if self.value == -math.inf:
             return latent
         return np.maximum(latent + np.clip(STEEP * (latent - self.value), 0, self.gap), self.value - depth)
+
+    def as_quantiles(self, latent: np.ndarray) -> np.ndarray:
+        """On a lattice, smooth quantiles pass through the middle of each jump, and so must not jump here."""
+        return (
+            np.maximum(latent + self.gap, self.value - self.gap / 2) if self.lattice else self.opened(latent)
+        )
 
 
 NO_ATOM = Atom()
