@@ -1,6 +1,6 @@
 """Labels that are cut short, judged on the uncut ones.
 
-python -m benchmarks.cut_labels --data FOLDER [--parts sets stock] [--earlier SRC]
+python -m benchmarks.cut_labels --data FOLDER [--parts sets stock]
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ import numpy as np
 import polars as pl
 from scipy import optimize, stats
 
-from benchmarks.earlier import with_release
 from benchmarks.protocol import Split, loss_at_equal_coverage, print_tables
-from coverfit import BoundRegressor, backtest
+from coverfit import BoundRegressor
 
 SETS = ("abalone", "airfoil", "california_housing", "concrete", "power_plant", "taxi_duration")
 MOST_ROWS = 6_000
@@ -137,29 +136,6 @@ def stock_table(options: argparse.Namespace) -> Iterator[str]:
                 f"{'Whole' if whole else 'Continuous'} sales, {'with' if flagged else 'without'} `censored`"
             )
             yield f"| {kind} | {met:.1%} of days meet demand |"
-    if options.earlier:
-        replayed = (
-            "backtest(BoundRegressor(**parameters, round_to=1), X, y, update='week', start=start).bounds"
-        )
-        calls = [
-            {"X": X, "y": y, "parameters": parameters, "start": FITTED_DAYS * SHOPS}
-            for X, y in (shops(seed, whole=True) for seed in seeds)
-        ]
-        ours = [
-            backtest(
-                BoundRegressor(**parameters, round_to=1),
-                each["X"],
-                each["y"],
-                update="week",
-                start=each["start"],
-            ).bounds
-            for each in calls
-        ]
-        now, earlier = (
-            np.nanmean(np.clip(np.array(bounds) - [each["y"] for each in calls], 0, None))
-            for bounds in (ours, with_release(options.earlier, replayed, calls))
-        )
-        yield f"| True whole demand | {now / earlier:.2f} times the earlier release's overstock |"
 
 
 def main() -> None:
@@ -170,9 +146,6 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--seeds", type=int, default=2, help="for the sets")
     parser.add_argument("--learner", default="auto")
-    parser.add_argument(
-        "--earlier", metavar="SRC", help="the src folder of an earlier release to run as well"
-    )
     options = parser.parse_args()
     print_tables(parts[part](options) for part in options.parts)
 

@@ -1,6 +1,6 @@
 """Coverage under drift, the cost of updating without it, and the error rates of `check`.
 
-python -m benchmarks.drift --data FOLDER [--parts real growth returns calm check ledger] [--earlier SRC]
+python -m benchmarks.drift --data FOLDER [--parts real growth returns calm check ledger]
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ import polars as pl
 from sklearn.dummy import DummyRegressor
 
 from benchmarks.drift_simulations import calm_table, check_table, ledger_table
-from benchmarks.earlier import with_release
 from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor
 from coverfit.evaluation.periods import Clock, Length
@@ -125,11 +124,6 @@ def real_table(options: argparse.Namespace) -> Iterator[str]:
         }
         for method, bounds in methods.items():
             yield f"| `{name}` | {method} | {trial.figures(bounds)} |"
-        if options.earlier and name in ("vic_elec", "bike_hourly"):
-            replayed = "backtest(BoundRegressor(time=time, learner=learner), X, y, update='day').bounds"
-            names = {"X": frame[:, :-1], "y": frame[:, -1], "time": time, "learner": options.learner}
-            bounds = with_release(options.earlier, replayed, [names])[0][-len(trial.times) :, None, None]
-            yield f"| `{name}` | The earlier release | {trial.figures(bounds)} |"
 
 
 def growth_table(options: argparse.Namespace) -> Iterator[str]:
@@ -202,9 +196,6 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--learner", default="auto")
     parser.add_argument("--seeds", type=int, default=5, help="for growth")
-    parser.add_argument(
-        "--earlier", metavar="SRC", help="the src folder of an earlier release to run as well"
-    )
     options = parser.parse_args()
     if options.data is None and {"real", "returns"} & set(options.parts):
         parser.error("the real data sets need --data")

@@ -17,8 +17,8 @@ import scipy.sparse
 
 import coverfit
 from coverfit.datafiles.layout import typed
+from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.reading import read_table
-from coverfit.datafiles.sheet import ReadOptions
 
 
 def reading(rows: int) -> None:

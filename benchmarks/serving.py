@@ -1,13 +1,9 @@
-"""Time prediction and start-up beside LightGBM: `python -m benchmarks.serving --data FOLDER`.
-
-`--earlier SRC` also times a batch with the `src` folder of another commit.
-"""
+"""Time prediction and start-up beside LightGBM: `python -m benchmarks.serving --data FOLDER`."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -51,7 +47,7 @@ def started(work: str, folder: Path) -> tuple[float, float, bool]:
     return time.perf_counter() - start, int(peak) / 1024, trains == "True"
 
 
-def measure(table: pl.DataFrame, folder: Path, earlier: Path | None) -> None:
+def measure(table: pl.DataFrame, folder: Path) -> None:
     fitted = table.sample(min(table.height, 22_500), shuffle=True, seed=0)
     X, y = fitted[:, :-1], fitted[:, -1]
     model = coverfit.BoundRegressor(verbose=False).fit(X, y)
@@ -80,25 +76,20 @@ def measure(table: pl.DataFrame, folder: Path, earlier: Path | None) -> None:
 
     fitted.write_parquet(folder / "fitted.parquet")
     table[:, :-1].sample(BATCH_ROWS, with_replacement=True, seed=0).write_parquet(folder / "batch.parquet")
-    for source in (None, earlier) if earlier else (None,):
-        environment = os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
-        took = float(subprocess.check_output([sys.executable, "-c", BATCH], cwd=folder, env=environment))
-        print(
-            f"  {'a row in a batch' + (', earlier' if source else ''):<28}{took / BATCH_ROWS * 1e6:8.1f} µs"
-        )
+    took = float(subprocess.check_output([sys.executable, "-c", BATCH], cwd=folder))
+    print(f"  {'a row in a batch':<28}{took / BATCH_ROWS * 1e6:8.1f} µs")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.parquet, label last")
     parser.add_argument("--sets", nargs="+", default=["flights", "california_housing"], metavar="NAME")
-    parser.add_argument("--earlier", type=Path, metavar="SRC")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", coverfit.CoverfitWarning)
     for name in arguments.sets:
         print(name)
         with tempfile.TemporaryDirectory() as folder:
-            measure(pl.read_parquet(arguments.data / f"{name}.parquet"), Path(folder), arguments.earlier)
+            measure(pl.read_parquet(arguments.data / f"{name}.parquet"), Path(folder))
 
 
 if __name__ == "__main__":
