@@ -14,6 +14,7 @@ from coverfit.cli.options import (
     CENSORED,
     ColumnOptions,
     DataFiles,
+    FillRate,
     Learner,
     ModelOptions,
     Quiet,
@@ -47,6 +48,7 @@ class ForecastOptions:
     cover: Annotated[Names, option("SHARES", "The share to cover: 90% or 0.9, or a list. Default: 90%.")] = (
         None
     )
+    fill_rate: FillRate = None
     side: Side = "upper"
     loss: Annotated[str, option("NAME", "As for coverfit fit. Default: squared.")] = "auto"
     round_to: Annotated[str | None, option("STEP", "Make bounds multiples of this, or one of 2,8,16.")] = None

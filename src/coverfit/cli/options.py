@@ -29,6 +29,9 @@ Target = Annotated[str, option("COLUMN", "The column to bound.", "--target", "-t
 Side = Annotated[str, option("NAME", "upper (default), lower, or both for an interval.")]
 Learner = Annotated[str, option("NAME", "auto (default), trees, network or linear.")]
 Seed = Annotated[int, option("NUMBER", "The seed of every random choice. Default: 0.")]
+FillRate = Annotated[
+    str | None, option("SHARE", "In place of --cover: the share of the demand that stock at the bound meets.")
+]
 _TABLES = "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output."
 TableOutput = Annotated[Path | None, option("FILE", _TABLES, "--output", "-o")]
 CENSORED = "True where the real outcome is at least the given one; or COLUMN=VALUES."
@@ -96,6 +99,7 @@ class ModelOptions:
     cover: Annotated[
         Names, option("SHARES", "The share of rows to cover: 90% or 0.9, or a list. Default: 90%.")
     ] = None
+    fill_rate: FillRate = None
     count: Annotated[int | None, option("ROWS", "Cover this many rows; needs --holds-on training.")] = None
     side: Side = "upper"
     loss: Annotated[
@@ -132,8 +136,8 @@ class ModelOptions:
     def parameters(self) -> dict[str, Any]:
         """Keyword arguments for `BoundRegressor`."""
         given = asdict(self)
-        shares = [share("--cover", part) for text in self.cover or () for part in text.split(",")]
-        given["cover"] = shares[0] if len(shares) == 1 else shares or None
+        given["cover"] = cover_of(self.cover)
+        given["fill_rate"] = None if self.fill_rate is None else share("--fill-rate", self.fill_rate)
         given["confidence"] = None if self.confidence is None else share("--confidence", self.confidence)
         size = self.calibration_size
         if size not in ("auto", "cross"):
@@ -150,6 +154,12 @@ class ModelOptions:
         given["random_state"] = given.pop("seed")
         given["verbose"] = False if given.pop("quiet") else "auto"
         return given
+
+
+def cover_of(texts: Names) -> float | list[float] | None:
+    """`--cover` as the library takes it."""
+    shares = [share("--cover", part) for text in texts or () for part in text.split(",")]
+    return shares[0] if len(shares) == 1 else shares or None
 
 
 def share(name: str, text: str) -> float:
