@@ -44,8 +44,9 @@ from coverfit.series.examples import (
 )
 from coverfit.series.frequency import season_in
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import LongTable, Panel, Reading
+from coverfit.series.panel import LongTable, Reading
 from coverfit.series.smoothing import Smoother, wild_values
+from coverfit.series.values import Panel
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table

@@ -15,7 +15,8 @@ from coverfit.promise.certificate import Certificate
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import Picks
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import LongTable, Panel
+from coverfit.series.panel import LongTable
+from coverfit.series.values import Panel
 
 MOST_UPDATES = 400  # in one call; a longer stretch is taken several periods at a time
 

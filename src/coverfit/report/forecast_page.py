@@ -22,7 +22,8 @@ from coverfit.report.page_parts import Section, title_of
 from coverfit.report.rendering import picture, write_page
 from coverfit.series.examples import Picks
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import LongTable, Panel
+from coverfit.series.panel import LongTable
+from coverfit.series.values import Panel
 from coverfit.studies.backtest_result import Timing
 from coverfit.studies.forecast_backtest import ForecastBacktest, backtest_forecaster
 from coverfit.wording import counted, percent, share_text

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from coverfit.frames.observed import Observed
-from coverfit.series.panel import Panel, Reading
+from coverfit.series.panel import Reading
 from coverfit.series.smoothing import Smoother, parts_of
+from coverfit.series.values import Panel
 from coverfit.tables.table import Column, Table
 
 # Model files name these columns, so they must never change.

@@ -11,7 +11,7 @@ from coverfit.frames.series import as_array, is_from
 from coverfit.promise.promise import Promise
 from coverfit.series.examples import STEP, Picks
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import Panel
+from coverfit.series.values import Panel
 from coverfit.tables.table import Column, Table
 
 

@@ -11,7 +11,8 @@ from coverfit.promise.bounds import finished
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import Examples, Picks
-from coverfit.series.panel import Panel, Reading
+from coverfit.series.panel import Reading
+from coverfit.series.values import Panel
 from coverfit.tables.table import Table
 
 

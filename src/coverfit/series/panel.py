@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from coverfit.errors import BadRowsError, CoverfitError
 from coverfit.frames.observed import Observed, label_column
 from coverfit.frames.tables import as_table
 from coverfit.series.frequency import Frequency
+from coverfit.series.values import LEAST_SILENCE, SIGNED, Panel, started
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.hashing import column_bits, name_marks
 from coverfit.tables.table import Column, Table, require_columns
@@ -25,53 +26,6 @@ from coverfit.wording import counted, listed, setting
 GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
 MOST_INDICATORS = 12  # for the most frequent values of a text column that is known ahead
-SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
-LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
-ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
-PRIOR_SILENCE = 5  # periods; they keep a few first sales from making a series' rate look certain
-
-
-class Panel(NamedTuple):
-    """Arrays `(series, periods)`. The periods of `ahead` reach a horizon further."""
-
-    values: np.ndarray  # NaN where unknown, and before a series starts
-    censored: np.ndarray
-    ahead: np.ndarray  # (series, periods, numbers) from the columns that are known ahead
-    first: np.ndarray  # (series,) the period of column 0
-    rows: np.ndarray  # (series,) each one's first row with a label, in the table
-
-    def take(self, series: np.ndarray | slice) -> Panel:
-        return Panel(*(each[series] for each in self))
-
-    def until(self, periods: int) -> Panel:
-        """With only so many periods known."""
-        horizon = self.ahead.shape[1] - self.values.shape[1]
-        return self._replace(
-            values=self.values[:, :periods],
-            censored=self.censored[:, :periods],
-            ahead=self.ahead[:, : periods + horizon],
-        )
-
-    def started(self) -> np.ndarray:
-        return _started(self.values)
-
-    def countable(self) -> np.ndarray:
-        """The origins whose forecasts count. A series that has ended would be covered for free."""
-        return self.started() & ~self.dormant()
-
-    def dormant(self) -> np.ndarray:
-        """Where a series has had only zeros and gaps for longer than its own past can explain.
-
-        That is over twice its longest earlier silence, and unlikely for a Bernoulli process at its rate.
-        """
-        active, places = np.nan_to_num(self.values) != 0, np.arange(self.values.shape[1])
-        start = np.isfinite(self.values).argmax(1)[:, None]
-        last_active = np.maximum.accumulate(np.where(active, places, start), axis=1)
-        silence = places - last_active
-        longest = np.maximum.accumulate(np.where(active & (places > 0), np.roll(silence, 1, 1), 0), axis=1)
-        rate = active.cumsum(1) / (last_active - start + 1 + PRIOR_SILENCE)
-        unlikely = silence * np.log1p(-rate) < np.log(ENDED_CHANCE)
-        return unlikely & (silence > np.maximum(LEAST_SILENCE, 2 * longest))
 
 
 @dataclass(frozen=True)
@@ -241,12 +195,12 @@ class _Grid:
     @cached_property
     def absent(self) -> np.ndarray:
         """The periods without a row, once a series has started."""
-        return (self.rows[:, : self.known] < 0) & _started(self.values)
+        return (self.rows[:, : self.known] < 0) & started(self.values)
 
     @cached_property
     def inner(self) -> np.ndarray:
         """Those of them that a later value follows."""
-        return self.absent & _started(self.values[:, ::-1])[:, ::-1]
+        return self.absent & started(self.values[:, ::-1])[:, ::-1]
 
     def meaning_of_gaps(self) -> str:
         """A file that leaves out zeros has none, and has its gaps in the series that come near to zero."""
@@ -375,10 +329,6 @@ class _Grid:
 
     def _place(self, series: int, place: int) -> str:
         return self.reading.place(self.given.table, self.firsts[series], self.first + place)
-
-
-def _started(values: np.ndarray) -> np.ndarray:
-    return np.logical_or.accumulate(np.isfinite(values), 1)
 
 
 def _alike_within(column: Column, codes: np.ndarray) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 import scipy
 from scipy.special import erfcx
 
-from coverfit.series.panel import SIGNED, Panel
+from coverfit.series.values import SIGNED, Panel
 
 SHARED_SPEED = 0.12  # of the pattern that all series share
 CELLS_AT_ONCE = 60_000

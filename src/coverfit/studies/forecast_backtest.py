@@ -23,7 +23,8 @@ from coverfit.promise.rows import Rows
 from coverfit.series.examples import Picks
 from coverfit.series.frames import bound_columns, frame_of
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import LongTable, Panel
+from coverfit.series.panel import LongTable
+from coverfit.series.values import Panel
 from coverfit.studies.backtest_result import Backtest, Timing, scores
 from coverfit.wording import counted, listed, percent, setting
 

@@ -1,0 +1,59 @@
+"""A history's values by series and period, and which of them say something about demand."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
+LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
+ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
+PRIOR_SILENCE = 5  # periods; they keep a few first sales from making a series' rate look certain
+
+
+class Panel(NamedTuple):
+    """Arrays `(series, periods)`. The periods of `ahead` reach a horizon further."""
+
+    values: np.ndarray  # NaN where unknown, and before a series starts
+    censored: np.ndarray
+    ahead: np.ndarray  # (series, periods, numbers) from the columns that are known ahead
+    first: np.ndarray  # (series,) the period of column 0
+    rows: np.ndarray  # (series,) each one's first row with a label, in the table
+
+    def take(self, series: np.ndarray | slice) -> Panel:
+        return Panel(*(each[series] for each in self))
+
+    def until(self, periods: int) -> Panel:
+        """With only so many periods known."""
+        horizon = self.ahead.shape[1] - self.values.shape[1]
+        return self._replace(
+            values=self.values[:, :periods],
+            censored=self.censored[:, :periods],
+            ahead=self.ahead[:, : periods + horizon],
+        )
+
+    def started(self) -> np.ndarray:
+        return started(self.values)
+
+    def countable(self) -> np.ndarray:
+        """The origins whose forecasts count. A series that has ended would be covered for free."""
+        return self.started() & ~self.dormant()
+
+    def dormant(self) -> np.ndarray:
+        """Where a series has had only zeros and gaps for longer than its own past can explain.
+
+        That is over twice its longest earlier silence, and unlikely for a Bernoulli process at its rate.
+        """
+        active, places = np.nan_to_num(self.values) != 0, np.arange(self.values.shape[1])
+        start = np.isfinite(self.values).argmax(1)[:, None]
+        last_active = np.maximum.accumulate(np.where(active, places, start), axis=1)
+        silence = places - last_active
+        longest = np.maximum.accumulate(np.where(active & (places > 0), np.roll(silence, 1, 1), 0), axis=1)
+        rate = active.cumsum(1) / (last_active - start + 1 + PRIOR_SILENCE)
+        unlikely = silence * np.log1p(-rate) < np.log(ENDED_CHANCE)
+        return unlikely & (silence > np.maximum(LEAST_SILENCE, 2 * longest))
+
+
+def started(values: np.ndarray) -> np.ndarray:
+    return np.logical_or.accumulate(np.isfinite(values), 1)
