@@ -43,6 +43,7 @@ class Forecaster(Saving, BaseEstimator):
         season: The periods in a season, or in two, such as `[24, 168]`; 1 for none.
         gaps: What a period without a row means: "zero" or "unknown". "auto" asks if the labels do not tell.
         known_ahead: The columns that `future` will give. "auto" is all that change within a series.
+        by: Columns that are fixed for a series or known ahead. The promise holds for each of their values.
         side, round_to, limits, device, random_state, verbose: As for `BoundRegressor`.
         loss: As for `BoundRegressor`, but in units of each series' usual error, so that all series count.
         learner: "auto", "network", "trees" or "linear".
@@ -68,6 +69,7 @@ class Forecaster(Saving, BaseEstimator):
         season: Any = "auto",
         gaps: str = "auto",
         known_ahead: Any = "auto",
+        by: Any = None,
         side: str = "upper",
         loss: Any = "auto",
         round_to: Any = None,
@@ -86,6 +88,7 @@ class Forecaster(Saving, BaseEstimator):
         self.season = season
         self.gaps = gaps
         self.known_ahead = known_ahead
+        self.by = by
         self.side = side
         self.loss = loss
         self.round_to = round_to
@@ -117,6 +120,7 @@ class Forecaster(Saving, BaseEstimator):
         future: Any = None,
         *,
         cover: Any = None,
+        expected: bool = False,
         censored: Any = None,
         as_numbers: bool = False,
     ) -> Any:
@@ -124,7 +128,8 @@ class Forecaster(Saving, BaseEstimator):
 
         `future` has the series, the time and the columns that are known ahead, for those periods. The frame
         is pandas' if `X` is, and otherwise Polars'. Series that have ended are left out, with a warning.
-        `cover` asks for another share or list of shares than the fitted one.
+        `cover` asks for another share or list of shares than the fitted one. `expected` adds a column of
+        that name, with the mean.
         """
         model, given = self._given(X, y, censored)
         panel, ended = model.reading.to_forecast(given, future)
@@ -140,9 +145,13 @@ class Forecaster(Saving, BaseEstimator):
         series, periods = panel.values.shape
         picks = Picks.every_step(np.arange(series), np.full(series, periods - 1), model.reading.horizon)
         promise = promise_at(model.model, cover)
-        forecasts = model.forecasts(panel, given.table, picks, spans=needs_paths(model.model, promise))
+        spans = expected or needs_paths(model.model, promise)
+        forecasts = model.forecasts(panel, given.table, picks, spans=spans)
         bounds = model.in_order(bounds_at(model.model, forecasts, promise))
         columns = bound_columns(promise, bounds, as_numbers=as_numbers)
+        if expected:
+            notation, means = promise.grid.notation, model.means(forecasts)
+            columns["expected"] = means if notation is None or as_numbers else notation.write(means)
         return frame_of(model, given.table, panel, picks, columns)
 
     def tradeoff(self) -> Any:
@@ -195,4 +204,4 @@ class Forecaster(Saving, BaseEstimator):
         return self.model_, LongTable.of(X, y, censored, self.model_.reading)
 
 
-_LISTS = ("series", "season", "known_ahead")
+_LISTS = ("series", "season", "known_ahead", "by")

@@ -98,3 +98,34 @@ def test_a_replay_gives_the_bounds_that_predict_would_have(shop, fitted, demand)
     for end in (60, 100):
         replayed = result.fixed_bounds[result.picks.origins == end - 1].reshape(40, 3)
         assert replayed == pytest.approx(shop.bounds(fitted, demand[:, :end]), rel=1e-9)
+
+
+@pytest.mark.parametrize("total", [False, True])
+def test_the_promise_holds_for_each_value_of_a_planned_and_of_a_fixed_column(shop, tmp_path, total):
+    """A display and a fresh product are erratic. One offset for all would cover them far less."""
+    random = np.random.default_rng(0)
+    display, fresh = random.random((120, 100)) < 0.1, np.arange(120)[:, None].repeat(100, 1) < 20
+    values = 100 * random.lognormal(0, 0.1 + 0.4 * display + 0.3 * fresh)
+    X, y = shop.rows(values, place=np.where(display, "display", "shelf"), fresh=fresh)
+    weeks = np.tile(np.arange(100), 120)
+    model = shop.model(by=["place", "fresh"], horizon=2, total=total)
+    model.fit(X.filter(weeks < 60), y.filter(weeks < 60)).save(tmp_path / "model")
+    model = coverfit.load(tmp_path / "model")
+    bounds = [model.predict(X.filter(weeks < end), y.filter(weeks < end), X) for end in range(60, 100, 2)]
+    bounds = np.hstack([each["bound"].to_numpy().reshape(120, 2) for each in bounds]).reshape(120, -1, 2)
+    outcomes, shown = (each[:, 60:].reshape(bounds.shape) for each in (values, display))
+    outcomes, shown = (outcomes.cumsum(2), shown.cumsum(2) > 0) if total else (outcomes, shown)
+    covered = outcomes <= bounds
+    assert 0.86 < covered[shown].mean() < 0.96 and 0.86 < covered[:20].mean() < 0.96
+    assert "for each step, each place and each fresh" in str(model.certificate_)
+    verdict = model.check(X, y)
+    assert verdict.status != "broken" and "display" in [each.group for each in verdict.findings]
+    assert model.update(X, y).outcomes_ == 120 * 40
+
+
+def test_by_takes_a_column_of_the_series_and_refuses_one_that_is_not_known_ahead(shop):
+    values = shop.demand(4, 80)
+    X, y = shop.rows(values, rain=values > 1000 * np.random.default_rng(0).random(values.shape))
+    assert "By sku: 4 of 4" in str(shop.model(by="sku", known_ahead=[]).fit(X, y).certificate_)
+    with pytest.raises(CoverfitError, match="by='rain' must be fixed for a series, or be known ahead"):
+        shop.model(by="rain", known_ahead=[]).fit(X, y)

@@ -181,3 +181,14 @@ def test_a_fill_rate_holds_for_fast_and_slow_movers_together(shop):
     )
     assert model.check(*shop.rows(values)).status == "holds"
     assert model.update(*shop.rows(values)).outcomes_ == 6000
+
+
+@pytest.mark.parametrize("total", [False, True])
+def test_expected_is_the_mean(shop, total):
+    rates = np.geomspace(3, 300, 150)
+    X, y = shop.rows(np.random.default_rng(0).poisson(rates[:, None], (150, 60)).astype(float))
+    model = shop.model(total=total, season=1).fit(X, y)
+    found = model.predict(X, y, expected=True)
+    assert found.drop("expected").equals(model.predict(X, y))
+    ratios = found["expected"].to_numpy().reshape(3, 50, 3) / rates.reshape(3, 50, 1)
+    assert ratios.mean(1) / ([1, 2, 3] if total else 1) == pytest.approx(1, abs=0.12)

@@ -74,6 +74,10 @@ def forecast(
     series: Annotated[Names, option("COLUMNS", "What tells the series apart. Default: one series.")] = None,
     output: TableOutput = None,
     last: Annotated[bool, typer.Option("--last", help="Write only the last step of each series.")] = False,
+    expected: Annotated[bool, typer.Option("--expected", help="Also write each period's mean.")] = False,
+    by: Annotated[
+        Names, option("COLUMNS", "Keep the promise for each value of these fixed or planned columns.")
+    ] = None,
     report: Annotated[
         Path | None, option("FILE", "Also write an HTML page, which takes a second fit.")
     ] = None,
@@ -121,11 +125,13 @@ def forecast(
         planned = typed(plan, plan.among(roles.features), with_names(rows.layout, X.select(roles.by)))[0]
     known_ahead = [] if planned is None else planned.columns
     model = coverfit.Forecaster(**parameters, time=roles.time, series=list(roles.by), known_ahead=known_ahead)
-    forecasts = model.fit(X, y, censored=cut).predict(X, y, planned, censored=cut)
+    model.set_params(by=table.find_all(by)).fit(X, y, censored=cut)
+    forecasts = model.predict(X, y, planned, expected=expected, censored=cut)
+    added = [*model.bound_names_, *["expected"] * expected]
     if last:
         forecasts = forecasts.filter(forecasts["step"] == settings.horizon)
-    written = _as_written(table, X.select(roles.by), forecasts.drop(model.bound_names_))
-    write([Extended.of(written, forecasts.select(model.bound_names_), rows.layout, roles.by)])
+    written = _as_written(table, X.select(roles.by), forecasts.drop(added))
+    write([Extended.of(written, forecasts.select(added), rows.layout, roles.by)])
     tell(str(model.certificate_))
     if output is not None:
         tell(f"Wrote {counted(forecasts.height, 'row')} to {output}.")

@@ -31,14 +31,16 @@ WINSORIZED = (-0.25, 10.0)  # in units of a series' usual error
 
 
 def count_steps(
-    model: Model, held: Observed, new: Observed | None, loss: Any
+    model: Model, held: Observed, new: Observed | None, by: tuple[str, ...], loss: Any
 ) -> tuple[Model, Certificate, np.ndarray]:
     """`new` are some of the `held` forecasts as if their series had just begun. Also returns the clustering.
+
+    `by` has the user's names for the groups between the step and the cell.
 
     Misses come in clusters: a period's series share shocks, and one shock spoils several origins. So the
     count leaves room for a whole unseen cluster, where independent rows leave room for one row.
     """
-    promise, (horizon, cells) = model.promise, model.groups.sizes
+    promise, horizon = model.promise, model.groups.sizes[0]
     rows, periods = completed_for_count(promise, held.with_spans(model)), held.table.column(PERIOD).values
     assert rows.groups is not None
     steps, share, errors = rows.groups[:, 0], model.shares[-1], _needs(model, rows)[:, -1]
@@ -47,14 +49,14 @@ def count_steps(
         days = day_effects(errors[steps == step], periods[steps == step])
         day_sizes = np.unique(periods[steps == step], return_counts=True)[1]
         clustering[step] = max(day_clustering(*days, np.array([share]), day_sizes)[0], 1 + step / 2)
-    sizes = np.bincount(steps, minlength=horizon), np.bincount(rows.groups[:, 1], minlength=cells)
-    clusters = clustering, np.repeat(clustering / sizes[0], 2) * sizes[1]
+    # A group has its part of each step's cluster.
+    parts = np.minimum(clustering / np.bincount(steps), (1 - share) * MOST_UNSEEN)[steps]
     unseen = [
-        np.maximum(np.minimum(cluster, size * (1 - share) * MOST_UNSEEN), 1)
-        for cluster, size in zip(clusters, sizes, strict=True)
+        np.maximum(np.bincount(codes, parts, size), 1)
+        for codes, size in zip(rows.groups.T, model.groups.sizes, strict=True)
     ]
     weighted, heaviest = rows._replace(weights=np.ones(len(steps))), [unseen[0].max(keepdims=True), *unseen]
-    calibration = calibrate(promise, [weighted], [horizon, cells], heaviest=heaviest)
+    calibration = calibrate(promise, [weighted], model.groups.sizes, heaviest=heaviest)
     current = Snapshot(Tracker.start(calibration, rows), None, LagMargins.zeros(len(promise.shares)))
     model = replace(model, offsets=current.tracker.offsets)
 
@@ -66,14 +68,14 @@ def count_steps(
     history = History(
         PERIOD, current, Ledger.start(periods), dependence, longest_ties(final.take(steps == 0))
     )
-    return model.adjusted(margins, history), _certificate(model, rows, final), clustering
+    return model.adjusted(margins, history), _certificate(model, rows, final, by), clustering
 
 
-def _certificate(model: Model, rows: Rows, final: Rows) -> Certificate:
-    """The promise is about each step, and requires only what independent rows would."""
-    promise = replace(model.promise, by=(STEP,), winsorized=(WINSORIZED[0], np.inf))
-    calibration = calibrate(promise, [rows], model.groups.sizes[:1])
-    return certify(calibration, [final], model.groups.names[:1])
+def _certificate(model: Model, rows: Rows, final: Rows, by: tuple[str, ...]) -> Certificate:
+    """The promise is about each step and value, and requires only what independent rows would."""
+    promise = replace(model.promise, by=(STEP, *by), winsorized=(WINSORIZED[0], np.inf))
+    calibration = calibrate(promise, [rows], model.groups.sizes[:-1])
+    return certify(calibration, [final], model.groups.names[:-1])
 
 
 def _margins(model: Model, new: Observed | None, usual_spread: float) -> Margins:

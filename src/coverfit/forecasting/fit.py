@@ -37,9 +37,11 @@ from coverfit.series.examples import (
     NO_FEATURES,
     OF_SERIES,
     PERIOD,
+    PLANNED,
     SCALE,
     STEP,
     Examples,
+    Grouping,
     Picks,
 )
 from coverfit.series.frequency import season_in
@@ -49,7 +51,7 @@ from coverfit.series.smoothing import Smoother, wild_values
 from coverfit.series.values import Panel
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
-from coverfit.tables.table import Table
+from coverfit.tables.table import Table, require_columns
 from coverfit.wording import counted, percent, setting
 
 # These were chosen on the forecasting benchmark, for its loss and its time.
@@ -88,6 +90,7 @@ class _Fit:
         self.plan, self.reading, self.panel, self.given, self.progress = plan, reading, panel, given, progress
         self.settings = plan.settings.for_labels(given.notation)
         self.settings.promise.check_labels(float(np.nanmin(panel.values)))
+        self.by = tuple(map(self._group_column, plan.by))
         self.random, self.periods = np.random.default_rng(self.settings.seed), panel.values.shape[1]
         self.known, self.countable = np.isfinite(panel.values), panel.countable()
 
@@ -95,7 +98,7 @@ class _Fit:
         cut, promise = self._cut(), self._promise()
         self.progress("Smoothing", 0)
         smoother = Smoother.fit(self.panel, self._seasons(cut), cut)
-        examples = Examples(self.reading, smoother, self.plan.total)
+        examples = self._examples(smoother)
         if promise.fill_rate:  # it is about all units together, so slow movers need no count of their own
             examples = replace(examples, mostly_zeros=math.inf)
         held = self._held_out(examples, promise, cut)
@@ -104,10 +107,28 @@ class _Fit:
             certificate, time=self.reading.time, found=tuple(self._findings(smoother, cut))
         )
 
+    def _group_column(self, name: str) -> str:
+        """The examples' column for a `by` column."""
+        reading = self.reading
+        require_columns(self.given.table.names, [name])
+        if name not in (*reading.series, *reading.fixed, *reading.known_ahead):
+            raise CoverfitError(
+                f"{setting('by', name)} must be fixed for a series, or be known ahead and given in "
+                f"{setting('future')}. Otherwise nothing tells which value a forecast belongs to."
+            )
+        return name + (PLANNED if name in reading.known_ahead else OF_SERIES)
+
+    def _examples(self, smoother: Smoother) -> Examples:
+        reading, by, table = self.reading, self.plan.by, self.given.table
+        groupings = tuple(Grouping.fit(reading, table, name) for name in by if name in reading.known_ahead)
+        by_series = tuple(name for name in by if name in reading.series)
+        return Examples(reading, smoother, self.plan.total, groupings=groupings, by_series=by_series)
+
     def _held_out(self, examples: Examples, promise: Promise, cut: int) -> Picks:
         """The forecasts to count. A count of zeros shows, before training, if limits forbid the share."""
         horizon = self.plan.horizon
-        ample = int(min(AMPLE_MISSES / (1 - promise.shares[-1]), MOST_COUNTED_ROWS / horizon))
+        misses = math.inf if self.by else AMPLE_MISSES  # a rare value needs all the rows that it has
+        ample = int(min(misses / (1 - promise.shares[-1]), MOST_COUNTED_ROWS / horizon))
         held = self._picks(self.countable, cut - 1, self.periods, max(ample, 10 * rows_needed(promise)))
         zeros, labels = np.zeros((len(held.steps), *promise.shape)), examples.outcomes(self.panel, held)[0]
         calibrate(promise, [Rows(zeros, labels, held.steps[:, None] - 1)], [horizon])
@@ -115,13 +136,15 @@ class _Fit:
 
     def _learn(self, examples: Examples, promise: Promise, cut: int) -> Model:
         """A model with offsets of 0: for each step, and within it for the series that are mostly zeros."""
-        horizon = self.plan.horizon
+        horizon, table = self.plan.horizon, self.given.table
         fitted = self._picks(self.panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
-        rows = list(examples.rows(self.panel, self.given.table, fitted))
+        rows = list(examples.rows(self.panel, table, fitted))
         if len(self.panel.values) > 1:
             rows += self._as_new(examples, fitted, int(NEW_SHARE * len(fitted.steps)))
         steps, cells = tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon)))
-        groups = Groups((STEP, CELL), (steps, cells))
+        planned = {each.column: each.names for each in examples.groupings}
+        values = Groups.of({name: planned.get(name) or table.column(name).counts() for name in self.plan.by})
+        groups = Groups((STEP, *self.by, CELL), (steps, *values.names, cells))
         return replace(
             self._trained(Observed.joined(rows)),
             promise=replace(promise, by=groups.by, winsorized=WINSORIZED),
@@ -135,7 +158,7 @@ class _Fit:
         rows = Observed.joined(list(examples.rows(self.panel, self.given.table, held)))
         new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(model.promise)))
         model, certificate, clustering = count_steps(
-            model, rows, Observed.joined(new) if new else None, self.settings.learning.loss
+            model, rows, Observed.joined(new) if new else None, self.plan.by, self.settings.learning.loss
         )
         last = int(self.panel.first[0]) + self.periods - 1
         forecaster = ForecastModel(model, examples, clustering).closed_at(last)
@@ -244,7 +267,7 @@ class _Fit:
         loss = "absolute" if given.link.is_log else self.settings.learning.loss
         if given.fill_rate:  # the least stock puts every forecast at the same quantile
             shares, loss = (share_for_fill_rate(shares[0], rows.labels, link),), "pinball"
-        promise = Promise(shares, side=given.side, by=(KIND,))
+        promise = Promise(shares, side=given.side, by=(KIND, *self.by))
         # After a leap the features lie far outside their range, where a line could give any bound.
         settings = replace(self.settings, promise=promise).with_learning(loss=loss, extrapolates=False)
         rows = replace(
@@ -263,7 +286,7 @@ class _Fit:
         """
         columns = []
         for name, column in table.columns.items():
-            if name in (KIND, STEP) or name.endswith(OF_SERIES):
+            if name in (KIND, STEP) or name.endswith((OF_SERIES, PLANNED)):
                 columns.append(column)
             elif column.values.std() > BLUR:
                 noise = self.random.normal(0, BLUR, len(table))

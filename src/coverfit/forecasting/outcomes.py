@@ -61,11 +61,11 @@ def verdict_of(model: ForecastModel, certificate: Certificate, rows: Rows) -> Ve
     shares, sizes = np.array(model.promise.shares), np.unique(rows.times[steps == 0], return_counts=True)[1]
     alike = day_clustering(*history.dependence.days, shares, sizes) if len(sizes) else np.ones(len(shares))
     by_days = np.maximum(alike, 1 + steps.max() / 2) * len(steps) / np.bincount(steps).max()
-    counted = np.array([tally.rows for tally in certificate.groups[: len(model.clustering)]])
-    effective = np.repeat((counted / model.clustering)[:, None], len(shares), 1) + 1
-    return Verdict(
-        monitor.findings(None, np.vstack([effective.mean(0), effective]), by_days), can_update=True
-    )
+    counted = np.array([tally.rows for tally in monitor.cells])
+    clustering = np.full(len(counted), model.clustering.sum())  # for the groups that span all steps
+    clustering[1 : 1 + len(model.clustering)] = model.clustering
+    effective = np.repeat((counted / clustering)[:, None], len(shares), 1) + 1
+    return Verdict(monitor.findings(None, effective, by_days), can_update=True)
 
 
 def updated(model: ForecastModel, given: LongTable) -> ForecastModel:

@@ -44,6 +44,7 @@ class Plan:
     time: str
     series: tuple[str, ...]
     known_ahead: tuple[str, ...] | None
+    by: tuple[str, ...]
 
     @classmethod
     def of(cls, parameters: dict[str, Any]) -> Plan:
@@ -68,6 +69,9 @@ class Plan:
                 f"{setting('time')} must name the column of periods, and {setting('series')} any others that "
                 f"tell the series apart; got {time!r} and {parameters['series']!r}."
             )
+        by = as_list(parameters["by"])
+        if not all(isinstance(name, str) for name in by):
+            raise CoverfitError(f"{setting('by')} must name one or more columns; got {parameters['by']!r}.")
         shared = {name: parameters[name] for name in SHARED}
         return cls(
             Settings.of(AS_FOR_A_TABLE | shared),
@@ -78,4 +82,5 @@ class Plan:
             time,
             tuple(series),
             None if is_word(known, "auto") else tuple(as_list(known)),
+            tuple(dict.fromkeys(by)),
         )

@@ -12,16 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
 from coverfit.series.panel import Reading
 from coverfit.series.smoothing import Smoother, parts_of
 from coverfit.series.values import Panel
+from coverfit.tables.groups import MISSING_GROUP
 from coverfit.tables.table import Column, Table
+from coverfit.wording import setting
 
 # Model files name these columns, so they must never change.
-KIND, STEP, OF_SERIES = "kind", "step", " of the series"
+KIND, STEP, OF_SERIES, PLANNED = "kind", "step", " of the series", " as planned"
 CENTRE, SCALE, CELL, PERIOD, AGE = "link centre", "link scale", "step and kind", "period", "values so far"
 NO_FEATURES = (CENTRE, SCALE, CELL, PERIOD, AGE)
+
+MOST_VALUES = 100  # of a `by` column that is known ahead
 
 
 class Picks(NamedTuple):
@@ -41,6 +46,47 @@ class Picks(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """Finds each forecast's value of a `by` column that is known ahead, from the numbers that it becomes."""
+
+    column: str
+    names: tuple[str, ...]  # the most frequent first; values that become the same numbers share one
+    places: np.ndarray  # of the column's numbers, among all that are known ahead
+    numbers: np.ndarray  # (names, places)
+
+    @classmethod
+    def fit(cls, reading: Reading, table: Table, name: str) -> Grouping:
+        assert reading.ahead is not None
+        column = table.column(name)
+        _, rows, counts = np.unique(column.as_text().values, return_index=True, return_counts=True)
+        values = column[rows[np.argsort(-counts, kind="stable")]]
+        if len(values) > MOST_VALUES:
+            raise CoverfitError(
+                f"{setting('by', name)} has {len(values):,} values, and the limit for a column that is known "
+                f"ahead is {MOST_VALUES}. Group by a coarser column, such as a flag."
+            )
+        same = table[np.zeros(len(values), np.int64)].without([name])
+        numbers = np.nan_to_num(reading.ahead(Table.of([*same.columns.values(), values]))).astype(np.float32)
+        places = np.flatnonzero(np.ptp(numbers, axis=0))
+        texts: dict[tuple[float, ...], list[str]] = defaultdict(list)
+        for found, text in zip(numbers[:, places].tolist(), values.texts(), strict=True):
+            texts[tuple(found)].append(text or MISSING_GROUP)
+        return cls(name, tuple(map(" or ".join, texts.values())), places, np.array(list(texts), np.float32))
+
+    def of(self, panel: Panel, picks: Picks, total: bool) -> Column:
+        """A total has the rarest value of its periods, so that one promotion makes it a promoted total."""
+        numbers = np.nan_to_num(panel.ahead[..., self.places])
+        codes = np.full(numbers.shape[:2], len(self.names))
+        for code, wanted in enumerate(self.numbers):
+            codes[np.isclose(numbers, wanted).all(2)] = code
+        found = np.zeros(len(picks.steps), np.int32)
+        for back in range(picks.steps.max() if total else 1):
+            places = picks.origins + np.maximum(picks.steps - back, 1)
+            found = np.maximum(found, codes[picks.series, places], dtype=np.int32)
+        return Column(self.column + PLANNED, "text", found, [*self.names, "(other)"])
+
+
+@dataclass(frozen=True)
 class Examples:
     """Makes the rows that a learner sees."""
 
@@ -48,6 +94,8 @@ class Examples:
     smoother: Smoother
     total: bool
     mostly_zeros: float = 0.5  # from this share of recent zeros on, a series is counted with its like
+    groupings: tuple[Grouping, ...] = ()
+    by_series: tuple[str, ...] = ()  # the `by` columns that also tell the series apart
 
     def rows(self, panel: Panel, table: Table, picks: Picks) -> Iterator[Observed]:
         """In parts, with NaN for unknown labels. `picks` are in the order of the series."""
@@ -84,7 +132,8 @@ class Examples:
         columns = [Column(name, "number", values.astype(np.float64)) for name, values in numbers.items()]
         columns += [
             replace(table.column(name)[panel.rows[series]], name=name + OF_SERIES)
-            for name in self.reading.fixed
+            for name in (*self.reading.fixed, *self.by_series)
         ]
+        columns += [each.of(panel, picks, self.total) for each in self.groupings]
         labels, censored = self.outcomes(panel, picks)
         return Observed(Table.of(columns), labels, censored=censored)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from coverfit.model.distribution import means
 from coverfit.model.model import Model
 from coverfit.promise.bounds import finished
 from coverfit.promise.promise import Promise
@@ -54,6 +55,10 @@ class ForecastModel:
     def bounds(self, forecasts: Rows) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, for every step of each origin."""
         return self.in_order(finished(self.promise, forecasts, self.model.offsets).bounds)
+
+    def means(self, forecasts: Rows) -> np.ndarray:
+        """Of forecasts with spans."""
+        return means(self.model, forecasts)
 
     def in_order(self, bounds: np.ndarray) -> np.ndarray:
         """Bounds for every step of each origin, widened so that a total never falls as it takes in more."""

@@ -99,7 +99,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "made-up column": (native.MadeUpColumn, "name kind values zone dtype"),
     # A forecaster
     "forecaster": (ForecastModel, "model examples clustering"),
-    "examples": (examples.Examples, "reading smoother total mostly_zeros"),
+    "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series"),
+    "grouping": (examples.Grouping, "column names places numbers"),
     "reading": (panel.Reading, "columns time series frequency horizon notation gaps fixed ahead common"),
     "frequency": (frequency.Frequency, "unit length phase into_month slots zone in_utc"),
     "ahead": (panel.Ahead, "encoder indicators logarithmic centres spreads"),
