@@ -294,3 +294,43 @@ def test_nothing_is_cast_to_float64_before_it_reaches_the_cpu(rows):
 def test_counts_travel_on_a_device_that_the_group_serves(backends, carrier):
     with mock.patch("torch.distributed.get_backend_config", return_value=backends):
         assert processes._carrier(torch.device("cpu")).type == carrier
+
+
+def demand(rows, seed):
+    generator = torch.Generator().manual_seed(seed)
+    means = 10 * torch.rand(rows, 2, generator=generator, dtype=torch.float64)
+    return means, torch.poisson(means, generator=generator)
+
+
+@pytest.mark.parametrize("over", ["each", "pooled"])
+def test_a_fill_rate_is_met_by_the_least_offset(over):
+    def met(bounds, labels):
+        return torch.minimum(bounds, labels).sum(axes) / labels.sum(axes)
+
+    (means, labels), axes = demand(2000, 0), 0 if over == "each" else (0, 1)
+    exact = calibrate(nn.Identity(), [(means, labels)], fill_rate=0.95, over=over, holds_on="training")
+    assert (met(exact(means), labels) >= 0.95).all() and (met(exact(means) - 0.001, labels) < 0.95).all()
+    bound, (means, labels) = (
+        calibrate(nn.Identity(), [(means, labels)], fill_rate=0.95, over=over),
+        demand(50_000, 1),
+    )
+    assert (met(bound(means), labels) - 0.95).abs().max() < 0.01
+    assert "95% of the demand" in bound.certificates[0].statement
+    assert bound(means - 100).min() == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"cover": 0.9}, "two different promises"),
+        ({"side": "both"}, "upper bound"),
+        ({"confidence": 0.9}, "no count of rows"),
+        ({"over": "joint"}, "counts units"),
+        ({"loss": "squared"}, "Leave loss out"),
+        ({}, "none may be negative"),
+    ],
+)
+def test_a_fill_rate_without_a_meaning_is_refused(arguments, reason):
+    means, labels = demand(100, 0)
+    with pytest.raises(CoverfitError, match=reason):
+        calibrate(nn.Identity(), [(means, labels - 1)], fill_rate=0.95, **arguments)

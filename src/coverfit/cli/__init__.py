@@ -6,9 +6,9 @@ from coverfit import __version__
 from coverfit.cli.command import command
 from coverfit.cli.fitting_commands import backtest, compare, fit
 from coverfit.cli.forecast_command import forecast
-from coverfit.cli.model_commands import check, export, predict, report, update
+from coverfit.cli.model_commands import check, export, predict, recalibrate, report, tradeoff, update
 
-COMMANDS = (fit, predict, forecast, check, report, update, export, backtest, compare)
+COMMANDS = (fit, predict, forecast, check, report, update, recalibrate, tradeoff, export, backtest, compare)
 
 app = typer.Typer(
     add_completion=False,

@@ -1,9 +1,10 @@
-"""The commands that use a model file: `predict`, `check`, `report`, `update` and `export`."""
+"""The commands that use a model file: to predict, to judge and follow outcomes, and to export."""
 
 from __future__ import annotations
 
 import copy
 import itertools
+import json
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -20,10 +21,12 @@ from coverfit.cli.options import (
     OutcomeOptions,
     PageOptions,
     TableOutput,
+    cover_of,
+    number_or_text,
 )
-from coverfit.datafiles.options import ReadOptions, option
+from coverfit.datafiles.options import Names, ReadOptions, option
 from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
-from coverfit.wording import counted, listed, percent
+from coverfit.wording import amount, counted, listed, percent, share_text, text_table
 
 if TYPE_CHECKING:
     from coverfit.datafiles.sheet import Sheet
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 
 EXIT_STATUS = {"holds": 0, "broken": 1, "too few rows": 3}
 SAMPLE_ROWS = 2000  # enough to tell how far an update moved the bounds
+OtherCover = Annotated[Names, option("SHARES", "Another share than the fitted one, such as 99%, or a list.")]
 
 
 def predict(
@@ -38,6 +42,11 @@ def predict(
     data: DataFiles,
     *,
     output: TableOutput = None,
+    cover: OtherCover = None,
+    chance: Annotated[
+        str | None, option("COLUMN", "Add the chance that the target is at most this column, or one value.")
+    ] = None,
+    expected: Annotated[bool, typer.Option("--expected", help="Add each row's mean target.")] = False,
     prefix: Annotated[str, option("TEXT", "Put this before the names of the new columns.")] = "",
     explain: Annotated[
         bool, typer.Option("--explain", help="Add what each column contributes to each bound.")
@@ -59,7 +68,7 @@ def predict(
 
     paths, write = expand(data), writer_for(output)
     check_output(output, [model_file, *paths], "table")
-    bounding = _Bounding(_load(model_file), prefix, explain)
+    bounding = _Bounding(_load(model_file), prefix, explain, cover_of(cover), chance, expected)
     write(bounding.extend(read_batches(paths, reading)))
     for warning in bounding.warned.values():
         told = warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning
@@ -182,10 +191,63 @@ def update(
     tell(f"Wrote the model to {output}.")
 
 
+def recalibrate(
+    model_file: ModelFile,
+    data: DataFiles,
+    *,
+    output: Annotated[Path, option("FILE", "The model file to write; it may be MODEL.", "--output", "-o")],
+    outcomes: OutcomeOptions,
+    reading: ReadOptions,
+) -> None:
+    """Count the promise again on new outcomes, without training.
+
+    The model must not have learned from these rows. One that was fitted with --time takes `coverfit update`.
+
+    \b
+    Example:
+      coverfit recalibrate delay.coverfit outcomes.csv -o next.coverfit
+    """
+    from coverfit.cli.inputs import check_output, read_outcomes
+    from coverfit.datafiles.parts import expand
+    from coverfit.datafiles.reading import read_table
+
+    paths = expand(data)
+    check_output(output, paths, "a model")
+    model = _load(model_file)
+    (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading)])
+    model.recalibrate(*rows.batch[:3], censored=rows.batch.censored).save(output)
+    tell(f"Wrote the model to {output}.\n")
+    show(model.certificate_)
+
+
+def tradeoff(
+    model_file: ModelFile,
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Print what each share would cost, on the rows that the model was counted on.
+
+    \b
+    Example:
+      coverfit tradeoff delay.coverfit
+    """
+    model: Any = coverfit.load(model_file)
+    table, size = model.tradeoff(), model.certificate_.promise.grid.amount
+    if as_json:
+        show(json.dumps(table.fill_nan(None).to_dicts(), indent=2))
+        return
+    forms = {"cover": percent, "loss": amount, "fill_rate": share_text}
+    columns = [
+        [each.name.replace("_", " ").capitalize(), *map(forms.get(each.name, size), each)] for each in table
+    ]
+    show("\n".join(text_table(list(zip(*columns, strict=True)), str.rjust)))
+
+
 def export(
     model_file: ModelFile,
     *,
     output: Annotated[Path, option("FILE", "The ONNX file to write.", "--output", "-o")],
+    cover: OtherCover = None,
 ) -> None:
     """Write a model as one ONNX file, which gives the same bounds without coverfit.
 
@@ -196,7 +258,7 @@ def export(
     from coverfit.cli.inputs import check_output
 
     check_output(output, [model_file], "an ONNX model")
-    _load(model_file).export(output)
+    _load(model_file).export(output, cover=cover_of(cover))
     tell(f"Wrote the ONNX model to {output}.")
 
 
@@ -222,9 +284,9 @@ def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor,
     sides = ("lower", "upper") if promise.side == "both" else (promise.side,)
     shares = after.cover if isinstance(after.cover, list) else promise.shares
     for (side, level), move, mean in zip(itertools.product(sides, shares), now - old, now, strict=True):
-        sign = "+" if move > 0 else ""
+        sign, kind = "+" if move > 0 else "", "a fill rate of " * promise.fill_rate
         tell(
-            f"On these rows, the mean {side} bound for {percent(level)} moved by "
+            f"On these rows, the mean {side} bound for {kind}{percent(level)} moved by "
             f"{sign}{promise.grid.amount(move)}, to {promise.grid.amount(mean)}."
         )
 
@@ -232,12 +294,27 @@ def _tell_moves(before: coverfit.BoundRegressor, after: coverfit.BoundRegressor,
 class _Bounding:
     """Bounds for one batch after another, with each note and kind of warning told once."""
 
-    def __init__(self, model: coverfit.BoundRegressor, prefix: str, explains: bool) -> None:
+    def __init__(
+        self,
+        model: coverfit.BoundRegressor,
+        prefix: str,
+        explains: bool,
+        cover: Any,
+        chance: str | None,
+        expected: bool,
+    ) -> None:
+        from coverfit.model.any_share import promise_at
+
+        if explains and cover is not None:
+            raise CoverfitError("--explain is about the fitted bound, so it takes no --cover. Leave one out.")
         self.model, self.explains = model, explains
-        self.names = [prefix + name for name in model.bound_names_]
+        self.cover, self.chance, self.expected = cover, chance, expected
+        self.bound_names = [prefix + name for name in promise_at(model.model_, cover).bound_names]
+        self.names = list(self.bound_names)
         if explains:
             parts = ["base", *(f"from_{column}" for column in model.encoder_.columns)]
             self.names += [f"{name}_{part}" for part in parts for name in self.names]
+        self.names += [f"{prefix}chance"] * (chance is not None) + [f"{prefix}expected"] * expected
         self.rows = 0
         self.warned: dict[str, Warning | str] = {}
 
@@ -257,7 +334,7 @@ class _Bounding:
                 X, layout = typed(table, self.model.encoder_.columns, fitted)
                 for note in table.notes if self.rows == 0 else ():
                     tell(note)
-                added = self._columns(X)
+                added = self._columns(table, X)
                 self.rows += len(X)
                 yield Extended.of(table, added, layout, self.model.model_.unread)
         except NoRowsError as error:
@@ -268,15 +345,15 @@ class _Bounding:
             types: dict[str, Any] = dict.fromkeys(self.names, pl.Float64)
             if notation is not None:
                 written = pl.Duration("us") if notation.style == "timedelta" else pl.String
-                types |= dict.fromkeys(self.names[: len(self.model.bound_names_)], written)
+                types |= dict.fromkeys(self.bound_names, written)
             yield Extended(error.table, pl.DataFrame(schema=types), ".", frozenset(error.table.cells.columns))
 
-    def _columns(self, X: Any) -> Any:
+    def _columns(self, table: Sheet, X: Any) -> Any:
         import polars as pl
 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CoverfitWarning)
-            bounds = self.model.predict(X).reshape(len(X), -1)
+            bounds = self.model.predict(X, cover=self.cover).reshape(len(X), -1)
         for warning in (each.message for each in caught):
             topic = warning.topic if isinstance(warning, RowsWarning) else str(warning)
             earlier = self.warned.get(topic)
@@ -289,7 +366,28 @@ class _Bounding:
             columns += [pl.repeat(base, len(X), eager=True) for base in pl.Series(found.base.ravel())]
             read = [found.columns.index(name) for name in self.model.encoder_.columns]
             columns += list(found.contributions[:, read].reshape(len(X), -1).T)
+        with warnings.catch_warnings(action="ignore", category=CoverfitWarning):  # they are told above
+            if self.chance is not None:
+                columns.append(self._chances(table, X, self.chance))
+            if self.expected:
+                columns.append(self.model.expected(X))
         return pl.DataFrame(dict(zip(self.names, columns, strict=True)))
+
+    def _chances(self, table: Sheet, X: Any, given: str) -> Any:
+        """A row whose value is missing gets no chance."""
+        import numpy as np
+        import polars as pl
+
+        from coverfit.datafiles.roles import label_values
+
+        value, has_units = number_or_text(given), self.model.certificate_.promise.grid.notation is not None
+        is_value = isinstance(value, float) or (has_units and value[:1].isdecimal())
+        if is_value and not table.among([given]):
+            return self.model.chance(X, value)
+        values = label_values(self.model, table, table.find(given))
+        missing = np.isnan(values)
+        chances = self.model.chance(X, np.where(missing, 0, values))
+        return pl.Series(np.where(missing, np.nan, chances), nan_to_null=True)
 
     def _check_names(self, table: Sheet) -> None:
         for name in self.model.encoder_.columns:

@@ -144,7 +144,7 @@ class ModelOptions:
             given["calibration_size"] = int(size) if size.isdecimal() else share("--calibration-size", size)
         given["limits"] = _limits(self.limits)
         if self.round_to is not None:
-            values = [_value(part) for part in self.round_to.split(",")]
+            values = [number_or_text(part) for part in self.round_to.split(",")]
             if re.fullmatch(r"0,0*[1-9]\d*", self.round_to):
                 raise CoverfitError(
                     f"--round-to {self.round_to} may be a step or a list. Write a step with a point, as in "
@@ -172,7 +172,7 @@ def share(name: str, text: str) -> float:
         raise CoverfitError(f"{name} must be a share such as 90% or 0.9; got {text!r}.") from None
 
 
-def _value(text: str) -> float | str:
+def number_or_text(text: str) -> float | str:
     """A number, or else text for the estimator to read as a duration or a size."""
     try:
         return float(text)
@@ -184,7 +184,9 @@ def _limits(text: str) -> Any:
     if text.lower() in ("auto", "none"):
         return "auto" if text.lower() == "auto" else None
     try:
-        low, high = (None if end.strip().lower() in ("", "none") else _value(end) for end in text.split(","))
+        low, high = (
+            None if end.strip().lower() in ("", "none") else number_or_text(end) for end in text.split(",")
+        )
     except ValueError:
         raise CoverfitError(
             f"--limits must be LOW,HIGH (leave an open end empty, as in '0,'), auto or none; got {text!r}."

@@ -15,7 +15,7 @@ from coverfit.datafiles.layout import Layout, fitted_layout, typed
 from coverfit.datafiles.sheet import NoRowsError, Sheet
 from coverfit.datafiles.slurm import state_column, unfinished_jobs
 from coverfit.errors import BadRowsError, CoverfitError, log
-from coverfit.frames.observed import as_labels
+from coverfit.frames.observed import as_labels, label_column
 from coverfit.frames.series import as_column
 from coverfit.tables.encoding import as_times
 from coverfit.tables.groups import MISSING_GROUP
@@ -233,6 +233,14 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
         rows = table.some_rows(error.rows, kept.arg_true()[error.first])
         raise CoverfitError(f"{problem} in {rows}. {remedy}") from None
     return KnownRows(batch, layout, kept)
+
+
+def label_values(model: BoundRegressor, table: Sheet, name: str) -> np.ndarray:
+    """A column of values like the model's labels, as numbers. An empty cell gives NaN."""
+    layout = Roles(target=name, features=()).layout_for(model)
+    frame, layout = typed(table, [name], layout)
+    labels, notation = _labels(frame[name], layout["columns"][name]), model.certificate_.promise.grid.notation
+    return label_column(labels, None, frame.height, notation).floats()
 
 
 def model_layout(model: BoundRegressor) -> Layout:

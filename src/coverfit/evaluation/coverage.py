@@ -1,4 +1,4 @@
-"""The covered share of some rows, and how far chance alone could have moved it."""
+"""The covered share of some rows, or of their demand, and how far chance alone could have moved it."""
 
 from __future__ import annotations
 
@@ -9,13 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from coverfit.promise.promise import Promise
+
 RISK = 0.05  # ranges have 95% confidence
 STRETCHES = 20
 
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """The count in one set of rows. With weights, `coverage` is the covered share of their weight."""
+    """The count in one set of rows. With weights, `coverage` is the covered share of their weight.
+
+    Under a fill rate it is the met share of their demand, and 1 if they have none.
+    """
 
     name: str
     rows: int
@@ -27,11 +32,32 @@ class Coverage:
 
 class Hits(NamedTuple):
     covered: np.ndarray  # (rows,) bool
-    weights: np.ndarray  # (rows,) positive
+    weights: np.ndarray  # (rows,) positive; under a fill rate times the demand, and so perhaps 0
     times: np.ndarray | None = None  # (rows,) ranks from 0; rows that are close in time may miss together
+    parts: np.ndarray | None = None  # (rows,) under a fill rate, the part of each row that is met
+
+    @property
+    def met(self) -> np.ndarray:
+        return self.covered if self.parts is None else self.parts
 
     def among(self, rows: np.ndarray) -> Hits:
-        return Hits(self.covered[rows], self.weights[rows], None if self.times is None else self.times[rows])
+        return Hits._make(None if values is None else values[rows] for values in self)
+
+
+def measure_name(promise: Promise) -> str:
+    """What a figure is called that is held against the promise."""
+    return "Demand met" if promise.fill_rate else "Covered"
+
+
+def rows_worth(rate: np.ndarray, weight: np.ndarray, square: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """How many all-or-nothing rows would tell a `rate` as well as rows that are met in part.
+
+    This is the effective sample size of a ratio estimator (Korn and Graubard). The other arguments are sums:
+    of the rows' weights, their squares, and the squared weighted residuals. A few small misses do not rule
+    out a large one, so one more row is taken to be missed whole. Without any miss that gives Kish's size.
+    """
+    row = square / weight
+    return weight * (rate * (1 - rate) * weight + row) / (spread + row**2)
 
 
 def coverage_of(hits: Hits, name: str, risk: float = RISK) -> Coverage:
@@ -45,14 +71,17 @@ def coverages(hits: Hits, codes: np.ndarray, names: Sequence[str], risk: float =
     """
     size = len(names)
     rows, covered = np.bincount(codes, minlength=size), np.bincount(codes[hits.covered], minlength=size)
-    weight = np.bincount(codes, hits.weights, size)
-    share = np.bincount(codes, hits.weights * hits.covered, size) / weight
-    effective = weight**2 / np.bincount(codes, hits.weights**2, size)
+    weight, square = (np.bincount(codes, hits.weights**power, size) for power in (1, 2))
+    empty = square == 0
+    weight[empty] = square[empty] = 1
+    share = np.where(empty, 1, np.bincount(codes, hits.weights * hits.met, size) / weight)
+    residuals, effective = hits.weights * (hits.met - share[codes]), weight**2 / square
+    if hits.parts is not None:
+        effective = rows_worth(share, weight, square, np.bincount(codes, residuals**2, size))
     if hits.times is not None:
-        residuals = hits.weights * (hits.covered - share[codes]) / weight[codes]
         blocks = stretches(hits.times, codes)
-        effective = np.minimum(effective, _effective_rows(residuals, codes, blocks, share))
-    inside, outside = effective * share, effective * (1 - share)
+        effective = np.minimum(effective, _effective_rows(residuals / weight[codes], codes, blocks, share))
+    inside, outside = effective * share * ~empty, effective * (1 - share)
     low = np.where(inside > 0, special.betaincinv(inside, outside + 1, risk / 2), 0)
     high = np.where(outside > 0, 1 - special.betaincinv(outside, inside + 1, risk / 2), 1)
     columns = (column.tolist() for column in (rows, covered, share, low, high))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.evaluation.coverage import Coverage
+from coverfit.evaluation.coverage import Coverage, measure_name
 from coverfit.evaluation.notebook import Block, promise_html
 from coverfit.evaluation.periods import Periods
 from coverfit.evaluation.verdict import Verdict
@@ -95,7 +95,7 @@ class Evaluation:
 
     @property
     def coverage(self) -> Any:
-        """The covered share of the rows, or of their weight."""
+        """The covered share of the rows, or of their weight. Under a fill rate, that of their demand."""
         return self._each([result.overall.coverage for result in self.results])
 
     @property
@@ -131,6 +131,7 @@ class Evaluation:
             "verdict": self.verdict and self.verdict.to_dict(),
             "holds_on": self.promise.holds_on,
             "side": self.promise.side,
+            "fill_rate": self.promise.fill_rate,
             "target": self.target,
             "rows": self.rows,
             "censored": self.censored,
@@ -145,11 +146,12 @@ class Evaluation:
 
     def _repr_html_(self) -> str:
         width = 5 if self.promise.holds_on == "new" else 4
-        header = ["", "Rows", "Covered", "Share", "Allowing for chance"][:width]
+        figures = ["Met in full", "Demand met"] if self.promise.fill_rate else ["Covered", "Share"]
+        header = ["", "Rows", *figures, "Allowing for chance"][:width]
 
         def block(result: ShareResult) -> Block:
             tables: list[tuple[str, Sequence[Coverage]]] = [
-                (f"By {column}, least covered first", sorted(groups, key=lambda group: group.coverage))
+                (f"By {column}, weakest first", sorted(groups, key=lambda group: group.coverage))
                 for column, groups in result.groups.items()
             ]
             tables += [("Over time", result.periods), ("Weakest slices found by search", result.slices)]
@@ -196,7 +198,7 @@ def summary(evaluation: Evaluation) -> str:
 
 def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str]]:
     """Topics, each with a sentence or two. The count comes first."""
-    found = [("Covered", covered_text(evaluation, result))]
+    found = [(measure_name(evaluation.promise), covered_text(evaluation, result))]
     if evaluation.censored:
         labels = counted(evaluation.censored, "label")
         found.append(("Cut short", f"{labels}, so these figures are estimates."))
@@ -207,7 +209,7 @@ def findings(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str
     if timeline := evaluation.timeline:
         found.append((f"By {timeline.unit} of {timeline.column}", spread_text(result.periods)))
     if result.misses:
-        found.append(("Weakest slice", slices_text(result)))
+        found.append(("Weakest slice", slices_text(evaluation, result)))
     return found
 
 
@@ -215,6 +217,11 @@ def covered_text(evaluation: Evaluation, result: ShareResult) -> str:
     overall = result.overall
     count = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
     count += f", {share_text(overall.coverage)}" + ("" if evaluation.weights is None else " of their weight")
+    if evaluation.promise.fill_rate:
+        if not evaluation.labels.any():
+            return f"There is no demand in the {counted(overall.rows, 'row')}."
+        weighted = "" if evaluation.weights is None else "weighted "
+        count = f"{share_text(overall.coverage)} of the {weighted}demand in {counted(overall.rows, 'row')}"
     if evaluation.promise.holds_on == "training":
         return f"{count}. The promise is about the training rows only."
     return f"{count}. Allowing for chance, {range_text(overall)}."
@@ -253,11 +260,12 @@ def spread_text(parts: Sequence[Coverage]) -> str:
     return f"From {_with_name(lowest)} to {_with_name(highest)}."
 
 
-def slices_text(result: ShareResult) -> str:
+def slices_text(evaluation: Evaluation, result: ShareResult) -> str:
     if not result.slices:
         return "None found."
     weakest = result.slices[0]
-    text = f"{share_text(weakest.coverage)} covered of the {weakest.rows:,} rows where {weakest.name}."
+    figure = "met of the demand in" if evaluation.promise.fill_rate else "covered of"
+    text = f"{share_text(weakest.coverage)} {figure} the {weakest.rows:,} rows where {weakest.name}."
     if result.weak_slices:
         return f"{text} The promise is not about them alone."
     return f"{text} A search could find that by chance."

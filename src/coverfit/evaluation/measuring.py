@@ -11,7 +11,7 @@ from coverfit.evaluation.coverage import Coverage, Hits, coverage_of, coverages
 from coverfit.evaluation.evaluation import Evaluation, Misses, ShareResult, median
 from coverfit.evaluation.periods import Periods
 from coverfit.evaluation.slices import Cut, weakest_slices
-from coverfit.promise.bounds import covers
+from coverfit.promise.bounds import served
 from coverfit.promise.certificate import sentence
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
@@ -38,7 +38,10 @@ def measure(
     # Rows of one subject, or close in time, may miss together.
     order = rows.subjects if rows.subjects is not None or times is None else times.values
     ranks = None if order is None else np.unique(order, return_inverse=True)[1]
-    all_hits = [Hits(column, weights, ranks) for column in covers(promise, rows.bounds, rows.labels).T]
+    met, sizes = served(promise, rows.bounds, rows.labels)
+    all_hits = [
+        Hits(part == 1, weights * sizes, ranks, part if promise.fill_rate else None) for part in met.T
+    ]
     timeline, periods = _over_time(times, all_hits)
     by = {}
     if groups is not None and rows.groups is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from coverfit.evaluation.clustering import Stretches, is_clear, with_caution
+from coverfit.evaluation.coverage import rows_worth
 from coverfit.evaluation.verdict import Finding
 from coverfit.promise.bounds import served
 from coverfit.promise.certificate import Certificate
@@ -32,8 +33,9 @@ class Monitor:
         self.shares = np.array(self.promise.shares)
         self.cells = certificate.tallies[: len(certificate.tallies) // len(self.shares)]
         self.columns = np.array([tally.column for tally in self.cells], object)
-        # Rows, weight and squared weight; then for each share the missed and the tight weight, and misses.
-        self.sums = np.zeros((len(self.cells) + 1, 3 + 3 * len(self.shares)))
+        # Rows, weight and squared weight; then for each share the missed and the tight weight, the misses,
+        # and the missed weight times the weight and times itself.
+        self.sums = np.zeros((len(self.cells) + 1, 3 + 5 * len(self.shares)))
         self.orders: dict[str | None, Stretches] = {}
         self.has_weights = False
 
@@ -43,7 +45,8 @@ class Monitor:
 
     def add(self, rows: Rows, times: Mapping[str, np.ndarray]) -> None:
         """Count rows with their final bounds. Misses may cluster along any of `times`, or in row order."""
-        # Under a fill rate a row weighs as its label, and misses by a part. That varies less than 0 or 1.
+        if self.promise.fill_rate:  # a row then weighs as its label, and misses by a part
+            self.promise.check_labels(float(rows.labels.min(initial=0)))
         met, sizes = served(self.promise, rows.bounds, rows.labels)
         # A tie or a limit leaves no room to tighten the bound, so such rows never make it look loose.
         limits = np.array([self.promise.grid.limits[sign < 0] for sign in self.promise.signs])[:, None]
@@ -53,7 +56,8 @@ class Monitor:
         weights = (sizes if rows.weights is None else sizes * rows.weights)[:, None]
         self.has_weights |= rows.weights is not None
         totals = [np.ones_like(weights), weights, weights**2]
-        values = np.hstack([*totals, missed * weights, tight * weights, missed > 0])
+        lost = missed * weights
+        values = np.hstack([*totals, lost, tight * weights, missed > 0, lost * weights, lost**2])
         cells = self._cells_of(rows)
         orders = [(None, self.sums[0, 0] + np.arange(len(missed))), *times.items()]
         for cell in cells.T:
@@ -81,11 +85,13 @@ class Monitor:
         `day_clustering` of all checked rows, and `persistent` that of the calibration rows. `corrected`
         bounds also carry the noise of the latest outcomes.
         """
-        tested = np.flatnonzero((self.sums[:-1, 1] > 0) & ~self._field("pooled")[:, 0])
-        rows, weight, square = self.sums[tested, :3].T[..., None]
-        missed, tight, misses = np.split(self.sums[tested, 3:], 3, axis=1)
-        evenness = weight**2 / square / rows
-        found = self._clustering(past_clustering)
+        tested = np.flatnonzero((self.sums[:-1, 0] > 0) & ~self._field("pooled")[:, 0])
+        rows, demand, square = self.sums[tested, :3].T[..., None]
+        weight, square = np.where(square > 0, [demand, square], 1)  # rows without demand tell nothing
+        missed, tight, misses = np.split(self.sums[tested, 3:], 5, axis=1)[:3]
+        precision = self._precision()
+        evenness = weight**2 / square / rows * precision[tested]
+        found = self._clustering(past_clustering, precision)
         if by_days is not None:
             found[:2] = np.maximum(found[:2], 1 + (by_days - 1) * self.sums[:, :1] / self.rows)
         if persistent:  # a few runs of like days understate how much they differ
@@ -96,9 +102,11 @@ class Monitor:
 
         calibrated = self._field("rows") + 1.0
         independent = (self.certificate.subjects or self.certificate.rows) / self.certificate.rows
-        built_for = 1 - np.maximum(self._field("covered") / calibrated, self.shares)[tested]
+        by_units = self.promise.fill_rate
+        reached = self._field("fill_rate") if by_units else self._field("covered") / calibrated
+        built_for = 1 - np.maximum(reached, self.shares)[tested]
         allowed = np.broadcast_to(1 - self.shares, size.shape)
-        weighted = self.cells[0].weight_covered is not None
+        weighted = by_units or self.cells[0].weight_covered is not None
         if effective_rows is None and not weighted and self.promise.confidence is None:
             allowed = np.minimum(allowed, 1 - (self._field("required") / calibrated)[tested])
         draw = self._for_mix(calibrated * independent if effective_rows is None else effective_rows)[tested]
@@ -125,6 +133,7 @@ class Monitor:
                 loose=bool(loose[row, index]),
                 enough_rows=bool(enough[row, index]),
                 weighted=self.has_weights,
+                demand=float(demand[row, 0]) if by_units else None,
             )
             for index, share in enumerate(self.promise.shares)
             for row, cell in enumerate(tested)
@@ -143,7 +152,17 @@ class Monitor:
         values: Sequence[int] = [getattr(tally, name) for tally in self.certificate.tallies]
         return np.array(values).reshape(len(self.shares), -1).T
 
-    def _clustering(self, past: np.ndarray | None) -> np.ndarray:
+    def _precision(self) -> np.ndarray:
+        """Per cell and share: what the rows are worth, beside rows of their weights that miss whole."""
+        missed, _, _, products, squares = np.split(self.sums[:, 3:], 5, axis=1)
+        if not self.promise.fill_rate:
+            return np.ones_like(missed)
+        weight, square = np.where(self.sums[:, 2] > 0, self.sums[:, 1:3].T, 1)[..., None]
+        rate = missed / weight
+        spread = np.maximum(squares - 2 * rate * products + rate**2 * square, 0)
+        return rows_worth(rate, weight, square, spread) * square / weight**2
+
+    def _clustering(self, past: np.ndarray | None, precision: np.ndarray) -> np.ndarray:
         """Per cell and share: the largest estimate, the same with caution, and the calibration rows'."""
         rows, calibrated = self.sums[:, :1], self.certificate.rows
         found = np.ones((3, len(rows), len(self.shares)))
@@ -157,6 +176,7 @@ class Monitor:
         shared = SAMPLED_CLUSTERING if past is None else 1.0
         for stretches in self.orders.values():
             multiple, blocks = stretches.clustering(len(self.shares))
+            multiple = np.where(blocks > 0, multiple * precision, 1)
             cautious = with_caution(multiple, blocks, LEVEL)
             carried = np.where(is_clear(multiple, blocks), 1 + (cautious - 1) * shared, 1)
             found = np.maximum(found, [multiple, cautious, carried])
@@ -165,7 +185,7 @@ class Monitor:
     def _for_mix(self, calibrated: np.ndarray) -> np.ndarray:
         """Rows that come mostly from a small group are, all together, only as sure as that group's offset."""
         mixed = calibrated.copy()
-        parts = self.sums[:-1, 1:2] / self.sums[0, 1]
+        parts = self.sums[:-1, 1:2] / (self.sums[0, 1] or 1)
         variances = parts**2 / np.where(self._field("pooled"), calibrated[0], calibrated)
         for column in self.promise.by:
             mixed[0] = 1 / np.maximum(1 / mixed[0], variances[self.columns == column].sum(0))

@@ -9,7 +9,7 @@ import jinja2
 import markupsafe
 
 from coverfit.promise.certificate import Certificate, Tally
-from coverfit.wording import percent
+from coverfit.wording import percent, share_text
 
 MOST_ROWS = 50
 # No colours, so that light and dark themes both work. The classes keep MathJax off a user's dollar signs.
@@ -49,7 +49,8 @@ def promise_html(statement: str, blocks: Iterable[Block]) -> str:
 
 def certificate_html(certificate: Certificate) -> str:
     rows = "Training rows" if certificate.holds_on == "training" else "Calibration rows"
-    table = [["Group", "Share", rows, "Required", "Covered"], *map(_tally, certificate.groups)]
+    figures = ["Met in full", "Demand met"] if certificate.promise.fill_rate else ["Required", "Covered"]
+    table = [["Group", "Share", rows, *figures], *map(_tally, certificate.groups)]
     lines = [("", line) for line in certificate.details]
     return promise_html(
         certificate.statement, [Block("", lines, [("Counts by group", table)] if table[1:] else [])]
@@ -57,13 +58,10 @@ def certificate_html(certificate: Certificate) -> str:
 
 
 def _tally(tally: Tally) -> list[str]:
-    return [
-        f"{tally.column} {tally.group}",
-        percent(tally.share) if tally.share else "",
-        f"{tally.rows:,}",
-        "pooled" if tally.pooled else f"{tally.required:,}",
-        f"{tally.covered:,}",
-    ]
+    cells = [f"{tally.column} {tally.group}", percent(tally.share) if tally.share else "", f"{tally.rows:,}"]
+    if tally.fill_rate is not None:
+        return [*cells, f"{tally.covered:,}", share_text(tally.fill_rate) + ", pooled" * tally.pooled]
+    return [*cells, "pooled" if tally.pooled else f"{tally.required:,}", f"{tally.covered:,}"]
 
 
 def _apart(text: str) -> markupsafe.Markup:

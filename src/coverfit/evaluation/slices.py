@@ -105,7 +105,7 @@ def _best_of_each(
 ) -> list[_Found]:
     """Per column, the condition that is most surprisingly weak among `rows`."""
     weights = hits.weights[rows]
-    terms = (None, weights, weights * hits.covered[rows], weights**2)
+    terms = (None, weights, weights * hits.met[rows], weights**2)
     best = []
     for cut in cuts:
         bins = cut.bins[rows].astype(np.intp)

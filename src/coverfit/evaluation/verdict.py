@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from coverfit.wording import join, percent
+from coverfit.wording import counted, join, percent
 
 MOST_LINES = 8
 HEADLINES = {
@@ -24,17 +24,25 @@ class Finding:
     group: str | None
     rows: int
     covered: int
-    coverage: float  # of the weight, when rows have weights
+    coverage: float  # of the weight, when rows have weights; under a fill rate, the met share of the demand
     clustering: float  # how many of these rows tell as much as one independent row
     p_value: float  # a sound model's chance of so many misses, before the correction for many tests
     broken: bool
     loose: bool
     enough_rows: bool  # to show or rule out misses at twice the promised rate
     weighted: bool
+    demand: float | None = None  # under a fill rate: the labels' sum, with their weights
 
     def __str__(self) -> str:
         place = "" if self.column is None else f" with {self.column} {self.group}"
         digits = max(len(percent(self.share).partition(".")[2]), 1)
+        if self.demand == 0:
+            return f"there is no demand in the {counted(self.rows, 'row')}{place}"
+        if self.demand is not None:
+            return (
+                f"{self.coverage:.{digits}%} of the {'weighted ' * self.weighted}demand in "
+                f"{counted(self.rows, 'row')}{place} is met (for a promise of {percent(self.share)})"
+            )
         rows = f"row{place} is" if self.rows == 1 else f"rows{place} are"
         weight = " of the weight" if self.weighted else ""
         return (
@@ -80,6 +88,7 @@ class Verdict:
         return {
             "status": self.status,
             "loose": self.loose,
+            "fill_rate": any(finding.demand is not None for finding in self.findings),
             "rows": self.rows,
             "seen_rows": self.seen_rows,
             "unseen_group_rows": self.unseen_group_rows,

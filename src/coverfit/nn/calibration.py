@@ -35,6 +35,7 @@ def calibrate(
     loader: Iterable[Any],
     cover: Any = None,
     *,
+    fill_rate: float | None = None,
     count: int | None = None,
     side: str = "upper",
     holds_on: str = "new",
@@ -57,6 +58,7 @@ def calibrate(
     one's model, unless `distributed` is false.
 
     Args:
+        fill_rate: In place of `cover`: the share of the labels' sum that stock at the bound meets.
         loss: Picks the best of the offsets that give one training count.
         predict: `predict(module, batch)` returns `(prediction, label)`, for batches and modules of any form.
             The bound then takes such a batch too.
@@ -66,6 +68,14 @@ def calibrate(
     counts = Counts.of(cover, side, groups, over)
     by = ("group",) if groups else ()
     promise = Promise.of(None if cover is None else counts.shares[0], count, side, holds_on, confidence, by)
+    if (promise := promise.of_units(fill_rate, cover)).fill_rate:
+        if over == "joint":
+            raise CoverfitError(
+                "fill_rate counts units, and over='joint' whole rows. Use over='each' or over='pooled'."
+            )
+        if loss not in (None, "auto", "padding"):
+            raise CoverfitError("fill_rate takes the least offset that reaches it. Leave loss out.")
+        counts, limits = replace(counts, shares=promise.shares), (0, None) if limits is None else limits
     promise = promise.with_values(Grid.for_labels(None, round_to, limits))  # refuses durations and sizes
     loss_name(loss or "auto", side)
     if over == "pooled" and confidence is not None:
@@ -187,6 +197,8 @@ class _Counter:
     def _offsets(
         self, promise: Promise, rows: Rows, loss: Any, heaviest: Sequence[np.ndarray] = ()
     ) -> counting.Calibration:
+        if promise.fill_rate:
+            promise.check_labels(-float(self.reduce(np.array([-rows.labels.min(initial=0)]), "max")[0]))
         sizes = [self.counts.groups] if self.counts.groups else []
         placement = counting.Placement(self.epsilon, _row_loss(loss, promise, rows.labels))
         return counting.calibrate(promise, [rows], sizes, placement, heaviest=heaviest, reduce=self.reduce)

@@ -6,6 +6,7 @@ from coverfit.report.coverage_plots import plot_groups, plot_periods, plot_share
 from coverfit.report.forecast_page import write_forecast
 from coverfit.report.outcome_plots import plot_bounds, plot_misses
 from coverfit.report.report_page import write_report
+from coverfit.report.tradeoff import plot_tradeoff
 
 __all__ = [
     "plot_bounds",
@@ -16,6 +17,7 @@ __all__ = [
     "plot_periods",
     "plot_shares",
     "plot_slices",
+    "plot_tradeoff",
     "write_comparison",
     "write_forecast",
     "write_report",

@@ -40,7 +40,10 @@ def weak_spots(evaluation: Evaluation) -> list[str]:
     found = [(*each, result.share) for result in evaluation.results for each in _short(evaluation, result)]
     told: dict[str, str] = {}
     for where, part, share in sorted(found, key=lambda each: each[1].coverage - each[2]):
-        text = f"Of the {counted(part.rows, 'row')} {where}, {share_text(part.coverage)} are covered"
+        rows, figure = f"the {counted(part.rows, 'row')} {where}", share_text(part.coverage)
+        text = f"Of {rows}, {figure} are covered"
+        if evaluation.promise.fill_rate:
+            text = f"In {rows}, {figure} of the demand is met"
         told.setdefault(where, text + (f", for {percent(share)}." if len(evaluation.results) > 1 else "."))
     lines = list(told.values())[:MOST_TOLD]
     if more := len(told) - len(lines):
@@ -71,6 +74,7 @@ def _evidence(certificate: Certificate, evaluation: Evaluation) -> str:
         possible = {
             "the promise was set on rows that also taught the model": certificate.folds,
             "some outcomes in fitting were cut short": certificate.censored,
+            "demand has no known largest value": certificate.promise.fill_rate,
             "later rows may differ from earlier ones": certificate.time,
         }
         reasons = [reason for reason, applies in possible.items() if applies]

@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from coverfit.errors import CoverfitError
-from coverfit.evaluation.coverage import Coverage
+from coverfit.evaluation.coverage import Coverage, measure_name
 from coverfit.evaluation.evaluation import Evaluation
+from coverfit.promise.promise import Promise
 from coverfit.report import drawing
 from coverfit.report.drawing import BLUE, GREY, LITERAL, ORANGE
 from coverfit.report.naming import said
@@ -47,10 +48,11 @@ def plot_groups(
         ax = drawing.prepared(ax, "y")
         ax.axhline(level, label=name, **_LINE)
         _cloud(ax, groups, kinds)
+        ax.set_ylabel(measure_name(evaluation.promise))
     else:
         ax = drawing.prepared(ax, "x", groups_height(len(groups)))
         ax.axvline(level, label=name, **_LINE)
-        _ranges(ax, groups, kinds, level, evaluation.promise.holds_on == "new")
+        _ranges(ax, groups, kinds, level, evaluation.promise)
         letters = drawing.letters_across(ax) // 3
         drawing.name_rows(ax, [drawing.clipped(group.name, letters) for group in groups])
     drawing.legend(ax)
@@ -71,7 +73,14 @@ def plot_periods(evaluation: Evaluation, *, share: float | None = None, ax: Axes
     ax = drawing.prepared(ax, "y")
     ax.axhline(level, label=name, **_LINE)
     coverage = [part.coverage for part in periods]
-    ax.plot(timeline.starts, coverage, "o-", color=BLUE, markersize=4, label="covered")
+    ax.plot(
+        timeline.starts,
+        coverage,
+        "o-",
+        color=BLUE,
+        markersize=4,
+        label=measure_name(evaluation.promise).lower(),
+    )
     if evaluation.promise.holds_on == "new":
         lows, highs = [part.low for part in periods], [part.high for part in periods]
         ax.fill_between(timeline.starts, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
@@ -99,7 +108,7 @@ def plot_slices(evaluation: Evaluation, *, share: float | None = None, ax: Axes 
     level, name = drawing.reference(evaluation, position)
     ax.axvline(result.usual, label=name if level == result.usual else said("all rows"), **_LINE)
     kinds = ["weak" if part in result.weak_slices else "may be chance" for part in result.slices]
-    _ranges(ax, result.slices, kinds, result.usual, evaluation.promise.holds_on == "new")
+    _ranges(ax, result.slices, kinds, result.usual, evaluation.promise)
     # The names are sentences, so they go above their marks, where even a phone has room for them.
     for row, part in enumerate(result.slices):
         label = f"{part.name} ({part.rows:,}\N{NO-BREAK SPACE}{said('rows')})"
@@ -128,12 +137,14 @@ def plot_shares(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _ranges(ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: float, ranges: bool) -> None:
+def _ranges(
+    ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: float, promise: Promise
+) -> None:
     """A dot and a bar for each part, with the coverage in figures at the right."""
     for kind in sorted(set(kinds)):
         rows = [row for row, other in enumerate(kinds) if other == kind]
         ax.plot([parts[row].coverage for row in rows], rows, markersize=7, clip_on=False, **_dots(kind))
-        if ranges:
+        if promise.holds_on == "new":
             lows, highs = [parts[row].low for row in rows], [parts[row].high for row in rows]
             ax.hlines(rows, lows, highs, color=_dots(kind)["color"], alpha=0.3, linewidth=5)
     drawing.figures_at_right(ax, [share_text(part.coverage) for part in parts])
@@ -141,7 +152,7 @@ def _ranges(ax: Axes, parts: Sequence[Coverage], kinds: Sequence[str], level: fl
     left, right = ax.get_xlim()
     ax.set_xlim(max(left, lowest - max(1 - lowest, 0.01), 0), min(right, 1))
     drawing.percent_ticks(ax.xaxis, max(drawing.letters_across(ax) // 12, 4))
-    ax.set_xlabel("Covered")
+    ax.set_xlabel(measure_name(promise))
 
 
 def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
@@ -150,7 +161,7 @@ def _cloud(ax: Axes, groups: Sequence[Coverage], kinds: Sequence[str]) -> None:
         places = {(group.rows, group.coverage) for group in alike}
         drawn = sorted(places)[:: len(places) // MOST_DOTS + 1]
         ax.plot(*zip(*drawn, strict=True), markersize=4.5, alpha=0.75, **_dots(kind))
-    ax.set(xscale="log", ylabel="Covered")
+    ax.set_xscale("log")
     ax.set_xlabel(said("Rows in the group"), **LITERAL)
     low, high = ax.get_xlim()
     if high < 20 * low:

@@ -13,13 +13,15 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
+from coverfit.evaluation.coverage import measure_name
 from coverfit.forecaster import Forecaster
-from coverfit.promise.bounds import covers
+from coverfit.promise.bounds import covers, served
 from coverfit.report import drawing
 from coverfit.report.banner import verdict_banner
 from coverfit.report.drawing import BLUE, GREY, INK, ORANGE
-from coverfit.report.page_parts import Section, title_of
+from coverfit.report.page_parts import Section, title_of, topic_of
 from coverfit.report.rendering import picture, write_page
+from coverfit.report.tradeoff import tradeoff_section
 from coverfit.series.examples import Picks
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable
@@ -76,7 +78,7 @@ def write_forecast(
             "not seen them. A row is one forecast of one series.",
         ),
         tiles=_tiles(result),
-        sections=[_steps(result, fitted), *charts.sections()],
+        sections=filter(None, [_steps(result, fitted), tradeoff_section(model), *charts.sections()]),
         certificate=[*model.certificate_.details, *result.notes],
     )
     return result
@@ -84,8 +86,9 @@ def write_forecast(
 
 def _tiles(result: ForecastBacktest) -> list[tuple[str, str, str]]:
     overall = result.overall[-1]
-    tiles = [("Covered", share_text(overall.coverage), f"for a promise of {percent(overall.share)}")]
-    if result.fill_rates:
+    name = "Demand met" if result.fill_rate else "Covered"
+    tiles = [(name, share_text(overall.coverage), f"for a promise of {percent(overall.share)}")]
+    if result.fill_rates and not result.fill_rate:
         rate = share_text(result.fill_rates[-1])
         tiles.append(("Fill rate", rate, "of the demand is met by stock at the bound"))
     series = len(np.unique(result.picks.series))
@@ -93,7 +96,7 @@ def _tiles(result: ForecastBacktest) -> list[tuple[str, str, str]]:
 
 
 def _steps(result: ForecastBacktest, model: ForecastModel) -> Section:
-    shares = model.promise.shares
+    shares, name = model.promise.shares, measure_name(model.promise)
     coverage = np.array([each.coverage for each in result.groups]).reshape(len(shares), -1)
     steps = np.unique(result.picks.steps)
 
@@ -101,7 +104,7 @@ def _steps(result: ForecastBacktest, model: ForecastModel) -> Section:
         ax = drawing.prepared(ax, "y")
         for index, share in enumerate(shares):
             ax.axhline(share, color=GREY, linestyle=drawing.DASHED, label=None if index else "promise")
-            label = None if index else "covered"
+            label = None if index else name.lower()
             ax.plot(steps, coverage[index], "o-", color=BLUE, markersize=4, label=label)
         ax.set_ylim(min(coverage.min(), shares[0]) - 0.05, 1.005)
         ax.set_xlabel(f"{model.reading.frequency.noun}s ahead")
@@ -116,11 +119,11 @@ def _steps(result: ForecastBacktest, model: ForecastModel) -> Section:
         for place, step in enumerate(steps)
     ]
     return Section(
-        "Coverage by step",
+        f"{topic_of(model.promise)} by step",
         f"The least is {share_text(coverage[-1, worst])} at step {steps[worst]}, for {percent(shares[-1])}.",
-        picture("Coverage at each step", draw, 3.0),
+        picture(f"{topic_of(model.promise)} at each step", draw, 3.0),
         "Each step bounds the sum up to it." if model.examples.total else "",
-        [["Step", "Forecasts", *(f"Covered, for {percent(share)}" for share in shares)], *rows],
+        [["Step", "Forecasts", *(f"{name}, for {percent(share)}" for share in shares)], *rows],
         "The numbers",
     )
 
@@ -137,28 +140,35 @@ class _Charts:
 
     def sections(self) -> list[Section]:
         series, count = self.result.picks.series, len(self.panel.values)
-        missed = ~covers(self.model.promise, self.result.bounds, self.result.outcomes)[:, -1]
-        rows, misses = (np.bincount(series, weights, count) for weights in (None, missed))
+        met, amounts = served(self.model.promise, self.result.bounds, self.result.outcomes)
+        # Under a fill rate these are the demand and its unmet part.
+        rows, misses = (np.bincount(series, each, count) for each in (amounts, amounts * (1 - met[:, -1])))
         sizes = np.bincount(series, np.abs(self.result.outcomes), count)
         largest = np.argsort(-sizes, kind="stable")[:SERIES_DRAWN]
         excess = misses - (1 - self.model.promise.shares[-1]) * rows
         ranked = np.argsort(-excess, kind="stable")
         worst = [each for each in ranked if excess[each] > 0 and each not in largest]
         return [
-            self._section(kind, int(each), int(rows[each]), int(misses[each]))
-            for kind, chosen in (("Largest", largest), ("Least covered", worst[:SERIES_DRAWN]))
+            self._section(kind, int(each), rows[each], misses[each])
+            for kind, chosen in (
+                ("Largest", largest),
+                ("Most unmet demand" if self.result.fill_rate else "Least covered", worst[:SERIES_DRAWN]),
+            )
             for each in chosen
             if rows[each]
         ]
 
-    def _section(self, kind: str, series: int, rows: int, misses: int) -> Section:
+    def _section(self, kind: str, series: int, rows: float, misses: float) -> Section:
         reading = self.model.reading
         name = drawing.clipped(reading.name_of(self.given.table, self.panel.rows[series]), 80)
         periods = counted(reading.horizon, reading.frequency.noun)
         shown = f"Each point is the sum of the {periods} up to it. " if self.model.examples.total else ""
+        found = f"{rows - misses:,.0f} of its {rows:,.0f} replayed forecasts are covered"
+        if self.result.fill_rate:
+            found = f"{share_text(1 - misses / rows)} of its replayed demand is met"
         return Section(
             f"{kind}: {name}" if name else "History and bounds",
-            f"{rows - misses:,} of its {rows:,} replayed forecasts are covered, over all steps.",
+            f"{found}, over all steps.",
             picture("The series with its bounds", partial(self._draw, series, self._coming(series)), 2.8),
             f"{shown}The replayed bound was set {periods} before.",
         )

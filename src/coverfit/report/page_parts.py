@@ -41,6 +41,10 @@ def title_of(promise: Promise, target: str | None) -> str:
     return _KINDS[promise.side] + ("" if target is None else f" for {target}")
 
 
+def topic_of(promise: Promise) -> str:
+    return "Demand met" if promise.fill_rate else "Coverage"
+
+
 def with_unit(promise: Promise, unit: str | None) -> Promise:
     if unit and promise.grid.notation is not None:
         raise CoverfitError(

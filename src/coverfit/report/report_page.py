@@ -17,6 +17,7 @@ from coverfit.report.naming import naming_rows, said
 from coverfit.report.page_parts import detailed, title_of, with_unit
 from coverfit.report.rendering import write_page
 from coverfit.report.sections import columns_section, sections_of, shares_section
+from coverfit.report.tradeoff import tradeoff_section
 from coverfit.wording import counted, join, percent, share_text
 
 
@@ -69,6 +70,7 @@ def write_report(
             weak_spots=weak_spots(evaluation),
             overview=shares_section(evaluation) if several else None,
             shares=list(map(part, detailed(evaluation.results))),
+            tradeoff=tradeoff_section(model),
             columns=columns_section(model),
             certificate=model.certificate_.details,
         )
@@ -102,9 +104,11 @@ def _tiles(evaluation: Evaluation, result: ShareResult) -> list[tuple[str, str, 
     overall, misses, side = result.overall, result.misses, evaluation.promise.side
     amount = evaluation.promise.grid.amount
     remark = f"{overall.covered:,} of {counted(overall.rows, 'row')}"
+    covered = "Covered" if evaluation.weights is None else "Weight covered"
+    if evaluation.promise.fill_rate:
+        covered, remark = "Demand met", f"in {counted(overall.rows, 'row')}"
     if evaluation.promise.holds_on == "new":
         remark += f"; {range_text(overall)} allowing for chance"
-    covered = "Covered" if evaluation.weights is None else "Weight covered"
     tiles = [(covered, share_text(overall.coverage), remark)]
     if result.room is not None and side == "both":
         tiles.append(("Typical width", amount(result.room), "from the lower end to the upper"))

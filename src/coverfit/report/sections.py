@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from coverfit.errors import CoverfitError
 from coverfit.estimator import BoundRegressor
-from coverfit.evaluation.coverage import Coverage
+from coverfit.evaluation.coverage import Coverage, measure_name
 from coverfit.evaluation.evaluation import (
     Evaluation,
     ShareResult,
@@ -20,13 +20,12 @@ from coverfit.evaluation.evaluation import (
     spread_text,
 )
 from coverfit.report import coverage_plots, drawing, outcome_plots
-from coverfit.report.page_parts import Section, plain_units
+from coverfit.report.page_parts import Section, plain_units, topic_of
 from coverfit.report.rendering import picture
 from coverfit.wording import percent, share_text
 
 MOST_TABLE_ROWS = 500
 MOST_RANKED, MOST_SHOWN = 500, 8  # columns
-_RANGES = "where the coverage of many such rows would lie, with 95% confidence"
 
 
 def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section]:
@@ -36,10 +35,10 @@ def sections_of(evaluation: Evaluation, result: ShareResult) -> Iterator[Section
     if timeline := evaluation.timeline:
         draw = partial(coverage_plots.plot_periods, evaluation, share=result.share)
         yield Section(
-            f"Coverage by {timeline.unit}",
+            f"{topic_of(evaluation.promise)} by {timeline.unit}",
             spread_text(result.periods),
-            picture("Coverage over time", draw),
-            f"The band shows {_RANGES}." if _holds_on_new(evaluation) else "",
+            picture(f"{topic_of(evaluation.promise)} over time", draw),
+            f"The band shows {_ranges(evaluation)}." if _holds_on_new(evaluation) else "",
             _table(evaluation, timeline.unit.capitalize(), result.periods),
             "The numbers",
         )
@@ -63,7 +62,8 @@ def shares_section(evaluation: Evaluation) -> Section:
         "Every share",
         f"The model gives {len(rows)} {_noun(evaluation)}s for each row, and they never cross.",
         picture("Coverage against each share", partial(coverage_plots.plot_shares, evaluation), 3.2),
-        "A dot on the line covers exactly its share." + f" Bars show {_RANGES}." * _holds_on_new(evaluation),
+        "A dot on the line covers exactly its share."
+        + f" Bars show {_ranges(evaluation)}." * _holds_on_new(evaluation),
         [header, *named],
         "The numbers" if len(rows) > 8 else "",
     )
@@ -107,7 +107,8 @@ def _bounds(evaluation: Evaluation, result: ShareResult) -> Section:
         cost_text(evaluation, result),
         picture("Each row's outcome beside its bound", draw),
         f"Each dot is a row's outcome{sample}. Dots in the blue area are covered. "
-        "Any that are off the scale show as triangles.",
+        + "The others are met up to the bound, and that part counts too. " * evaluation.promise.fill_rate
+        + "Any that are off the scale show as triangles.",
     )
 
 
@@ -118,7 +119,7 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
         count = f"{len(groups):,} groups"
         caption.append(f"Each dot is one of {count}. Small ones scatter widely by chance alone.")
     elif _holds_on_new(evaluation):
-        caption.append(f"Bars show {_RANGES}.")
+        caption.append(f"Bars show {_ranges(evaluation)}.")
     if _holds_on_new(evaluation) and any(group.high < result.share for group in groups):
         caption.append(
             "A bar may end below the promise by chance. A group is marked broken only by the verdict, which "
@@ -127,11 +128,12 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
     if any((column, group.name) not in evaluation.promised_groups for group in groups):
         caption.append("A hollow dot is a group that had too few rows in fitting for a promise of its own.")
     draw = partial(coverage_plots.plot_groups, evaluation, column, share=result.share)
-    cut = f" for the {MOST_TABLE_ROWS} least covered" if len(groups) > MOST_TABLE_ROWS else ""
+    title = f"{topic_of(evaluation.promise)} by {column}"
+    cut = f" for the {MOST_TABLE_ROWS} weakest" if len(groups) > MOST_TABLE_ROWS else ""
     return Section(
-        f"Coverage by {column}",
+        title,
         spread_text(groups),
-        picture(f"Coverage by {column}", draw, coverage_plots.groups_height(len(groups))),
+        picture(title, draw, coverage_plots.groups_height(len(groups))),
         " ".join(caption),
         _table(evaluation, column, groups[:MOST_TABLE_ROWS]),
         f"The numbers{cut}",
@@ -139,7 +141,7 @@ def _groups(evaluation: Evaluation, result: ShareResult, column: str) -> Section
 
 
 def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
-    title, finding = "Where it is weakest", slices_text(result)
+    title, finding = "Where it is weakest", slices_text(evaluation, result)
     if not result.slices:
         return Section(title, finding)
     advice = " To make the promise hold in a slice, fit with a column that marks it as a group (by)."
@@ -148,7 +150,7 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
     return Section(
         title,
         finding,
-        picture("The least covered slices of rows", draw, height),
+        picture("The weakest slices of rows", draw, height),
         f"These slices come from a search over the features and the {_noun(evaluation)} itself. A search "
         "always finds something, so a slice is marked weak only if it stands out even so. The promise says "
         "nothing about slices, and they cannot break it."
@@ -161,8 +163,13 @@ def _slices(evaluation: Evaluation, result: ShareResult) -> Section:
 
 def _table(evaluation: Evaluation, first: str, parts: Sequence[Coverage]) -> list[list[str]]:
     rows = [[part.name, f"{part.rows:,}", share_text(part.coverage), range_text(part)] for part in parts]
-    table = [[first, "Rows", "Covered", "Allowing for chance"], *rows]
+    table = [[first, "Rows", measure_name(evaluation.promise), "Allowing for chance"], *rows]
     return table if _holds_on_new(evaluation) else [row[:-1] for row in table]
+
+
+def _ranges(evaluation: Evaluation) -> str:
+    figure = "fill rate" if evaluation.promise.fill_rate else "coverage"
+    return f"where the {figure} of many such rows would lie, with 95% confidence"
 
 
 def _holds_on_new(evaluation: Evaluation) -> bool:

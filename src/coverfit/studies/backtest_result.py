@@ -13,7 +13,7 @@ from coverfit.errors import CoverfitError
 from coverfit.evaluation.clustering import clustering_by_length
 from coverfit.nn.losses import Loss
 from coverfit.promise.arguments import exact
-from coverfit.promise.bounds import covers
+from coverfit.promise.bounds import covers, served
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.wording import counted, percent, setting, text_table
@@ -51,7 +51,7 @@ class Stretch:
     name: str
     share: float
     rows: int
-    coverage: float
+    coverage: float  # under a fill rate, the met share of the demand
     loss: float
     fixed_coverage: float
     fixed_loss: float
@@ -72,6 +72,7 @@ class Backtest:
     misses: tuple[int, ...]  # of the updated bound, by share
     in_runs: tuple[bool, ...]  # whether those come together more than chance explains
     schedule: dict[str, str | None]  # every, update, delay and refit, as they were understood
+    fill_rate: bool  # whether that is the promise
 
     @property
     def worst(self) -> Stretch:
@@ -86,6 +87,7 @@ class Backtest:
         """Plain values, ready for JSON. The bounds are left out."""
         return {
             "loss": self.loss_name,
+            "fill_rate": self.fill_rate,
             "fitted_rows": self.fitted_rows,
             "fits": self.fits,
             "misses": list(self.misses),
@@ -107,15 +109,18 @@ class Backtest:
             + (f", with outcomes {delay} late" if delay else "")
             + f". The fixed bound gets no updates. The loss is {self.loss_name}.",
         ]
+        if self.fill_rate:
+            lines.append("The promise is a fill rate, so each percentage is the met share of the demand.")
         for overall, misses, in_runs in zip(self.overall, self.misses, self.in_runs, strict=True):
             parts = [part for part in (*self.periods, overall, *self.groups) if part.share == overall.share]
             lines += ["", *_table(overall.share, parts)]
             runs = "come in runs, so one miss makes the next more likely" if in_runs else "show no runs"
             lines.append(f"The updated bound missed {counted(misses, 'row')}. They {runs}.")
         worst, fixed = self.worst, self.worst_fixed
+        met = "of the demand met" if self.fill_rate else "covered"
         lines += [
             "",
-            f"Worst period: {worst.name}, with {worst.coverage:.1%} covered for a promise of "
+            f"Worst period: {worst.name}, with {worst.coverage:.1%} {met} for a promise of "
             f"{percent(worst.share)}. Without updates: {fixed.name}, with {fixed.fixed_coverage:.1%}"
             + ("." if fixed.share == worst.share else f" for {percent(fixed.share)}."),
         ]
@@ -135,10 +140,13 @@ def scores(
     """The fields of a `Backtest` that follow from the replayed rows, and their `fixed` bounds."""
 
     def figures(rows: np.ndarray) -> np.ndarray:
-        part, per_row = updated.take(rows), []
+        part, found = updated.take(rows), []
         for bounds in (part.bounds, fixed[rows]):
-            per_row += [covers(promise, bounds, part.labels), loss.on_arrays(bounds, part.labels)]
-        return np.average(per_row, axis=1, weights=part.weights)
+            met, sizes = served(promise, bounds, part.labels)
+            sizes = sizes if part.weights is None else sizes * part.weights
+            found.append(np.average(met, 0, sizes if sizes.any() else None))
+            found.append(np.average(loss.on_arrays(bounds, part.labels), 0, part.weights))
+        return np.array(found)
 
     def stretches(parts: NamedRows) -> tuple[Stretch, ...]:
         found = [(name, len(rows), figures(rows)) for name, rows in parts]
@@ -154,6 +162,7 @@ def scores(
         "groups": stretches(groups),
         "overall": stretches([("All", np.arange(len(missed)))]),
         "loss_name": loss.name,
+        "fill_rate": promise.fill_rate,
         "misses": tuple(missed.sum(0).tolist()),
         "in_runs": tuple((clustering_by_length(missed).max(0) > 1).tolist()),
     }

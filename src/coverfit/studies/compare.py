@@ -124,6 +124,12 @@ def _checked_settings(model: Any, given: Observed) -> Settings:
             "A comparison is made on unseen rows, of which a training count promises nothing. "
             f"Use {setting('holds_on', 'new')} with a share."
         )
+    if settings.promise.fill_rate:
+        raise CoverfitError(
+            f"A comparison holds methods to equal shares of rows, so it takes no {setting('fill_rate')}. Fit "
+            "the model, whose tradeoff gives the share of rows for that fill rate, and compare with that "
+            f"{setting('cover')}."
+        )
     if isinstance(settings.learning.learner, FrozenEstimator):
         raise CoverfitError(
             "A frozen regressor may have seen the test rows, which the baselines have not. "

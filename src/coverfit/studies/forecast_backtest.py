@@ -50,6 +50,7 @@ class ForecastBacktest(Backtest):
         rates = [
             f"Fill rate for {percent(overall.share)}: stock at the bound meets {rate:.1%} of the demand."
             for overall, rate in zip(self.overall, self.fill_rates, strict=False)
+            if not self.fill_rate
         ]
         return "\n".join([super().__repr__(), str(self.verdict), *rates, *self.notes])
 
