@@ -39,6 +39,8 @@ class Forecaster(Saving, BaseEstimator):
         horizon: How many periods to forecast.
         time: The column of periods: dates, or numbers. It gives the frequency and the seasons.
         series: The column or columns that tell the series apart. None for a single series.
+        period: Sum the rows of each "minute", "hour", "day", "week", "month", "quarter" or "year", as for
+            order lines. A first or last period that the rows cover only in part is left out.
         total: Whether step `h` bounds the sum of steps 1 to `h`.
         season: The periods in a season, or in two, such as `[24, 168]`; 1 for none.
         gaps: What a period without a row means: "zero" or "unknown". "auto" asks if the labels do not tell.
@@ -51,11 +53,13 @@ class Forecaster(Saving, BaseEstimator):
     Attributes:
         certificate_: The promise, with the forecasts that were counted and covered at each step.
         bound_names_: The names of the columns of bounds.
+        layout_: How the command line read the history's file; None after a fit in Python.
         outcomes_: How many outcomes `update` has counted.
     """
 
     model_: ForecastModel
     certificate_: Certificate
+    layout_: dict[str, Any] | None
 
     def __init__(
         self,
@@ -65,6 +69,7 @@ class Forecaster(Saving, BaseEstimator):
         horizon: int = 1,
         time: str | None = None,
         series: Any = None,
+        period: str | None = None,
         total: bool = False,
         season: Any = "auto",
         gaps: str = "auto",
@@ -84,6 +89,7 @@ class Forecaster(Saving, BaseEstimator):
         self.horizon = horizon
         self.time = time
         self.series = series
+        self.period = period
         self.total = total
         self.season = season
         self.gaps = gaps
@@ -110,7 +116,7 @@ class Forecaster(Saving, BaseEstimator):
         plan, given = Plan.of(parameters), LongTable.of(X, y, censored)
         reading, panel = read_history(plan, given)
         self.model_, self.certificate_ = fit_panel(plan, reading, panel, given)
-        self._parameters, self._files = parameters, {}
+        self._parameters, self._files, self.layout_ = parameters, {}, None
         return self
 
     def predict(
@@ -152,7 +158,7 @@ class Forecaster(Saving, BaseEstimator):
         if expected:
             notation, means = promise.grid.notation, model.means(forecasts)
             columns["expected"] = means if notation is None or as_numbers else notation.write(means)
-        return frame_of(model, given.table, panel, picks, columns)
+        return frame_of(model, given.table, panel, picks, columns, by_the_clock=True)
 
     def tradeoff(self) -> Any:
         """As for `BoundRegressor`, over the counted forecasts of all steps."""
@@ -181,7 +187,7 @@ class Forecaster(Saving, BaseEstimator):
         parameters = save_parameters(self._parameters | lists)
         parameters.pop("monotone", None)
         with self._lock:
-            self._write(path, Saved(self.model_, self.certificate_, parameters))
+            self._write(path, Saved(self.model_, self.certificate_, parameters, layout=self.layout_))
 
     @property
     def bound_names_(self) -> list[str]:
@@ -193,7 +199,7 @@ class Forecaster(Saving, BaseEstimator):
 
     def _restore(self, saved: Saved, learner: Any) -> Self:
         assert isinstance(saved.model, ForecastModel)
-        self.model_, self.certificate_ = saved.model, saved.certificate
+        self.model_, self.certificate_, self.layout_ = saved.model, saved.certificate, saved.layout
         self._parameters = self.get_params(deep=False)
         return self
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,18 @@ SPELLING: ContextVar[Callable[[str, Any], str]] = ContextVar("spelling", default
 def setting(name: str, value: Any = ...) -> str:
     """A parameter in a message: `holds_on='new'` in Python, and `--holds-on new` in a command."""
     return SPELLING.get()(name, value)
+
+
+# For each argument that a command has read from a file: its name, and the rows' numbers in a spreadsheet.
+FILE_ROWS: ContextVar[Mapping[str, tuple[str, Any]]] = ContextVar("file rows")
+
+
+def row_names(positions: Iterable[Any], source: str = "X") -> str:
+    """Rows of the argument `source`, to open a sentence: 'Rows 3 and 9 of sales.csv'."""
+    file, numbers = FILE_ROWS.get({}).get(source, ("", ()))
+    names = list(dict.fromkeys(str(numbers[int(each)] if file else each) for each in positions))
+    where = f"of {file}" if file else f"of {source} " * (source != "X") + "(counting from 0)"
+    return f"{'Rows' if names[1:] else 'Row'} {join(names)} {where}"
 
 
 def percent(share: float) -> str:

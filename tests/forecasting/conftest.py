@@ -3,6 +3,9 @@ import polars as pl
 import pytest
 
 from coverfit import Forecaster
+from coverfit.datafiles.histories import HistoryFile, Shape
+from coverfit.datafiles.options import ReadOptions
+from coverfit.datafiles.reading import read_table
 
 MONDAY = np.datetime64("2022-01-03")
 
@@ -58,3 +61,14 @@ def demand():
 def fitted(demand):
     """On the first 60 weeks. Copy it before an update."""
     return Shop.model().fit(*Shop.rows(demand[:, :60]))
+
+
+@pytest.fixture
+def history_file(tmp_path):
+    """Saves a frame as CSV, and reads it as the command would with these options."""
+
+    def read(frame, **shape):
+        frame.write_csv(tmp_path / "history.csv")
+        return HistoryFile.read(read_table([tmp_path / "history.csv"], ReadOptions()), Shape(**shape))
+
+    return read

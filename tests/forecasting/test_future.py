@@ -40,7 +40,7 @@ def test_a_missing_plan_is_named(promoted):
     model, history, future = promoted
     with pytest.raises(CoverfitError, match=r"reads 'promo'.*Give those rows with future"):
         model.predict(*history)
-    with pytest.raises(CoverfitError, match="no row for 's039' in week 2023-03-13"):
+    with pytest.warns(coverfit.CoverfitWarning, match="no row for 1 of 120 .* 's039' in week 2023-03-13"):
         model.predict(*history, future[:-1])
 
 

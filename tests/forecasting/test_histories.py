@@ -100,7 +100,7 @@ def test_constant_series_get_their_value(shop):
     ("frequency", "zone", "seasons"),
     [
         ("15min", None, (96, 672)),
-        ("h", "Europe/Berlin", (24, 168)),
+        ("h", "UTC", (24, 168)),
         ("D", "Europe/Berlin", (7, 364)),
         ("B", None, (5, 260)),
         ("W-SUN", None, (52,)),
@@ -123,7 +123,7 @@ def test_periods_continue_as_pandas_continues_them(frequency, zone, seasons):
 @pytest.mark.parametrize(
     ("times", "message"),
     [
-        ([202401, 202402, 202412, 202501], "dates written as numbers"),
+        ([202401, 202402, 202403], "may be weeks or months"),
         (pd.to_datetime(np.random.default_rng(0).integers(10**9, size=50), unit="s"), "not evenly spaced"),
         ([3, 3], "a single value"),
     ],

@@ -152,7 +152,7 @@ def read_outcomes(
         read, kept, notes = read + table.cells.height, kept + int(rows.kept.sum()), notes or table.notes
         if rows.kept.any():
             yield rows if roles.time else _with_other_dates(table, rows)
-    _tell_read(read, table, notes)
+    tell_read(read, table, notes)
     if not kept:
         raise roles.no_outcomes(table)
     if kept < read:
@@ -188,13 +188,13 @@ def check_output(output: Path | None, inputs: Iterable[Path], kind: str) -> None
 def read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
     """The `known_rows` of a whole file, which must have some. Says what was read."""
     rows = known_rows(table, roles, layout, drop_missing_target)
-    _tell_read(table.cells.height, table, table.notes)
+    tell_read(table.cells.height, table, table.notes)
     if not rows.kept.any():
         raise roles.no_outcomes(table)
     return rows
 
 
-def _tell_read(rows: int, table: Sheet, notes: list[str]) -> None:
+def tell_read(rows: int, table: Sheet, notes: list[str]) -> None:
     log.info("\n  ".join([f"Read {counted(rows, 'row')} from {table.name}.", *notes]))
 
 

@@ -133,6 +133,11 @@ class Dates:
             if minutes.count() < clocks.count():
                 self.cells.note(f"has no time zone, and is read as {zone} time, as in fitting.")
             return instants.fill_null(local)
+        if layout.get("keeps_offsets") and minutes.count():  # as ISO 8601, for a forecaster's local clock
+            offsets = self.fields["offset"].str.replace("^[a-z]+$", "+00:00")
+            if len(bare := (offsets.is_null() & clocks.is_not_null()).arg_true()):
+                raise self.cells.error(bare[0], "has no offset from UTC, and other dates have. Add it.")
+            return clocks.dt.to_string("%Y-%m-%dT%H:%M:%S%.f") + offsets
         if layout.get("orders_rows") and minutes.count():
             offset = layout.setdefault("offset", minutes.drop_nulls()[0])
             return _shifted(clocks, (offset - minutes).fill_null(0))

@@ -3,7 +3,8 @@
 A layout is plain JSON: the file's `separator` and `decimal` mark, the user's spellings of `missing`, the name
 of the `weight` and `censored` columns, and under `columns` each column's `kind`, with its `unit` (null for
 none), `order` of day and month, time `zone` or `offset`, the `notation` of durations or sizes, its role
-(`is_target`, `orders_rows`, `is_name`), and the `words` that look missing but are categories.
+(`is_target`, `orders_rows`, `is_name`), whether it `keeps_offsets`, and the `words` that look missing but are
+categories. A history's layout adds its `shape`, and the `spelling` of its periods.
 """
 
 from __future__ import annotations

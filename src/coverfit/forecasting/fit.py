@@ -68,8 +68,10 @@ BLUR = 0.05  # features are of order 1
 
 
 def read_history(plan: Plan, given: LongTable) -> tuple[Reading, Panel]:
-    reading = Reading.fit(given, plan.time, plan.series, plan.horizon, plan.gaps, plan.known_ahead)
-    if given.censored is None and plan.settings.promise.side != "lower":
+    reading = Reading.fit(
+        given, plan.time, plan.series, plan.horizon, plan.gaps, plan.known_ahead, plan.period
+    )
+    if given.censored is None and not plan.period and plan.settings.promise.side != "lower":
         check_uncapped(Observed(given.table, given.labels)[np.flatnonzero(np.isfinite(given.labels))])
     return reading, reading.panel(given)
 
@@ -209,7 +211,7 @@ class _Fit:
                 f"{setting('season', named[-1])} needs a longer history than these {self.periods:,} periods. "
                 "Shorten it, or leave it out."
             )
-        if named is None and self.reading.frequency.unit in ("whole", "fraction"):
+        if named is None and not self.reading.frequency.dated:
             return season_in(self.panel.values[:, :cut])
         usual = tuple(season for season in self.reading.frequency.seasons if season * 1.1 < self.periods)
         return usual if named is None else named

@@ -11,6 +11,7 @@ from coverfit.errors import CoverfitError, check_choice
 from coverfit.fitting.settings import Settings
 from coverfit.learners.choose import LEARNERS
 from coverfit.promise.arguments import as_list, is_count, is_word
+from coverfit.series.frequency import PERIODS
 from coverfit.series.panel import GAPS
 from coverfit.wording import setting
 
@@ -44,6 +45,7 @@ class Plan:
     time: str
     series: tuple[str, ...]
     known_ahead: tuple[str, ...] | None
+    period: str | None
     by: tuple[str, ...]
 
     @classmethod
@@ -62,6 +64,8 @@ class Plan:
                 f"for none; got {season!r}."
             )
         check_choice("gaps", parameters["gaps"], GAPS)
+        if parameters["period"] is not None:
+            check_choice("period", parameters["period"], PERIODS)
         check_choice("learner", parameters["learner"], LEARNERS)
         time, series = parameters["time"], as_list(parameters["series"])
         if not isinstance(time, str) or not all(isinstance(name, str) for name in series) or time in series:
@@ -82,5 +86,6 @@ class Plan:
             time,
             tuple(series),
             None if is_word(known, "auto") else tuple(as_list(known)),
+            parameters["period"],
             tuple(dict.fromkeys(by)),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,30 @@ def bound_columns(
     return {name: notation.write(values) for name, values in columns.items()}
 
 
-def frame_of(model: ForecastModel, table: Table, panel: Panel, picks: Picks, columns: dict[str, Any]) -> Any:
-    """The series, the time, the step and `columns`: in pandas for a pandas history, and otherwise Polars."""
+def frame_of(
+    model: ForecastModel,
+    table: Table,
+    panel: Panel,
+    picks: Picks,
+    columns: dict[str, Any],
+    by_the_clock: bool = False,
+) -> Any:
+    """The series, the time, the step and `columns`: in pandas for a pandas history, and otherwise Polars.
+
+    With `by_the_clock`, an hour that the clocks skip has no row, and one that they repeat has two.
+    """
     reading, (data, names, _), rows = model.reading, table.source, panel.rows[picks.series]
-    times = reading.frequency.times(reading.time, panel.first[picks.series] + picks.origins + picks.steps)
-    added = {STEP: picks.steps, **columns}
+    periods, frequency = panel.first[picks.series] + picks.origins + picks.steps, reading.frequency
+    times, added = frequency.times(reading.time, periods), {STEP: picks.steps, **columns}
+    if by_the_clock and not model.examples.total and ((repeats := frequency.occurrences(periods)) != 1).any():
+        kept = np.repeat(np.arange(len(periods)), repeats)
+        second = frequency.times(reading.time, periods[kept], fold=1).values
+        moments = np.where(np.diff(kept, prepend=-1) == 0, second, times.values[kept])
+        order = np.lexsort([moments, picks.series[kept]])
+        times, kept = replace(times, values=moments[order]), kept[order]
+        rows, added = rows[kept], {name: np.asarray(values)[kept] for name, values in added.items()}
+    if table.column(reading.time).kind == "text" and times.zone:
+        times = replace(times, zone=frequency.local or times.zone)
     if taken := [name for name in (*reading.series, reading.time) if name in added]:
         raise CoverfitError(f"The forecasts get a column {taken[0]!r} of their own. Rename that column.")
     if is_from("pandas", data, "DataFrame"):
@@ -49,9 +69,8 @@ def frame_of(model: ForecastModel, table: Table, panel: Panel, picks: Picks, col
     time = pl.Series(times.values)
     if times.zone is not None:
         time = time.dt.replace_time_zone("UTC").dt.convert_time_zone(times.zone)
-    kind, is_whole = table.column(reading.time).kind, reading.frequency.unit != "fraction"
-    if is_from("polars", data, "DataFrame") and kind in ("date", "number") and is_whole:
-        time = time.cast(data[reading.time].dtype if kind == "date" else pl.Int64)
+    if is_from("polars", data, "DataFrame") and table.column(reading.time).kind == "date":
+        time = time.cast(data[reading.time].dtype)
     series = {name: given(name).gather(rows) for name in reading.series}
     return pl.DataFrame({**series, reading.time: time, **added})
 

@@ -5,6 +5,7 @@ A `LongTable` is the user's rows. A `Reading` is what the fit settled about them
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.errors import BadRowsError, CoverfitError
+from coverfit.errors import BadRowsError, CoverfitError, CoverfitWarning
 from coverfit.frames.observed import Observed, label_column
 from coverfit.frames.tables import as_table
-from coverfit.series.frequency import Frequency
+from coverfit.series.ahead import Ahead, usual_numbers
+from coverfit.series.ends import refuse_far_rows, rows_to_leave_out
+from coverfit.series.frequency import PERIODS, Frequency
 from coverfit.series.values import LEAST_SILENCE, SIGNED, Panel, started
-from coverfit.tables.encoding import Encoder
 from coverfit.tables.hashing import column_bits, name_marks
 from coverfit.tables.table import Column, Table, require_columns
 from coverfit.units.notation import Notation
-from coverfit.wording import counted, listed, setting
+from coverfit.wording import MOST_NAMES, counted, listed, row_names, setting
 
 GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
-MOST_INDICATORS = 12  # for the most frequent values of a text column that is known ahead
 
 
 @dataclass(frozen=True)
@@ -53,42 +54,6 @@ class LongTable:
 
 
 @dataclass(frozen=True)
-class Ahead:
-    """Turns the columns that are known ahead (exogenous regressors) into standardized numbers."""
-
-    encoder: Encoder
-    indicators: tuple[tuple[int, ...], ...]  # for each text column, the codes that get a number
-    logarithmic: tuple[bool, ...]  # for each number; a price acts by its ratio
-    centres: tuple[float, ...] = ()
-    spreads: tuple[float, ...] = ()
-
-    @classmethod
-    def fit(cls, table: Table) -> Ahead:
-        encoder = Encoder.fit(table)
-        features = encoder.transform(table)
-        frequent = (np.argsort(-np.bincount(codes), kind="stable") for codes in features.categories.T)
-        plain = cls(
-            encoder,
-            tuple(tuple(codes[1 : MOST_INDICATORS + 1].tolist()) for codes in frequent),
-            tuple((np.nanmin(features.numbers, 0, initial=np.inf) > 0).tolist()),
-        )
-        numbers = np.ma.masked_invalid(plain(table))
-        spreads = numbers.std(0).filled(1)
-        spreads = np.where(spreads > 0, spreads, 1)
-        return replace(plain, centres=tuple(numbers.mean(0).filled(0)), spreads=tuple(spreads))
-
-    def __call__(self, table: Table) -> np.ndarray:
-        features = self.encoder.transform(table)
-        numbers = np.where(self.logarithmic, np.log(np.maximum(features.numbers, 1e-9)), features.numbers)
-        flags = (
-            codes[:, None] == np.array(kept)
-            for codes, kept in zip(features.categories.T, self.indicators, strict=True)
-        )
-        numbers = np.column_stack([numbers, *flags])
-        return (numbers - self.centres) / self.spreads if self.centres else numbers
-
-
-@dataclass(frozen=True)
 class Reading:
     """What fitting settled about the columns, so that every later history is read alike."""
 
@@ -112,28 +77,33 @@ class Reading:
         horizon: int,
         gaps: str,
         known_ahead: Sequence[str] | None,
+        period: str | None = None,
     ) -> Reading:
-        """Without `known_ahead`, every column that changes within a series is taken to be."""
+        """Without `known_ahead`, every column that changes within a series is, unless the rows are summed."""
+        if period is not None:
+            gaps, known_ahead = "zero" if gaps == "auto" else gaps, known_ahead or ()
         table = given.table
         require_columns(table.names, [time, *series, *(known_ahead or ())])
-        frequency = Frequency.of(table.column(time))
+        frequency = Frequency.of(table.column(time), period)
         reading = cls(tuple(table.names), time, series, frequency, horizon, given.notation, gaps)
         grid = _Grid(reading, given)
+        kept = grid.codes >= 0
         others = [
             name
             for name, column in table.columns.items()
             if name not in (time, *series, given.target) and column.kind != "empty"
         ]
-        fixed = [name for name in others if _alike_within(table.column(name), grid.codes)]
+        fixed = [name for name in others if _alike_within(table.column(name)[kept], grid.codes[kept])]
         ahead = [
             name for name in others if name not in fixed and (known_ahead is None or name in known_ahead)
         ]
+        moments = grid.periods if period is None else grid.times.values
         return replace(
             reading,
             gaps=grid.meaning_of_gaps(),
             fixed=tuple(fixed),
             ahead=Ahead.fit(Table.of([table.column(name) for name in ahead])) if ahead else None,
-            common=all(_alike_within(table.column(name), grid.periods) for name in ahead),
+            common=all(_alike_within(table.column(name), moments) for name in ahead),
         )
 
     @property
@@ -172,30 +142,51 @@ class _Grid:
     """Places a table's rows by series and period.
 
     `codes` and `periods` hold each row's, and `firsts` each series' first row. The grid `rows` starts at the
-    period `first`, and has `known` periods of history and then the horizon.
+    period `first`, and has `known` periods of history and then the horizon. Where several rows make one
+    value, it holds one of them. A row that is left out has the code -1.
     """
 
     def __init__(self, reading: Reading, given: LongTable) -> None:
         self.reading, self.given, table = reading, given, given.table
-        self.periods = reading.frequency.periods(table.column(reading.time))
+        frequency, labelled = reading.frequency, np.isfinite(given.labels)
+        self.times = frequency.read(table.column(reading.time))
+        self.periods = frequency.periods(self.times)
         for name in reading.series:
             if (missing := table.column(name).missing).any():
                 raise BadRowsError(f"{name!r}", "missing", int(missing.argmax()), missing.sum(), len(table))
-        _, firsts, codes = np.unique(self._marks(table), return_index=True, return_inverse=True)
-        self.codes = np.argsort(np.argsort(firsts))[codes]  # in the order of their first rows
-        self.firsts, labelled = np.sort(firsts), self.periods[np.isfinite(given.labels)]
-        self.first, self.known = int(labelled.min()), int(np.ptp(labelled)) + 1
-        self._check_span(np.unique(labelled))
-        self.rows = self._placed(table, self.codes, self.periods)
+        refuse_far_rows(frequency, self.times, self.periods, labelled)
+        kept = ~rows_to_leave_out(frequency, self.times, self.periods, labelled)
+        self.marks = self._marks(table)
+        self.firsts = _firsts(self.marks, kept)
+        self.codes = self._codes_of(self.marks)
+        self._name_new(table, self.codes < 0, "only in rows that are left out")
+        self.codes[~kept] = -1
+        self.first = int(self.periods[labelled & kept].min())
+        self.known = int(self.periods[labelled & kept].max()) - self.first + 1
+        if self.known * len(self.firsts) > MOST_CELLS:
+            raise CoverfitError(
+                f"{len(self.firsts):,} series of {counted(self.known, frequency.noun)} are more than the "
+                f"limit of {MOST_CELLS:,} values. Give a shorter history, or the series in several parts."
+            )
+        while not self._exist(np.array([self.known]))[0]:
+            self.known += 1
+        self.rows, self.leaders = self._placed(self.times, self.codes, self.periods)
 
     @cached_property
     def values(self) -> np.ndarray:
-        return np.r_[self.given.labels, np.nan][self.rows[:, : self.known]]
+        """Rows within a period add up. Those of an hour that the clocks repeat give their mean."""
+        labels = _pooled(self.given.labels, self.leaders, mean=not self.reading.frequency.sums)
+        if not (self.given.labels % 1 > 0).any():
+            labels = labels.round()
+        return np.r_[labels, np.nan][self.rows[:, : self.known]]
 
     @cached_property
     def absent(self) -> np.ndarray:
         """The periods without a row, once a series has started."""
-        return (self.rows[:, : self.known] < 0) & started(self.values)
+        absent = (self.rows[:, : self.known] < 0) & started(self.values)
+        places = np.flatnonzero(absent.any(0))
+        absent[:, places] &= self._exist(places)
+        return absent
 
     @cached_property
     def inner(self) -> np.ndarray:
@@ -231,7 +222,9 @@ class _Grid:
         filled, cut = self.absent & (self.meaning_of_gaps() == "zero"), self.given.censored
         panel = Panel(
             np.where(filled, 0.0, self.values),
-            np.zeros_like(labelled) if cut is None else np.r_[cut, False][rows] & labelled,
+            np.zeros_like(labelled)
+            if cut is None
+            else np.r_[_pooled(cut, self.leaders) > 0, False][rows] & labelled,
             np.empty((*self.rows.shape, 0)),
             np.full(len(rows), self.first),
             rows[np.arange(len(rows)), labelled.argmax(1)],
@@ -244,28 +237,49 @@ class _Grid:
                 f"The periods without a sale have no row, and so no {listed(reading.known_ahead)}. Add those "
                 "rows with a label of 0, or leave such columns out."
             )
-        return panel._replace(ahead=self._numbers(self.given.table, self.rows))
+        return panel._replace(ahead=self._numbers(self.given.table, self.rows, self.leaders))
 
     def add_future(self, panel: Panel, future: Any, wanted: np.ndarray) -> None:
-        """Fill the panel's later periods from `future`, and refuse if a `wanted` series lacks one."""
-        reading, rows = self.reading, self.rows[:, self.known :]
+        """Fill the panel's later periods from `future`, for the `wanted` series."""
+        reading, history, ahead = self.reading, self.given.table, panel.ahead[:, self.known :]
+        assert reading.ahead is not None
+        rows, is_current = self.rows[:, self.known :], False
+        reading.ahead.check_plan(
+            history, np.flatnonzero(np.isin(self.leaders, rows[rows >= 0])), history, "X"
+        )
         if future is not None:
             table = as_table(future)
             shared = reading.common and not set(reading.series) <= set(table.names)
             needed = [reading.time, *(() if shared else reading.series), *reading.known_ahead]
             require_columns(table.names, needed, setting("future"))
-            codes = np.zeros(len(table), np.int64) if shared else self._codes_of(table)
-            periods = reading.frequency.periods(table.column(reading.time))
-            given = self._placed(table, codes, periods)[:, self.known :]
-            given = given[[0] * len(given)] if shared else given
-            panel.ahead[:, self.known :][given >= 0] = self._numbers(table, given)[given >= 0]
-            rows = np.maximum(rows, given)
-        if len(lacking := np.argwhere((rows < 0) & wanted[:, None])):
+            times = reading.frequency.read(table.column(reading.time), "future")
+            periods = reading.frequency.periods(times, "future")
+            codes = np.zeros(len(table), np.int64) if shared else self._codes_of(self._marks(table))
+            later = periods >= self.first + self.known
+            self._name_new(table, later & (codes < 0), f"in {setting('future')} but not in the history")
+            given, leaders = self._placed(times, np.where(later, codes, -1), periods, "future")
+            reading.ahead.check_plan(table, np.flatnonzero(leaders >= 0), history, "future")
+            given = given[[0] * len(given) if shared else slice(None), self.known :]
+            ahead[given >= 0] = self._numbers(table, given, leaders)[given >= 0]
+            rows, is_current = np.maximum(rows, given), bool((later & (codes >= 0)).any())
+        lacking = (rows < 0) & wanted[:, None] & self._exist(self.known + np.arange(reading.horizon))
+        if not lacking.any():
+            return
+        series, step = np.argwhere(lacking)[0]
+        first, columns = self._place(series, self.known + step), listed(reading.known_ahead)
+        if not is_current or (usual := usual_numbers(panel.ahead[:, : self.known])) is None:
             raise CoverfitError(
-                f"The model reads {listed(reading.known_ahead)} for the periods that it forecasts, and has "
-                f"no row for {self._place(lacking[0, 0], self.known + lacking[0, 1])}. Give those rows with "
-                f"{setting('future')}. Leave out of the fit any column that is not known ahead."
+                f"The model reads {columns} for the periods that it forecasts, and has no row for {first}. "
+                f"Give those rows with {setting('future')}. Leave out of the fit any column that is not "
+                "known ahead."
             )
+        ahead[lacking] = np.broadcast_to(usual, ahead.shape)[lacking]
+        warnings.warn(
+            f"{setting('future')} has no row for {lacking.sum():,} of {wanted.sum() * reading.horizon:,} "
+            f"forecasts, such as {first}. Those take their series' usual {columns}.",
+            CoverfitWarning,
+            stacklevel=2,
+        )
 
     def _gaps_near_zero(self) -> int:
         """Those of series that come within half a standard deviation of 0, or within 2 for counts."""
@@ -275,10 +289,12 @@ class _Grid:
         near_zero = (values.min(1) <= np.maximum(values.std(1) / 2, 2 * whole)).filled(False)
         return int(self.inner[with_gaps][near_zero].sum())
 
-    def _numbers(self, table: Table, rows: np.ndarray) -> np.ndarray:
+    def _numbers(self, table: Table, rows: np.ndarray, leaders: np.ndarray) -> np.ndarray:
         """What is known ahead, for a grid of the table's rows; NaN where there is no row."""
         assert self.reading.ahead is not None
         numbers = self.reading.ahead(table)
+        for column in numbers.T:
+            column[:] = _pooled(column, leaders)
         if self.reading.common:
             rows = np.broadcast_to(rows.max(0), rows.shape)
         return np.vstack([numbers, np.full(numbers.shape[1], np.nan)]).astype(np.float32)[rows]
@@ -288,50 +304,67 @@ class _Grid:
             return np.zeros(len(table), np.uint64)
         return name_marks(table, self.reading.series)
 
-    def _codes_of(self, table: Table) -> np.ndarray:
-        """The series of another table's rows; -1 for one that has no history."""
-        known, marks = self._marks(self.given.table)[self.firsts], self._marks(table)
+    def _codes_of(self, marks: np.ndarray) -> np.ndarray:
+        """The series of rows with these marks; -1 for one that has no history."""
+        known = self.marks[self.firsts]
         order = np.argsort(known)
         codes = order[np.searchsorted(known, marks, sorter=order).clip(max=len(known) - 1)]
         return np.where(known[codes] == marks, codes, -1)
 
-    def _placed(self, table: Table, codes: np.ndarray, periods: np.ndarray) -> np.ndarray:
-        """The row of each series and period, or -1."""
+    def _placed(
+        self, times: Column, codes: np.ndarray, periods: np.ndarray, source: str = "X"
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each series and period, and for each row the one that stands for it there; or -1."""
+        frequency, places = self.reading.frequency, periods - self.first
         grid = np.full((len(self.firsts), self.known + self.reading.horizon), -1, np.int32)
-        places = periods - self.first
         rows = np.flatnonzero((codes >= 0) & (places >= 0) & (places < grid.shape[1]))
+        leaders = np.full(len(codes), -1, np.int32)
         grid[codes[rows], places[rows]] = rows
-        if len(twice := rows[grid[codes[rows], places[rows]] != rows]):
+        leaders[rows] = grid[codes[rows], places[rows]]
+        twice = rows[:0] if frequency.sums else rows[leaders[rows] != rows]
+        folded = frequency.occurrences(periods[twice]) == 2
+        if len(twice := twice[~folded | (times.values[twice] == times.values[leaders[twice]])]):
             row = twice[0]
+            place = self._place(codes[row], places[row])
             raise CoverfitError(
-                f"Rows {row} and {grid[codes[row], places[row]]} (counting from 0) are both for "
-                f"{self._place(codes[row], places[row])}; {counted(len(twice), 'row')} in all repeat "
-                "another. Add such rows up, or name every column that tells the series apart in "
-                f"{setting('series')}."
+                f"{row_names([row, leaders[row]], source)} are both for {place} "
+                f"({counted(len(twice), 'repeat')} in all). Correct or remove a wrong row, or name every "
+                f"column that tells the series apart in {setting('series')}. If the rows are order lines, "
+                f"sum them with {setting('period', frequency.noun if frequency.noun in PERIODS else 'week')}."
             )
-        return grid
+        return grid, leaders
 
-    def _check_span(self, periods: np.ndarray) -> None:
-        """A mistyped year would add a long stretch of periods without a row."""
-        frequency, leaps = self.reading.frequency, np.diff(periods)
-        if len(periods) > 10 and leaps.max() > 3 * (self.known - leaps.max()):
-            at = int(leaps.argmax())
-            stray = periods[at + (at > len(periods) / 2)]
-            raise CoverfitError(
-                f"Row {int((self.periods == stray).argmax())} (counting from 0) has {self.reading.time!r} "
-                f"{frequency.text(stray)}, far from most others. Correct it, or drop the rows past that gap."
-            )
-        if self.known * len(self.firsts) > MOST_CELLS:
-            raise CoverfitError(
-                f"{len(self.firsts):,} series of {counted(self.known, frequency.noun)} are more than the "
-                f"limit of {MOST_CELLS:,} values. Give a shorter history, or the series in several parts."
+    def _exist(self, places: np.ndarray) -> np.ndarray:
+        return self.reading.frequency.occurrences(self.first + places) > 0
+
+    def _name_new(self, table: Table, rows: np.ndarray, where: str) -> None:
+        if rows.any():
+            firsts = _firsts(self._marks(table), rows)
+            names = listed([self.reading.name_of(table, row) for row in firsts[:MOST_NAMES]])
+            warnings.warn(
+                f"No forecast for {len(firsts):,} series {where}, since nothing tells their size: {names}"
+                f"{' and more' * (len(firsts) > MOST_NAMES)}. Give each a row of history.",
+                CoverfitWarning,
+                stacklevel=2,
             )
 
     def _place(self, series: int, place: int) -> str:
         return self.reading.place(self.given.table, self.firsts[series], self.first + place)
 
 
+def _firsts(marks: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The first of these rows for each series, in their order."""
+    return np.flatnonzero(among)[np.sort(np.unique(marks[among], return_index=True)[1])]
+
+
+def _pooled(values: np.ndarray, leaders: np.ndarray, mean: bool = True) -> np.ndarray:
+    """At each leader's row, the mean or the sum over the rows that it stands for."""
+    sums, rows = (np.bincount(leaders + 1, each, len(values) + 1)[1:] for each in (values, None))
+    # Decimals must add up as they do on paper, or whole sums would not be whole.
+    return sums / np.maximum(rows, 1) if mean else np.where(rows > 1, sums.round(9), sums)
+
+
 def _alike_within(column: Column, codes: np.ndarray) -> bool:
     order = np.argsort(codes, kind="stable")
-    bits = column_bits(column)[order]
-    return not ((np.diff(codes[order]) == 0) & (bits[1:] != bits[:-1])).any()
+    bits, codes = column_bits(column)[order], codes[order]
+    return not ((codes[1:] == codes[:-1]) & (bits[1:] != bits[:-1])).any()

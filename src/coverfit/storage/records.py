@@ -15,7 +15,7 @@ from coverfit.graphs import graph
 from coverfit.graphs.formulas import scalers
 from coverfit.model import model, predictor
 from coverfit.promise import bounds, certificate, findings, grid, link, paths, promise
-from coverfit.series import examples, frequency, panel, smoothing
+from coverfit.series import ahead, examples, frequency, panel, smoothing
 from coverfit.series.model import ForecastModel
 from coverfit.tables import encoding, groups
 from coverfit.units import notation
@@ -102,8 +102,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series"),
     "grouping": (examples.Grouping, "column names places numbers"),
     "reading": (panel.Reading, "columns time series frequency horizon notation gaps fixed ahead common"),
-    "frequency": (frequency.Frequency, "unit length phase into_month slots zone in_utc"),
-    "ahead": (panel.Ahead, "encoder indicators logarithmic centres spreads"),
+    "frequency": (
+        frequency.Frequency,
+        "unit length phase into_month slots zone in_utc local second_half roll weeks spelling sums",
+    ),
+    "ahead": (ahead.Ahead, "encoder indicators logarithmic centres spreads"),
     "smoother": (smoothing.Smoother, "tuning seasons first patterns size signed repeated noise effects"),
     "smoother tuning": (
         smoothing.Tuning,

@@ -1,0 +1,67 @@
+"""Sheets with a column for each period or each series, as rows of one series and period."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from coverfit.datafiles.cells import TextCells, trimmed
+from coverfit.datafiles.date_cells import Dates
+from coverfit.datafiles.sheet import Sheet
+from coverfit.datafiles.totals import FOOTER
+from coverfit.errors import CoverfitError
+from coverfit.series.spellings import fields_of
+from coverfit.wording import listed
+
+WIDE = ("periods", "series")
+FEWEST_COLUMNS = 3
+NUMBERED = re.compile(r"(?i)(?:(?:week|wk|w|month|m|day|d|period|p|t)[ _-]?)?(\d{1,5})")
+
+
+def period_headers(table: Sheet) -> dict[str, str]:
+    """The headers that name a period, each with its time. 'Week 7' and 'd_7' are the number 7."""
+    headers = pl.Series("", table.cells.columns)
+    dated = Dates(TextCells(table, headers, {}, False)).days.select(pl.coalesce(pl.all())).to_series()
+    times = {name: name for name, day in zip(headers, dated, strict=True) if day or fields_of(name)}
+    numbers = {name: match[1] for name in headers if (match := NUMBERED.fullmatch(name))}
+    found = max(times, numbers, key=len)
+    return found if len(found) >= FEWEST_COLUMNS else {}
+
+
+def without_totals(table: Sheet, names: Sequence[str]) -> list[str]:
+    """A column that adds up the others is no series, and as a feature it would give the labels away."""
+    totals = [name for name in names if FOOTER.fullmatch(name.strip(" :"))]
+    if totals and table.options.total_row != "keep":
+        table.notes.append(f"Left out {listed(totals)}, as a total of other columns.")
+        return [name for name in names if name not in totals]
+    return list(names)
+
+
+def unpivoted(table: Sheet, kept: Sequence[str], spread: dict[str, str], name: str, target: str) -> Sheet:
+    """A row for each filled cell of the columns `spread`, whose values go under `name`, beside those `kept`.
+
+    A pivot table leaves a cell empty where a long table has no row, so that is how it is read.
+    """
+    if len({name, target, *kept}) < len(kept) + 2:
+        raise CoverfitError(
+            f"With --wide, {name!r} and {target!r} name new columns, so they must differ from each other and "
+            f"from {listed(kept)}."
+        )
+    cells = table.cells.select(pl.nth([*map(table.cells.get_column_index, spread)]))
+    values = cells.unpivot(variable_name=" ", value_name="  ").to_series(1)
+    filled = values.is_not_null() if values.dtype.is_numeric() else trimmed(values).fill_null("") != ""
+    columns, rows = np.divmod(filled.arg_true().to_numpy(), cells.height)
+    long = table.cells.select(kept)[rows].with_columns(
+        pl.Series(name, list(spread.values())).gather(columns), values.filter(filled).alias(target)
+    )
+    numeric = {each: table.numeric[each] for each in kept if each in table.numeric}
+    if table.numeric:  # marks are kept by the sheet's row, so one cell of text makes its row's cells text
+        marks = np.array([table.numeric[each].to_numpy() for each in spread])
+        places = table.rows.to_numpy()[rows] - 1
+        numeric[target] = pl.Series(np.bincount(places, ~marks[columns, places], marks.shape[1]) == 0)
+    elapsed = (target,) if set(spread) & set(table.elapsed) else ()
+    return replace(table, cells=long, rows=table.rows.gather(rows), numeric=numeric, elapsed=elapsed)
