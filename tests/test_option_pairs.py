@@ -22,6 +22,7 @@ from coverfit import BoundRegressor, CoverfitError, Forecaster, report
 pytestmark = pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
 
 SHARE = 0.7
+FILL_RATE = 0.988  # for these labels, it covers about that share
 NOTATIONS = {"durations": ("{:.0f}s", 1), "sizes": ("{:.0f}Mi", 2**20)}  # the form, and its unit
 
 
@@ -97,6 +98,7 @@ def pipeline():
 COMMON = {
     "trees": {"learner": "trees"},
     "shares": {"cover": [SHARE, 0.5]},
+    "fill rate": {"fill_rate": FILL_RATE, "cover": None},
     "interval": {"side": "both"},
     "lower": {"side": "lower"},
     "relative": {"loss": "relative"},
@@ -107,6 +109,10 @@ COMMON = {
     "durations": {"notation": "durations"},
     "sizes": {"notation": "sizes"},
     "seed, device and bar": {"random_state": 7, "device": "cpu", "verbose": True},
+}
+NOT_WITH_A_FILL_RATE = {
+    **{("fill rate", side): "needs an upper bound" for side in ("interval", "lower")},
+    **{("fill rate", loss): "least padding" for loss in ("relative", "own loss", "pinball")},
 }
 ESTIMATOR = Space(
     {
@@ -128,6 +134,9 @@ ESTIMATOR = Space(
     },
     needs={"count": "training", "row_id": "time", "frozen": "calibration", "width": "interval"},
     refused={
+        **NOT_WITH_A_FILL_RATE,
+        **{("fill rate", loss): "least padding" for loss in ("torch loss", "absolute", "huber")},
+        ("fill rate", "confidence"): "no count of rows",
         ("module", "monotone"): "cannot constrain your own module",
         ("alternating", "regressor"): "needs a network or linear learner",
         ("alternating", "frozen"): "needs a network or linear learner",
@@ -171,6 +180,7 @@ FORECASTER = Space(
         "known ahead": {"known_ahead": ["a"]},
     },
     needs={"total": "horizon"},
+    refused=NOT_WITH_A_FILL_RATE,
     spread={"pinball": {"loss": "pinball"}, "own loss": {"loss": own_loss}},
 )
 
@@ -203,7 +213,7 @@ class Trial:
         )
         return written(np.minimum(labels, ends).round(), self.notation), (ends < labels) if self.cut else None
 
-    def check_bounds(self, bounds, labels):
+    def check_bounds(self, bounds, labels, share=None):
         """They lie on the grid, and cover about the share of the labels."""
         bounds, side = bounds / self.unit, self.parameters.get("side", "upper")
         if self.grid:
@@ -211,7 +221,18 @@ class Trial:
         widest = bounds.reshape(len(labels), 1 + (side == "both"), -1)[:, :, 0]
         covered = (labels <= widest[:, -1]) | (side == "lower")
         covered &= (labels >= widest[:, 0]) | (side == "upper")
-        assert SHARE - 0.15 < covered.mean() < (1 if np.ndim(self.grid) else SHARE + 0.25)
+        if share is None and "fill_rate" in self.parameters:
+            met = np.minimum(bounds, labels).sum() / labels.sum()
+            assert FILL_RATE - 0.01 < met < (1 if np.ndim(self.grid) else FILL_RATE + 0.01)
+        else:
+            share = share or SHARE
+            assert share - 0.15 < covered.mean() < (1 if np.ndim(self.grid) else share + 0.25)
+
+    def check_tradeoff(self, model):
+        """A larger share moves the bound outward."""
+        table, sign = model.tradeoff(), -1 if self.parameters.get("side") == "lower" else 1
+        assert len(table) > 3 and table["cover"].is_sorted() and table["loss"].is_finite().all()
+        assert (sign * table.unique("cover", maintain_order=True)["mean_bound"]).is_sorted()
 
 
 class EstimatorTrial(Trial):
@@ -287,8 +308,8 @@ def test_a_pair_without_a_meaning_is_refused_at_fitting(trial, pair, reason):
         trial(pair).fitted()
 
 
-def exported_bounds(model, X, path):
-    model.export(path)
+def exported_bounds(model, X, path, cover=None):
+    model.export(path, cover=cover)
     session = onnxruntime.InferenceSession(path)
     columns = (X[given.name] for given in session.get_inputs())
     inputs = {
@@ -325,7 +346,7 @@ def test_the_estimators_options_work_together(names, tmp_path):
     if "time" in names and not {"training", "confidence"}.intersection(names):
         model = reloaded(model.update(X, y, weights, censored=censored))
         assert model.outcomes_ == len(X)
-        (X, *_), labels = trial.rows(3)
+        (X, y, weights, censored), labels = trial.rows(3)
         trial.check_bounds(model.predict(X, as_numbers=True), labels)
     else:
         with pytest.raises(CoverfitError, match=r"time|training|fixed offsets"):
@@ -337,11 +358,27 @@ def test_the_estimators_options_work_together(names, tmp_path):
         bounds[:3], abs=trial.unit * np.diff(np.r_[0.0, trial.grid or (1 if trial.notation else 1e-6)]).max()
     )
 
+    labels = trial.rows(3 if model.outcomes_ else 2)[1]
+    other = model.predict(X, cover=0.6, as_numbers=True)
+    counted = (promised, promised_labels) if "training" in names else (X, labels)
+    trial.check_bounds(model.predict(counted[0], cover=0.6, as_numbers=True), counted[1], 0.6)
+    trial.check_tradeoff(model)
+    assert model.chance(X, 650 * trial.unit).mean() == pytest.approx((labels <= 650).mean(), abs=0.1)
+    assert model.expected(X).mean() / trial.unit == pytest.approx(labels.mean(), rel=0.03)
+
     if own is None:
         assert exported_bounds(model, X, tmp_path / "model.onnx") == pytest.approx(bounds, rel=1e-9)
+        assert exported_bounds(model, X, tmp_path / "model.onnx", 0.6) == pytest.approx(other, rel=1e-9)
     else:
         with pytest.raises(CoverfitError, match="your own module or regressor"):
             model.export(tmp_path / "model.onnx")
+
+    if "time" in names:
+        with pytest.raises(CoverfitError, match="Give these rows to update"):
+            model.recalibrate(X, y, weights, censored=censored)
+    else:
+        model = reloaded(model.recalibrate(X, y, weights, censored=censored))
+        trial.check_bounds(model.predict(X, as_numbers=True), labels)
 
 
 @pytest.mark.parametrize("names", FORECASTER.fits, ids=" + ".join)
@@ -362,5 +399,9 @@ def test_the_forecasters_options_work_together(names, tmp_path):
     assert verdict.overall[-1].coverage > SHARE - 0.15
     model = reloaded(model.update(*history, censored=censored))
     assert model.outcomes_ > 0
+    trial.check_tradeoff(model)
+    others = model.predict(*history, future, cover=[0.4, 0.8], censored=censored, as_numbers=True)
+    narrow, wide = others[:, -2:].to_numpy().T * (-1 if "lower" in names else 1)
+    assert (narrow <= wide).all() and (narrow < wide).any()
     replay = report.write_forecast(model, *history, future, censored=censored, path=tmp_path / "page.html")
     assert replay.overall[-1].coverage > SHARE - 0.15
