@@ -181,7 +181,12 @@ FORECASTER = Space(
     },
     needs={"total": "horizon"},
     refused=NOT_WITH_A_FILL_RATE,
-    spread={"pinball": {"loss": "pinball"}, "own loss": {"loss": own_loss}},
+    spread={
+        "pinball": {"loss": "pinball"},
+        "own loss": {"loss": own_loss},
+        "period": {"period": "week"},
+        "by": {"by": "a", "known_ahead": ["a"]},
+    },
 )
 
 
@@ -275,6 +280,8 @@ class ForecasterTrial(Trial):
         a = random.integers(0, 2, len(week)) * ("known_ahead" in self.parameters)
         labels = 600 + 10 * item + 30 * (week % 4) + 50 * a + 30 * random.normal(size=len(week))
         X = pl.DataFrame({"week": week, "item": item.astype(str), "shop": (item % 2).astype(str), "a": a})
+        if "period" in self.parameters:
+            X = X.with_columns(week=np.datetime64("2024-01-01") + 7 * week)
         y, censored = self.outcomes(labels, random)
         kept = np.flatnonzero((week < weeks) & ~((week == 9) & ("gaps" in self.parameters)))
         return (
