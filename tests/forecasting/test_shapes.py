@@ -249,3 +249,37 @@ def test_the_command_names_a_plans_row_in_its_own_file(run, planned):
     X.with_columns(y).write_csv("sales.csv")
     plan.write_csv("plan.csv")
     assert "Row 4 of plan.csv has 'discount' 20, far outside" in run(f"{LONG} --future plan.csv", 2).stderr
+
+
+def test_a_price_that_suits_only_other_products_is_named(planned):
+    X, y, plan = planned
+    X, plan = (each.with_columns(pl.col("price") * (1 + 9 * (pl.col("sku") > "s002"))) for each in (X, plan))
+    plan[2, "price"] = 50
+    with pytest.warns(CoverfitWarning, match="'price' of 's001' in week 2022-10-10 is far from"):
+        read(X, y, future=plan)
+    plan[2, "price"] = 0
+    with pytest.raises(CoverfitError, match="'price' 0, far outside"):
+        read(X, y, future=plan)
+
+
+def test_a_line_past_the_end_does_not_hide_a_short_last_week(lines):
+    lines = lines[lines["time"] < "2024-12-25"].copy()
+    lines.iloc[100, 1] = pd.Timestamp("2025-01-03 17:59")
+    with pytest.warns(CoverfitWarning, match=r"Row 100 |the last week, from 2024-12-23"):
+        assert read(lines.drop(columns="units"), lines["units"], "time", "week").values.shape[1] == 51
+
+
+def test_columns_that_are_no_series_or_period_are_left_out_and_named(history_file):
+    sheet = pl.DataFrame({"sku": "a", "kind": "tea", "Jan-24": 1, "Feb-24": 2, "Mar-24": 3, "YTD": 6})
+    history = history_file(sheet, wide="periods")
+    assert history.X.columns == ["sku", "kind", "period"] and "'YTD'" in history.table.notes[0]
+    history = history_file(pl.DataFrame({"day": [1, 2], "name": ["Mon", "Tue"], "a": [5, 6]}), wide="series")
+    assert history.X.rows() == [(1, "a"), (2, "a")] and "'name'" in history.table.notes[0]
+
+
+def test_rare_orders_are_not_taken_for_strays():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        days = np.datetime64("2024-01-01") + 7 * np.flatnonzero(random.random(100) < 0.25)
+        found = read({"week": days, "sku": ["a"] * len(days)}, np.ones(len(days)), period="week")
+        assert found.values.sum() == len(days)

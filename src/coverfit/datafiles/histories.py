@@ -12,11 +12,12 @@ import msgspec
 import polars as pl
 
 from coverfit.datafiles.cells import MISSING, blanked, trimmed
-from coverfit.datafiles.layout import Layout, typed, with_names
+from coverfit.datafiles.layout import SAMPLE_CELLS, Layout, typed, with_names
 from coverfit.datafiles.number_cells import NUMBER
 from coverfit.datafiles.roles import Roles, known_rows
 from coverfit.datafiles.sheet import Sheet
-from coverfit.datafiles.wide import FEWEST_COLUMNS, WIDE, period_headers, unpivoted, without_totals
+from coverfit.datafiles.totals import FOOTER
+from coverfit.datafiles.wide import FEWEST_COLUMNS, WIDE, period_headers, unpivoted
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.frames.series import as_column
 from coverfit.series.spellings import first_days, spelling_of
@@ -47,10 +48,17 @@ class Shape:
             return replace(table, cells=ones), replace(self, target=COUNT)
         check_choice("--wide", self.wide, WIDE)
         dropped, target = table.find_all(self.drop), self.target or "value"
-        names = without_totals(table, [name for name in table.cells.columns if name not in dropped])
+        names = [name for name in table.cells.columns if name not in dropped]
+        if table.options.total_row != "keep":
+            totals = [name for name in names if FOOTER.fullmatch(name.strip(" :"))]
+            names = _without(table, names, totals, "as totals; --total-row keep changes that")
         if self.wide == "series":
             time, (name, *_) = table.find(self.time or names[0]), self.series or ["series"]
-            spread = {each: each for each in names if each not in (time, *table.unnamed)}
+            others = [each for each in names if each not in (time, *table.unnamed)]
+            wordy = [
+                each for each in others if not table.cells[each].cast(pl.String).str.contains(r"^\W*\d").any()
+            ]
+            spread = {each: each for each in _without(table, others, wordy, "which hold no numbers")}
             if not spread:
                 raise CoverfitError(f"{table.name} has no column for a series beside {time!r}.")
             shape = replace(self, target=target, time=time, series=[name], drop=None)
@@ -62,6 +70,9 @@ class Shape:
                 f"2024-01-29, 2024-W05 or Week 5. They are {listed(table.cells.columns, 8)}."
             )
         kept, time = [name for name in names if name not in spread], self.time or "period"
+        # A sum or a mean beside the periods would give the labels away.
+        before = {*names[: names.index(next(iter(spread)))], *table.find_all(self.series)}
+        kept = _without(table, kept, [name for name in kept if name not in before], "which name no period")
         named = [name for name in kept if name not in table.unnamed] or kept
         shape = replace(self, target=target, time=time, series=self.series or named[:1], drop=None)
         return unpivoted(table, kept, spread, time, target), shape
@@ -103,7 +114,8 @@ class HistoryFile:
         """`planned` are the columns of the plan, if there is one."""
         table, long = shape.long(given)
         fitted, time = fitted or {}, table.find(str(long.time))
-        spelling = fitted.get("spelling") or spelling_of(as_column(time, _filled(table.cells[time])))
+        sample = _filled(table.cells[time].unique(maintain_order=True).head(SAMPLE_CELLS))
+        spelling = fitted.get("spelling") or spelling_of(as_column(time, sample))
         table = _with_dates(table, time, spelling)
         unused = dict.fromkeys(("cluster", "weight", "row_id", "features", "increasing", "decreasing"))
         if long.period:  # the lines' other columns are not read, so none of their cells is an error
@@ -175,19 +187,22 @@ def naming_rows(**tables: Sheet | None) -> Iterator[None]:
         FILE_ROWS.reset(token)
 
 
+def _without(table: Sheet, names: list[str], unwanted: list[str], why: str) -> list[str]:
+    if unwanted:
+        table.notes.append(f"Left out the columns {listed(unwanted)}, {why}.")
+    return [name for name in names if name not in unwanted]
+
+
 def _filled(column: pl.Series) -> pl.Series:
     return blanked(trimmed(column), MISSING) if column.dtype == pl.String else column
 
 
 def _with_dates(table: Sheet, time: str, spelling: str | None) -> Sheet:
     """With the first day in place of each week such as 2024-W05, or month such as Jan-00."""
-    column = as_column(time, _filled(table.cells[time]))
-    if (
-        not spelling
-        or column.kind == "date"
-        or table.cells[time].cast(pl.String).str.contains("[-/.].+[-/.]").all()
-    ):
+    cells = table.cells[time]
+    if not spelling or cells.cast(pl.String).str.contains("[-/.].+[-/.]").all():  # whole dates
         return table
+    column = as_column(time, _filled(cells))
     with naming_rows(X=table):
         days = pl.Series(time, first_days(column, spelling).values).dt.date()
     return replace(

@@ -12,7 +12,6 @@ import polars as pl
 from coverfit.datafiles.cells import TextCells, trimmed
 from coverfit.datafiles.date_cells import Dates
 from coverfit.datafiles.sheet import Sheet
-from coverfit.datafiles.totals import FOOTER
 from coverfit.errors import CoverfitError
 from coverfit.series.spellings import fields_of
 from coverfit.wording import listed
@@ -30,15 +29,6 @@ def period_headers(table: Sheet) -> dict[str, str]:
     numbers = {name: match[1] for name in headers if (match := NUMBERED.fullmatch(name))}
     found = max(times, numbers, key=len)
     return found if len(found) >= FEWEST_COLUMNS else {}
-
-
-def without_totals(table: Sheet, names: Sequence[str]) -> list[str]:
-    """A column that adds up the others is no series, and as a feature it would give the labels away."""
-    totals = [name for name in names if FOOTER.fullmatch(name.strip(" :"))]
-    if totals and table.options.total_row != "keep":
-        table.notes.append(f"Left out {listed(totals)}, as a total of other columns.")
-        return [name for name in names if name not in totals]
-    return list(names)
 
 
 def unpivoted(table: Sheet, kept: Sequence[str], spread: dict[str, str], name: str, target: str) -> Sheet:

@@ -14,6 +14,7 @@ from coverfit.wording import amount, counted, row_names
 
 MOST_INDICATORS = 12  # for the most frequent values of a text column
 NEAR, FAR = 0.25, 3.0  # beyond the fitted range, in its widths: a plan gets a warning, or is refused
+FAR_RATIO = 5  # a positive column acts by its ratio, so a plan near 0 is far too
 USUAL_PERIODS = 26  # the latest, which show a series' usual price
 
 
@@ -66,15 +67,13 @@ class Ahead:
                         f"{cell}, which the fit has hardly seen, so the bound allows for no effect of it."
                     )
                     warnings.warn(message, CoverfitWarning, stacklevel=2)
-            elif fitted.extremes:
-                (low, high), values = fitted.extremes, column.as_kind("number").floats()
+            elif fitted.extremes or fitted.kind == "boolean":
+                (low, high), values = fitted.extremes or (0, 1), column.as_kind("number").floats()
                 # A price that has hardly moved may still be cut by a part of itself.
                 width = max(high - low, max(low, 0) / 5)
                 beyond = np.maximum(low - values, values - high)
                 fit = f"the {amount(low)} to {amount(high)} of the fit"
-                if (
-                    far := (beyond > FAR * width) | ((values <= 0) & (low > 0) & (beyond > NEAR * width))
-                ).any():
+                if (far := (beyond > FAR * width) | ((low > 0) & (values < low / FAR_RATIO))).any():
                     raise CoverfitError(
                         f"{_cell(column, rows, far, source)}, far outside {fit}, so its effect is unknown. "
                         "Correct it, perhaps its unit, or plan a value within that range."
@@ -82,6 +81,20 @@ class Ahead:
                 if (near := beyond > NEAR * width).any():
                     message = f"{_cell(column, rows, near, source)}, outside {fit}, so its effect is a guess."
                     warnings.warn(message, CoverfitWarning, stacklevel=2)
+
+    def leaps(self, past: np.ndarray, planned: np.ndarray) -> np.ndarray:
+        """The places in `planned` of positive numbers that suit other series, but not their own.
+
+        Such a price is over twice or under half all of its series', and further off than any series moved.
+        """
+        columns = np.flatnonzero(self.logarithmic)
+        past, planned = (each[..., columns] * np.array(self.spreads)[columns] for each in (past, planned))
+        low, high = np.fmin.reduce(past, 1, keepdims=True), np.fmax.reduce(past, 1, keepdims=True)
+        found = np.argwhere(
+            np.maximum(low - planned, planned - high) > np.fmax.reduce(high - low, initial=np.log(2))
+        )
+        found[:, 2] = columns[found[:, 2]]
+        return found
 
 
 def usual_numbers(past: np.ndarray) -> np.ndarray | None:

@@ -262,6 +262,15 @@ class _Grid:
             given = given[[0] * len(given) if shared else slice(None), self.known :]
             ahead[given >= 0] = self._numbers(table, given, leaders)[given >= 0]
             rows, is_current = np.maximum(rows, given), bool((later & (codes >= 0)).any())
+        if len(leaps := reading.ahead.leaps(panel.ahead[:, : self.known], ahead)):
+            series, step, number = leaps[0]
+            warnings.warn(
+                f"The planned {reading.ahead.encoder.number_names[number]!r} of "
+                f"{self._place(series, self.known + step)} is far from all that this series has had "
+                f"({counted(len(leaps), 'such value')} in all), so its effect is a guess.",
+                CoverfitWarning,
+                stacklevel=2,
+            )
         lacking = (rows < 0) & wanted[:, None] & self._exist(self.known + np.arange(reading.horizon))
         if not lacking.any():
             return
