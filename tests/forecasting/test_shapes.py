@@ -283,3 +283,18 @@ def test_rare_orders_are_not_taken_for_strays():
         days = np.datetime64("2024-01-01") + 7 * np.flatnonzero(random.random(100) < 0.25)
         found = read({"week": days, "sku": ["a"] * len(days)}, np.ones(len(days)), period="week")
         assert found.values.sum() == len(days)
+
+
+def test_a_line_without_a_quantity_is_named(lines):
+    with pytest.warns(CoverfitWarning, match=r"Row 0 .* no label, so the sum of that week is unknown"):
+        found = read(lines.drop(columns="units"), np.r_[np.nan, lines["units"][1:]], "time", "week").values
+    assert np.isnan(found[0, 0]) and np.array_equal(found[0, 1:], summed(lines, "W")[0, 1:])
+
+
+def test_a_wide_sheet_may_have_its_dates_anywhere_or_no_names_and_a_bad_cell_is_found(history_file):
+    sheet = pl.DataFrame({"a": ["5", "6"], "b": ["7", "8"], "day": ["2024-01-30", "2024-01-31"]})
+    assert history_file(sheet, wide="series").time == "day"
+    with pytest.raises(CoverfitError, match="row 3, column 'b': 'eight' is not a number"):
+        history_file(sheet.with_columns(pl.col("b").replace("8", "eight")), wide="series")
+    single = pl.DataFrame({"Jan-24": 1, "Feb-24": 2, "Mar-24": 3})
+    assert history_file(single, wide="periods").y.to_list() == [1, 2, 3]

@@ -37,8 +37,10 @@ class TextCells:
         self.table.notes.append(f"Column {self.text.name!r} {message}")
 
     def error(self, position: int, problem: str) -> CoverfitError:
+        headers = self.table.headers.get(self.text.name)
+        name = self.text.name if headers is None else headers[position]
         return CoverfitError(
-            f"{self.table.place(position)}, column {self.text.name!r}: {self.text[position]!r} {problem}"
+            f"{self.table.place(position)}, column {name!r}: {self.text[position]!r} {problem}"
         )
 
     def checked(self, values: pl.Series, what: str) -> pl.Series:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from coverfit.datafiles.number_cells import NUMBER
 from coverfit.datafiles.roles import Roles, known_rows
 from coverfit.datafiles.sheet import Sheet
 from coverfit.datafiles.totals import FOOTER
-from coverfit.datafiles.wide import FEWEST_COLUMNS, WIDE, period_headers, unpivoted
+from coverfit.datafiles.wide import FEWEST_COLUMNS, WIDE, are_periods, period_headers, unpivoted
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.frames.series import as_column
 from coverfit.series.spellings import first_days, spelling_of
@@ -53,7 +54,9 @@ class Shape:
             totals = [name for name in names if FOOTER.fullmatch(name.strip(" :"))]
             names = _without(table, names, totals, "as totals; --total-row keep changes that")
         if self.wide == "series":
-            time, (name, *_) = table.find(self.time or names[0]), self.series or ["series"]
+            dated = are_periods(table, [str(table.cells[each][-1]).strip() for each in names])
+            time = table.find(self.time or next(compress(names, dated), names[0]))
+            name = (self.series or ["series"])[0]
             others = [each for each in names if each not in (time, *table.unnamed)]
             wordy = [
                 each for each in others if not table.cells[each].cast(pl.String).str.contains(r"^\W*\d").any()

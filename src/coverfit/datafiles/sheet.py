@@ -36,6 +36,7 @@ class Sheet:
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     numeric: dict[str, pl.Series] = field(default_factory=dict)  # per column of a sheet: its true numbers
     elapsed: tuple[str, ...] = ()  # the columns of a sheet that are formatted as durations
+    headers: dict[str, pl.Series] = field(default_factory=dict)  # per unpivoted column: each cell's own
 
     def find(self, name: str) -> str:
         """The header that `name` means, whatever its letter case, spaces and underscores."""

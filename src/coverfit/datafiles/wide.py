@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -21,11 +22,16 @@ FEWEST_COLUMNS = 3
 NUMBERED = re.compile(r"(?i)(?:(?:week|wk|w|month|m|day|d|period|p|t)[ _-]?)?(\d{1,5})")
 
 
+def are_periods(table: Sheet, texts: Sequence[str]) -> list[bool]:
+    """Which are dates, or weeks and months as people type them."""
+    days = Dates(TextCells(table, pl.Series(texts), {}, False)).days.select(pl.coalesce(pl.all()))
+    return [bool(day or fields_of(text)) for text, day in zip(texts, days.to_series(), strict=True)]
+
+
 def period_headers(table: Sheet) -> dict[str, str]:
     """The headers that name a period, each with its time. 'Week 7' and 'd_7' are the number 7."""
-    headers = pl.Series("", table.cells.columns)
-    dated = Dates(TextCells(table, headers, {}, False)).days.select(pl.coalesce(pl.all())).to_series()
-    times = {name: name for name, day in zip(headers, dated, strict=True) if day or fields_of(name)}
+    headers = table.cells.columns
+    times = {name: name for name in compress(headers, are_periods(table, headers))}
     numbers = {name: match[1] for name in headers if (match := NUMBERED.fullmatch(name))}
     found = max(times, numbers, key=len)
     return found if len(found) >= FEWEST_COLUMNS else {}
@@ -45,13 +51,17 @@ def unpivoted(table: Sheet, kept: Sequence[str], spread: dict[str, str], name: s
     values = cells.unpivot(variable_name=" ", value_name="  ").to_series(1)
     filled = values.is_not_null() if values.dtype.is_numeric() else trimmed(values).fill_null("") != ""
     columns, rows = np.divmod(filled.arg_true().to_numpy(), cells.height)
-    long = table.cells.select(kept)[rows].with_columns(
-        pl.Series(name, list(spread.values())).gather(columns), values.filter(filled).alias(target)
+    long = pl.DataFrame(
+        {each: table.cells[each].gather(rows) for each in kept}
+        | {name: pl.Series(list(spread.values())).gather(columns), target: values.filter(filled)}
     )
+    headers = dict.fromkeys([name, target], pl.Series(list(spread)).gather(columns))
     numeric = {each: table.numeric[each] for each in kept if each in table.numeric}
     if table.numeric:  # marks are kept by the sheet's row, so one cell of text makes its row's cells text
         marks = np.array([table.numeric[each].to_numpy() for each in spread])
         places = table.rows.to_numpy()[rows] - 1
         numeric[target] = pl.Series(np.bincount(places, ~marks[columns, places], marks.shape[1]) == 0)
     elapsed = (target,) if set(spread) & set(table.elapsed) else ()
-    return replace(table, cells=long, rows=table.rows.gather(rows), numeric=numeric, elapsed=elapsed)
+    return replace(
+        table, cells=long, rows=table.rows.gather(rows), numeric=numeric, elapsed=elapsed, headers=headers
+    )

@@ -171,6 +171,14 @@ class _Grid:
         while not self._exist(np.array([self.known]))[0]:
             self.known += 1
         self.rows, self.leaders = self._placed(self.times, self.codes, self.periods)
+        empty = np.flatnonzero(~labelled & (self.leaders >= 0))
+        if frequency.sums and len(empty := empty[np.isin(self.leaders[empty], self.leaders[labelled])]):
+            warnings.warn(
+                f"{row_names(empty)}: no label, so the sum of that {frequency.noun} is unknown. If nothing "
+                "was sold, write 0.",
+                CoverfitWarning,
+                stacklevel=2,
+            )
 
     @cached_property
     def values(self) -> np.ndarray:
