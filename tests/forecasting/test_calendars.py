@@ -159,3 +159,8 @@ def test_a_saved_model_keeps_its_calendar(tmp_path):
     coverfit.Forecaster(horizon=2, time="month", learner="linear").fit(X, y).save(tmp_path / "model")
     found = coverfit.load(tmp_path / "model").predict(X, y)["month"].to_list()
     assert found == days.date.tolist()[-2:] and isinstance(found[0], date)
+
+
+def test_days_with_one_offset_go_on_with_another():
+    days = [each.isoformat() for each in local("2024-01-01", 120, "D", BERLIN)]
+    assert (np.diff(Frequency.of(column(days[:60])).periods(column(days))) == 1).all()

@@ -120,6 +120,12 @@ class Frequency:
             if not is_iso and (spelling := self.spelling or spelling_of(given)):
                 given = first_days(given, spelling, source)
         times = as_times(given)
+        is_fine = self.unit == "microsecond" and self.length <= LENGTHS["hour"]
+        if given.kind == "text" and times.zone and "Etc/" in str(self.clock) and not is_fine:
+            # The fit saw one offset, so it could not know that the clocks change.
+            times = replace(
+                times, values=from_clock(given.as_kind("date", own_clock=True).values, self.clock)
+            )
         if (times.kind == "date") != self.dated or (times.zone is None) != (self.zone is None):
             was = ("dates" if self.dated else "numbers") + (f" in {self.zone}" if self.zone else "")
             now = KIND_WORDS[times.kind] + (f" in {times.zone}" if times.zone else "")
