@@ -159,6 +159,14 @@ class BoundModel(Saving):
         model = self._fitted()
         return means(model, model.asked(table_for(model, X), spans=True))
 
+    def diagnose(self, X: Any) -> np.ndarray:
+        """`(n,)`: why each row's bound got more room, in a word.
+
+        It is "ordinary", "gap", "new subject", "later" or "unfamiliar".
+        """
+        model = self._fitted()
+        return model.diagnosis(table_for(model, X))
+
     def tradeoff(self) -> Any:
         """A Polars frame of what each share costs on the counted rows: `cover`, `loss`, `mean_bound`, and
         for labels of 0 or more `fill_rate`.

@@ -76,10 +76,20 @@ def test_sales_with_their_flags_cover_the_share_of_demand(parameters):
 
 def test_check_sees_a_bound_that_only_covers_the_sales():
     (X, _, sales), (new, demand, new_sales) = shop(2000), shop(2000, 1)
-    with pytest.raises(CoverfitError, match="never exceeds 'stock'"):
-        BoundRegressor().fit(X, sales)
-    model = BoundRegressor(learner="trees").fit(X, sales, censored=np.zeros(2000, bool))
+    for strays in (0, 1, 20):
+        with pytest.raises(CoverfitError, match=r"ever exceeds 'stock'.*censored=False"):
+            BoundRegressor().fit(X, np.where(np.arange(2000) < strays, X.stock + 1, sales))
+    model = BoundRegressor(learner="trees").fit(X, sales, censored=False)
     assert model.check(new, new_sales, censored=new_sales < demand).status == "broken"
+
+
+def test_a_part_that_sometimes_equals_its_whole_is_not_a_cut_label():
+    random = np.random.default_rng(0)
+    price = random.uniform(100, 200, 1000)
+    loan = price * np.where(random.random(1000) < 0.07, 1, random.uniform(0.5, 1, 1000))
+    assert BoundRegressor(learner="linear").fit({"price": price}, loan).certificate_.evidence == "counted"
+    with pytest.raises(CoverfitError, match="ever exceeds 'stock'"):  # as many rows, but really cut
+        BoundRegressor().fit({"stock": price}, np.minimum(random.normal(95, 20, 1000), price))
 
 
 def test_a_share_beyond_every_cap_is_refused_with_the_highest_one():

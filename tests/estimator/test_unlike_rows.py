@@ -205,6 +205,19 @@ def test_a_value_that_goes_missing_or_was_never_seen_gets_the_share(learner):
         assert any(message in str(each.message) for each in caught)
 
 
+@pytest.mark.parametrize("kind", ["number", "category"])
+@pytest.mark.parametrize("lacking", [1, 5, 400, 2000])
+def test_a_gap_gets_the_share_however_many_fitted_rows_had_it_and_is_paid_once(kind, lacking):
+    def rows(count, seed, lacking):
+        (X, y), gaps = plain(count, seed), np.arange(count) < lacking
+        return X.assign(a=(X.a if kind == "number" else X.a.round(1).astype(str)).mask(gaps)), y
+
+    model = interval(learner="linear", calibration_size=0.5).fit(*rows(4000, 0, lacking))
+    for share in (0, lacking / 4000, 1):
+        assert 0.86 < coverage(model, *rows(5000, 1, 5000 * share)) < (0.93 if kind == "number" else 0.96)
+    assert model.diagnose(rows(100, 2, 1)[0])[0] == "gap"
+
+
 def test_a_row_number_in_the_order_of_the_labels_is_left_out():
     (X, y), (new, labels) = plain(1000), plain(2000, 1)
     order = np.argsort(y)

@@ -14,7 +14,7 @@ from coverfit.frames.series import as_column
 from coverfit.frames.tables import as_table
 from coverfit.storage.records import from_record, to_record
 from coverfit.tables import encoding, groups
-from coverfit.tables.encoding import CYCLES, Encoder, FittedColumn, as_times
+from coverfit.tables.encoding import CYCLES, Encoder, FittedColumn, as_times, exceeds_chance
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Column
 
@@ -45,7 +45,11 @@ def transform(encoder, frame):
 
 def unseen(encoder, frame):
     unknown = {each.name: each.codes(as_table(frame).column(each.name)) == 0 for each in encoder.categorical}
-    return {name: mask.sum() for name, mask in unknown.items() if encoder.column(name).has_unseen(mask)}
+    return {
+        name: mask.sum()
+        for name, mask in unknown.items()
+        if exceeds_chance(mask, encoder.column(name).rare_share)
+    }
 
 
 def time_values(frame, column):

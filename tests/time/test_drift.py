@@ -1,14 +1,16 @@
 """Growth, changes of scale, and errors that the rows of a day share."""
 
+import warnings
 from contextlib import suppress
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from scipy import signal, stats
 from torch import nn
 
-from coverfit import BoundRegressor, CoverfitError, TooFewRowsError, backtest
+from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError, backtest
 from coverfit.adjustments.unlike_rows import Trend
 
 
@@ -42,14 +44,35 @@ def test_a_season_is_not_taken_for_a_trend():
     assert model.model_.find(Trend) is None
 
 
-def test_without_time_later_rows_are_refused_only_where_the_labels_drift():
+@pytest.mark.parametrize("form", ["dates", "text", "numbers"])
+def test_without_time_later_rows_get_room_by_their_own_distance(form, tmp_path):
     X, day, noise = series(690)
-    growing, level = (
-        BoundRegressor(learner="trees").fit(X[:600], y[:600]) for y in (100 * 1.001**day + noise, noise)
+    X["day"] = {"dates": X.day, "text": X.day.dt.strftime("%Y-%m-%d"), "numbers": day}[form]
+    y = 100 * 1.001**day + noise
+    growing, level = (BoundRegressor(learner="trees").fit(X[:600], each[:600]) for each in (y, noise))
+    with pytest.warns(CoverfitWarning, match="time='day'"):
+        bounds, alone = growing.predict(X), growing.predict(X[-1:])
+    assert np.mean(bounds[600:] >= y[600:]) > 0.85 and alone[0] == pytest.approx(bounds[-1])
+    assert set(growing.diagnose(X[620:])) == {"later"} and "later" not in growing.diagnose(X[:600])
+    with warnings.catch_warnings(action="ignore"):
+        assert np.mean(level.predict(X[600:])) < 1.6 * np.quantile(noise, 0.9)
+    growing.export(tmp_path / "model.onnx")
+    times = day if form == "numbers" else pd.to_datetime(X.day).to_numpy("datetime64[s]")
+    inputs = {"day": np.asarray(times).astype(float), "a": X.a.to_numpy()}
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)[0], bounds
     )
-    assert np.isfinite(growing.predict(X[:600])).all() and np.isfinite(level.predict(X[600:])).all()
-    with pytest.raises(CoverfitError, match="time='day'"):
-        growing.predict(X[600:])
+
+
+def test_before_any_update_a_random_walk_gets_room_by_the_distance():
+    X, _, noise = series(480, per_day=4)
+    coverages = []
+    for seed in range(12):
+        y = noise + np.random.default_rng(seed).normal(size=480).cumsum().repeat(4)
+        model = BoundRegressor(side="both", time="day", learner=Level()).fit(X[:1600], y[:1600])
+        low, high = model.predict(X[1600:]).T
+        coverages.append(np.mean((low <= y[1600:]) & (y[1600:] <= high)))
+    assert np.mean(coverages) > 0.8 and model.diagnose(X[-1:]) == ["later"]
 
 
 @pytest.mark.parametrize(("side", "cover"), [("upper", 0.9), ("both", [0.5, 0.9])])

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 
 from coverfit.graphs.graph import Graph
+from coverfit.promise.bounds import widened
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.tables.dates import as_floats, on_clock
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.sparse import WHOLE_ROW, whole_rows
 from coverfit.tables.table import Table
+
+NOTABLE = 0.05  # the stretch, less 1, from which a row is said to have got room
 
 
 class Adjustment:
@@ -47,9 +51,49 @@ class Adjustment:
         """Why it moved some rows, for a warning: the column, a mask, and what those rows have."""
         return iter(())
 
+    def words(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray]]:
+        """For `diagnose`: a word, and by how much it stretches each row's errors, less 1."""
+        return iter(())
+
     def after(self, promise: Promise, outcomes: Rows) -> Self:
         """Itself, once it has learned from rows with the raw bounds that it was given."""
         return self
+
+
+class Room(Adjustment):
+    """Widens the rows that differ from the fitted ones in one way, by what held-out rows needed for that."""
+
+    word: str
+
+    def room(self, rows: Inputs) -> Any:
+        """`(rows, shares + 1)`: what each share's ends move outward, and last the stretch less 1.
+
+        None if no row gets any.
+        """
+        raise NotImplementedError
+
+    def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
+        room = rows.room(self)
+        return raw if room is None else widened(rows.signs, raw, room[:, :-1])
+
+    def stretch(self, rows: Inputs) -> Any:
+        room = rows.room(self)
+        return None if room is None else 1 + room[:, -1]
+
+    def words(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray]]:
+        if (room := rows.room(self)) is not None:
+            yield self.word, room[:, -1]
+
+
+@dataclass(frozen=True)
+class Widest(Room):
+    """One difference often shows in several ways, as a new ID does. So a row gets the largest room."""
+
+    parts: tuple[Room, ...]
+
+    def room(self, rows: Inputs) -> Any:
+        found = [room for room in map(rows.room, self.parts) if room is not None]
+        return reduce(np.maximum, found) if found else None
 
 
 @dataclass
@@ -61,12 +105,18 @@ class Inputs:
     groups: Any  # (rows, `by` columns) codes; None without groups
     table: Any
     _columns: dict[str, Any] = field(default_factory=dict)
+    _rooms: dict[int, tuple[Room, Any]] = field(default_factory=dict)
 
     def column(self, name: str) -> np.ndarray:
         """As float64: numbers, seconds on the column's clock, or category codes."""
         if name not in self._columns:
             self._columns[name] = plain_values(self.encoder, self.table, name)
         return self._columns[name]
+
+    def room(self, source: Room) -> Any:
+        if id(source) not in self._rooms:
+            self._rooms[id(source)] = source, source.room(self)
+        return self._rooms[id(source)][1]
 
     def run(self, graph: Graph) -> np.ndarray:
         return graph(self.encoder.transform(self.table))

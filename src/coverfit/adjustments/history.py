@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from coverfit.adjustments.adjustment import Adjustment, Inputs
 from coverfit.adjustments.correction import Correction
 from coverfit.adjustments.ledger import Ledger
 from coverfit.adjustments.tracking import Tracker
+from coverfit.adjustments.unlike_rows import Later, growth
 from coverfit.promise.bounds import covers, finished, widened
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.promise import Promise
@@ -32,6 +34,7 @@ class LagMargins:
     usual: float = 0.0  # the lag of the last batch's latest row
     bands: tuple[float, ...] = tuple(2.0**power for power in range(-7, 1))  # where each begins
     tolerance: float = 1.25  # times the usual lag, before a row counts as late
+    rooms: np.ndarray | None = None  # (shares + 1,) as the fit measured them, one span later than usual
 
     @classmethod
     def zeros(cls, shares: int) -> LagMargins:
@@ -39,7 +42,11 @@ class LagMargins:
 
     def at(self, lags: np.ndarray) -> np.ndarray:
         reached = lags[:, None] > np.maximum(self.bands, self.tolerance * self.usual)
-        return reached.astype(np.float64) @ np.diff(self.amounts, axis=0, prepend=0)
+        learned = reached.astype(np.float64) @ np.diff(self.amounts, axis=0, prepend=0)
+        return learned if self.rooms is None else learned + self.lateness(lags)[:, None] * self.rooms[:-1]
+
+    def lateness(self, lags: np.ndarray) -> np.ndarray:
+        return growth(lags - self.tolerance * self.usual)
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,19 @@ class History(Adjustment):
 
     def stretch(self, rows: Inputs) -> Any:
         correction = self.current.correction
-        return correction and correction.scale(rows.groups, rows.column(self.column))
+        return correction and correction.scale(rows.groups, rows.column(self.column)) * (1 + self._late(rows))
+
+    def words(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray]]:
+        yield Later.word, self._late(rows)
+
+    def _late(self, rows: Inputs) -> Any:
+        """The stretch, less 1, of rows that are further from the latest outcome than usual."""
+        correction, lags = self.current.correction, self.current.lags
+        if correction is None or lags.rooms is None:
+            return 0.0
+        return lags.rooms[-1] * lags.lateness(
+            (rows.column(self.column) - correction.now) / correction.frame.span
+        )
 
     def after(self, promise: Promise, outcomes: Rows) -> History:
         """The ledger stays as it is."""

@@ -8,50 +8,97 @@ from typing import Any
 
 import numpy as np
 
-from coverfit.adjustments.adjustment import Adjustment, Inputs
+from coverfit.adjustments.adjustment import NOTABLE, Adjustment, Inputs, Room
 from coverfit.promise.arrays import entries
 from coverfit.promise.bounds import widened
+from coverfit.tables.encoding import exceeds_chance
 from coverfit.wording import setting
 
-KEEPS_THE_SHARE = "Their bounds are set to keep the share without it."
+MISSING = "Their bounds are set to keep the share without it."
+UNSEEN = (
+    "They get the room that fitted values needed when hidden. That is too little if the new values are of "
+    "another kind, such as later years."
+)
 
 
 @dataclass(frozen=True)
-class Gaps(Adjustment):
-    """What a missing value or an unseen category adds to a row's offsets, for the columns that had none."""
+class Gaps(Room):
+    """What a missing value or an unseen category adds to a row's offsets."""
 
-    columns: tuple[str, ...]
-    alone: np.ndarray  # (columns, shares) for a row with this one gap
-    among_others: np.ndarray  # (columns, shares) for a row whose other gaps do less harm
-    stretches: np.ndarray | None = None  # (columns, 2) alone, and among others
+    columns: tuple[str, ...]  # a category that was missing in fitting too stands here twice
+    codes: tuple[int, ...]  # that such a category then has; 0 for an unseen one
+    alone: np.ndarray  # (columns, shares + 1) for a row with this one gap
+    among_others: np.ndarray  # the same for a row whose other gaps do less harm
+    usual: np.ndarray  # (columns,) the share of the fitted rows with this gap
+    surprises: np.ndarray  # (columns,) 1 for a gap that no fitted row had, and 0 for a common one
+    word = "gap"
 
-    def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
-        extra = self._largest(rows, self.alone, self.among_others)
-        return raw if extra is None else widened(rows.signs, raw, extra)
+    def flags(self, rows: Inputs) -> Any:
+        gaps = zip(self.columns, self.codes, strict=True)
+        return np.column_stack([_has_gap(rows, name, code).astype(np.float64) for name, code in gaps])
 
-    def stretch(self, rows: Inputs) -> Any:
-        extra = None if self.stretches is None else self._largest(rows, *np.hsplit(self.stretches - 1, 2))
-        return None if extra is None else 1 + extra[:, 0]
-
-    def _largest(self, rows: Inputs, alone: np.ndarray, among_others: np.ndarray) -> Any:
-        """Over each row's gaps. None if no row has any."""
-        flags = np.column_stack([_has_gap(rows, name).astype(np.float64) for name in self.columns])
-        if not rows.may_have(flags):
+    def room(self, rows: Inputs) -> Any:
+        if not rows.may_have(flags := self.flags(rows)):
             return None
-        return (np.where(flags.sum(1)[:, None, None] > 1, among_others, alone) * flags[:, :, None]).max(1)
+        several = np.clip(flags @ self.surprises[:, None] - 1, 0, 1)[:, :, None]
+        return ((self.alone + several * (self.among_others - self.alone)) * flags[:, :, None]).max(1)
 
     def reasons(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray, str]]:
-        for name in self.columns:
-            if not (mask := _has_gap(rows, name)).any():
+        if rows.room(self) is None:
+            return
+        for name, code, usual, mask in zip(
+            self.columns, self.codes, self.usual, self.flags(rows).T > 0, strict=True
+        ):
+            if not exceeds_chance(mask, usual):
                 continue
-            if rows.encoder.column(name).values is None:
-                yield name, mask, f"have no value of {name!r}, which every fitted row had. {KEEPS_THE_SHARE}"
-            elif rows.encoder.column(name).has_unseen(mask):
-                yield name, mask, f"have a value of {name!r} not seen in fitting. {KEEPS_THE_SHARE}"
+            if code or rows.encoder.column(name).values is None:
+                had = "most fitted rows" if usual else "every fitted row"
+                yield name, mask, f"have no value of {name!r}, which {had} had. {MISSING}"
+            else:
+                yield name, mask, f"have a value of {name!r} not seen in fitting. {UNSEEN}"
 
 
-def _has_gap(rows: Inputs, name: str) -> np.ndarray:
-    return np.isnan(rows.column(name)) if rows.encoder.column(name).values is None else rows.column(name) == 0
+def _has_gap(rows: Inputs, name: str, code: int) -> np.ndarray:
+    values = rows.column(name)
+    return np.isnan(values) if rows.encoder.column(name).values is None else values == code
+
+
+@dataclass(frozen=True)
+class Later(Room):
+    """Room for rows beyond the fitted ones in columns that tell the time, by their own distance."""
+
+    columns: tuple[str, ...]
+    lasts: np.ndarray  # (columns,) about the latest fitted values; dates are in seconds
+    horizons: np.ndarray  # (columns,) how far ahead the rooms were measured
+    rooms: np.ndarray  # (columns, shares + 1) at that distance
+    word = "later"
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.columns
+
+    def room(self, rows: Inputs) -> Any:
+        ahead = (np.column_stack(list(map(rows.column, self.columns))) - self.lasts) / self.horizons
+        return (growth(ahead)[:, :, None] * self.rooms).max(1) if rows.may_have(ahead > 0) else None
+
+    def reasons(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray, str]]:
+        if rows.room(self) is None:
+            return
+        for name, last, horizon, room in zip(
+            self.columns, self.lasts, self.horizons, self.rooms, strict=True
+        ):
+            topic = (
+                f"are later by {name!r} than all fitted rows. Their bounds are widened by how the labels "
+                f"have drifted so far. To follow the drift, fit with {setting('time', name)}."
+            )
+            if (mask := growth((rows.column(name) - last) / horizon) * room[-1] > NOTABLE).any():
+                yield name, mask, topic
+
+
+def growth(ahead: np.ndarray) -> np.ndarray:
+    """How errors grow with the distance in time: up to 1 as in a random walk, and beyond as under a trend."""
+    ahead = np.where(ahead > 0, np.minimum(ahead, 1e6), 0.0)
+    return np.maximum(np.sqrt(ahead), ahead)
 
 
 @dataclass(frozen=True)
@@ -98,27 +145,3 @@ class Trend(Adjustment):
 
     def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
         return raw + self.at(rows.column(self.column))[:, None, None]
-
-
-@dataclass(frozen=True)
-class Drift(Adjustment):
-    """The labels move along this date column, and the model was not told that it orders the rows."""
-
-    column: str
-    last: float  # in seconds: about the latest fitted date
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return (self.column,)
-
-    def refused(self, rows: Inputs) -> np.ndarray:
-        """A few later rows among many are only the edge of a random split."""
-        votes = np.where(rows.column(self.column) > self.last, 1.0, -1.0)
-        return 0 * votes + votes.sum(0, keepdims=True) > 0
-
-    def refusal(self, row: int) -> str:
-        return (
-            f"These rows are later by {self.column!r} than all fitted ones, and the labels drift along it, "
-            "so the bounds would cover far less than promised. Fit again with "
-            f"{setting('time', self.column)}."
-        )

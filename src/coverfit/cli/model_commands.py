@@ -51,6 +51,9 @@ def predict(
     explain: Annotated[
         bool, typer.Option("--explain", help="Add what each column contributes to each bound.")
     ] = False,
+    diagnose: Annotated[
+        bool, typer.Option("--diagnose", help="Add a word on why each row's bound got more room, if it did.")
+    ] = False,
     reading: ReadOptions,
 ) -> None:
     """Add a model's bounds to the rows of a file.
@@ -68,7 +71,7 @@ def predict(
 
     paths, write = expand(data), writer_for(output)
     check_output(output, [model_file, *paths], "table")
-    bounding = _Bounding(_load(model_file), prefix, explain, cover_of(cover), chance, expected)
+    bounding = _Bounding(_load(model_file), prefix, explain, cover_of(cover), chance, expected, diagnose)
     write(bounding.extend(read_batches(paths, reading)))
     for warning in bounding.warned.values():
         told = warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning
@@ -302,12 +305,13 @@ class _Bounding:
         cover: Any,
         chance: str | None,
         expected: bool,
+        diagnoses: bool,
     ) -> None:
         from coverfit.model.any_share import promise_at
 
         if explains and cover is not None:
             raise CoverfitError("--explain is about the fitted bound, so it takes no --cover. Leave one out.")
-        self.model, self.explains = model, explains
+        self.model, self.explains, self.diagnoses = model, explains, diagnoses
         self.cover, self.chance, self.expected = cover, chance, expected
         self.bound_names = [prefix + name for name in promise_at(model.model_, cover).bound_names]
         self.names = list(self.bound_names)
@@ -315,6 +319,7 @@ class _Bounding:
             parts = ["base", *(f"from_{column}" for column in model.encoder_.columns)]
             self.names += [f"{name}_{part}" for part in parts for name in self.names]
         self.names += [f"{prefix}chance"] * (chance is not None) + [f"{prefix}expected"] * expected
+        self.names += [f"{prefix}diagnosis"] * diagnoses
         self.rows = 0
         self.warned: dict[str, Warning | str] = {}
 
@@ -346,6 +351,8 @@ class _Bounding:
             if notation is not None:
                 written = pl.Duration("us") if notation.style == "timedelta" else pl.String
                 types |= dict.fromkeys(self.bound_names, written)
+            if self.diagnoses:
+                types[self.names[-1]] = pl.String
             yield Extended(error.table, pl.DataFrame(schema=types), ".", frozenset(error.table.cells.columns))
 
     def _columns(self, table: Sheet, X: Any) -> Any:
@@ -371,6 +378,8 @@ class _Bounding:
                 columns.append(self._chances(table, X, self.chance))
             if self.expected:
                 columns.append(self.model.expected(X))
+        if self.diagnoses:
+            columns.append(self.model.diagnose(X).tolist())
         return pl.DataFrame(dict(zip(self.names, columns, strict=True)))
 
     def _chances(self, table: Sheet, X: Any, given: str) -> Any:

@@ -34,7 +34,7 @@ FillRate = Annotated[
 ]
 _TABLES = "A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output."
 TableOutput = Annotated[Path | None, option("FILE", _TABLES, "--output", "-o")]
-CENSORED = "True where the real outcome is at least the given one; or COLUMN=VALUES."
+CENSORED = "True where the real outcome is at least the given one; or COLUMN=VALUES; or false."
 
 
 @dataclass(frozen=True)

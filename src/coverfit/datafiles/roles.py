@@ -42,6 +42,7 @@ class Roles:
     censored: str | None = None
     censored_values: tuple[str, ...] = ()  # those that mark a row, if the column is not true or false
     monotone: dict[str, int] = field(default_factory=dict)
+    whole: bool = False  # the user has said that no outcome is cut short
 
     @classmethod
     def choose(cls, table: Sheet, options: Any) -> Roles:
@@ -83,6 +84,7 @@ class Roles:
             censored,
             values,
             dict.fromkeys(rising, 1) | dict.fromkeys(falling, -1),
+            whole=bool(options.censored) and not censored,
         )
 
     @classmethod
@@ -95,7 +97,7 @@ class Roles:
             )
         weight = options.weight or fitted.get("weight")
         censored, values = _censored(table, options.censored)
-        if censored is None and (marks := fitted.get("censored")):
+        if options.censored is None and (marks := fitted.get("censored")):
             if table.among(marks[:1]):
                 censored, values = marks[0], tuple(marks[1:])
             else:
@@ -114,6 +116,7 @@ class Roles:
             carried=tuple(table.among(sorted(model.model_.unread))),
             censored=censored,
             censored_values=values,
+            whole=bool(options.censored) and not censored,
         )
 
     @property
@@ -202,6 +205,7 @@ def known_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: 
         None if roles.censored is None else _flags(table, frame[roles.censored], roles.censored_values),
     )
     kept = pl.repeat(True, frame.height, eager=True)
+    batch = batch._replace(censored=~kept) if roles.whole else batch
     if jobs := unfinished_jobs(table, roles.target, frame[roles.target]):
         cut, kept = jobs
         batch = batch._replace(censored=cut if batch.censored is None else cut | batch.censored)
@@ -262,7 +266,9 @@ def _check_apart(roles: dict[str, Sequence[str | None]]) -> None:
 
 
 def _censored(table: Sheet, text: str | None) -> tuple[str | None, tuple[str, ...]]:
-    """From COLUMN, or from COLUMN=VALUES."""
+    """From COLUMN, from COLUMN=VALUES, or from false."""
+    if text and text.lower() == "false" and text not in table.cells.columns:
+        return None, ()
     if text is None or text in table.cells.columns or "=" not in text:
         return text and table.find(text), ()
     name, _, values = text.partition("=")

@@ -11,6 +11,7 @@ from coverfit.adjustments.correction import Correction
 from coverfit.adjustments.history import Dependence, History, LagMargins, Snapshot, longest_ties
 from coverfit.adjustments.ledger import Ledger
 from coverfit.adjustments.tracking import CORRECTED_GAIN, GAIN, Tracker
+from coverfit.adjustments.unlike_rows import Later, growth
 from coverfit.errors import TooFewRowsError
 from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
 from coverfit.fitting.counting import Counter, Fit
@@ -33,6 +34,7 @@ LINE_ROWS = 5_000  # of the fitted ones, which fix the correction's centre
 
 def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Learning) -> Fit:
     """The model starts current. Its `fitted` rows all come before the counted ones."""
+    later, model = model.find(Later), model.without(Later)
     (source,) = counter.sources
     promise, name, table = model.promise, str(model.roles.time), source.sample.table
     given = source.sample.with_spans(model, source.subjects)
@@ -65,7 +67,9 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Le
     tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
     ledger = Ledger.start(column.floats())
     closed = max(ledger.closed, float(model.encoder.times(fitted.table, name).floats().max()))
-    current = Snapshot(tracker, correction, LagMargins.zeros(promise.shape[1]))
+    # Distances now run from the latest outcome, which the history knows.
+    rooms = later and later.rooms[0] * growth(span / later.horizons[0])
+    current = Snapshot(tracker, correction, replace(LagMargins.zeros(promise.shape[1]), rooms=rooms))
     history = History(name, current, replace(ledger, closed=closed), dependence, longest_ties(final))
     certificate = replace(counter.certify(calibration, [final]), censored=counter.cut_labels([given]))
     counted = replace(model, offsets=calibration.offsets)

@@ -9,6 +9,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.frames.observed import Observed
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.findings import ImmatureRows
 from coverfit.promise.promise import Promise
@@ -20,7 +21,10 @@ from coverfit.wording import percent, setting
 
 FEWEST_CELL_ROWS = 30
 MOST_CELLS = 50
-MOST_CAPS = 200  # columns that are tried as a cap
+MOST_COLUMNS = 200
+STRAY = 0.2  # rows above a cap, for each one on it
+# Chosen on `benchmarks.ordinary`, where up to a tenth of net times equal the gross time.
+FOLLOWS, MOST_WHOLE = 0.25, 0.125
 MATURE = 0.985  # a period is mature once this share of its outcomes has had the time to come in
 # Microseconds in the units that a label may give a duration in.
 DURATION_UNITS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": DAY, "weeks": 7 * DAY}
@@ -41,7 +45,7 @@ def check_showable(promise: Promise, observed: Observed) -> None:
         return
     weights = np.ones(len(observed)) if observed.weights is None else observed.weights
     partitions = [np.zeros(len(observed), np.int64)]
-    for column in list(observed.table.columns.values())[:MOST_CAPS]:
+    for column in list(observed.table.columns.values())[:MOST_COLUMNS]:
         values, codes = np.unique(column_bits(column), return_inverse=True)
         if len(values) <= MOST_CELLS or column.name in promise.by:
             partitions.append(codes)
@@ -68,28 +72,29 @@ def too_much_cut(promise: Promise, highest: float) -> InfeasibleError:
 
 
 def check_uncapped(observed: Observed) -> None:
-    """Refuse labels that pile up on another column, which they never exceed."""
+    """Refuse labels that pile up on another column, which they hardly ever exceed."""
     labels = observed.labels
-    for column in observed.table.columns.values():
-        if (
-            column.kind != "number"
-            or (room := column.floats() - labels)[:MOST_CAPS].min() < 0
-            or (room < 0).any()
-        ):
-            continue
+    numbers = {name: each.floats() for name, each in observed.table.columns.items() if each.kind == "number"}
+    for name, caps in numbers.items():
+        room = caps - labels
         at_cap = (room == 0) & (labels > labels.min())
         step = np.min(room, where=room > 0, initial=np.inf)
-        piled = (
-            max(10, 0.02 * len(labels), 2 * np.count_nonzero(room == step))
-            < at_cap.sum()
-            < 0.95 * len(labels)
-        )
-        if piled and len(np.unique(labels[at_cap])) >= 3:
+        # Whole numbers meet by chance, and then as often miss by one.
+        by_chance = max(2 * np.count_nonzero(room == step), np.count_nonzero(room < 0) / STRAY)
+        if not max(10, 0.02 * len(labels), by_chance) < at_cap.sum() < 0.95 * len(labels):
+            continue
+        # A label that is merely cut moves with its cap only in the cut rows. A part moves with its whole.
+        others = [each for key, each in numbers.items() if key != name][:MOST_CELLS]
+        design = np.column_stack([caps, *others])[np.isfinite(caps)]
+        scaled = Scaler.standard(design).scaled(design, 1e3)
+        slope = np.linalg.lstsq(scaled, (labels - labels.mean())[np.isfinite(caps)], rcond=1e-6)[0][0]
+        is_part = slope * scaled[:, 0].std() > (at_cap.mean() + FOLLOWS) * design[:, 0].std()
+        if len(np.unique(labels[at_cap])) >= 3 and (at_cap.mean() > MOST_WHOLE or not is_part):
             raise CoverfitError(
-                f"The label never exceeds {column.name!r}, and equals it in {at_cap.sum():,} of "
+                f"The label hardly ever exceeds {name!r}, and equals it in {at_cap.sum():,} of "
                 f"{len(labels):,} rows. If it is cut short there, as sales are by stock, a bound would cover "
                 f"far less of the real label: mark those rows with {setting('censored')}. If it is whole, "
-                "say so by marking none."
+                f"say {setting('censored', False)}."
             )
 
 

@@ -23,7 +23,8 @@ from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.boosters import quick_predictions
 from coverfit.learners.folds import shuffled_places
 from coverfit.learners.task import Sample
-from coverfit.tables.encoding import Encoder
+from coverfit.promise.order import spread_of
+from coverfit.tables.encoding import Encoder, Features
 from coverfit.tables.hashing import column_bits, hashed, row_marks
 from coverfit.tables.table import Table
 
@@ -107,6 +108,23 @@ def few_rows_of_each(codes: np.ndarray, most: int, random: np.random.Generator) 
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
     place_in_cell = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
     return order[place_in_cell < max(most // len(starts), 4)][:most]
+
+
+def small_sample(encoder: Encoder, table: Table, labels: np.ndarray) -> Sample:
+    """Of many columns, only the best single ones, since time must not grow with more."""
+    features = encoder.transform(table)
+    if features.numbers.shape[1] > MOST_COLUMNS:
+        strength = np.abs(labels @ Scaler.standard(features.numbers).scaled(features.numbers, 3))
+        features = replace(features, numbers=features.numbers[:, np.argsort(-strength)[:MOST_COLUMNS]])
+    return Sample(features, labels, np.zeros((len(labels), 0), np.int64))
+
+
+def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
+    """From a booster that costs little beside a fit."""
+    settings = {"num_leaves": 15, "min_data_in_leaf": 5, "max_bin": 63, "learning_rate": 0.25}
+    centre, spread = np.median(fitted.labels), spread_of(fitted.labels) or 1.0
+    labels = np.clip((fitted.labels - centre) / spread, -1e3, 1e3)
+    return centre + spread * quick_predictions(replace(fitted, labels=labels), features, settings, 30)
 
 
 class _Rows:
@@ -239,15 +257,7 @@ class _Rows:
         return _codes(hashed(self.bits[name] for name in key))
 
     def _sample(self, rows: np.ndarray) -> Sample:
-        features = self._encoder.transform(self.table[rows])
-        if (
-            features.numbers.shape[1] > MOST_COLUMNS
-        ):  # the best single ones, since time must not grow with more
-            strength = np.abs(
-                self.scores[rows] @ Scaler.standard(features.numbers).scaled(features.numbers, 3)
-            )
-            features = replace(features, numbers=features.numbers[:, np.argsort(-strength)[:MOST_COLUMNS]])
-        return Sample(features, self.scores[rows], np.zeros((len(rows), 0), np.int64))
+        return small_sample(self._encoder, self.table[rows], self.scores[rows])
 
     def _rough_errors(self, rows: np.ndarray) -> np.ndarray:
         """From a model that is too coarse to learn any one subject."""
@@ -281,10 +291,7 @@ class _Rows:
         sample, errors = self._sample(rows), np.empty(len(rows))
         fold_of = shuffled_places(codes[rows], self.random) % 3
         for held in (fold_of == fold for fold in range(3)):
-            settings = {"num_leaves": 15, "min_data_in_leaf": 5, "max_bin": 63, "learning_rate": 0.25}
-            errors[held] = sample.labels[held] - quick_predictions(
-                sample[~held], sample.features[held], settings, 30
-            )
+            errors[held] = sample.labels[held] - small_predictions(sample[~held], sample.features[held])
         return _shared(codes[rows], _normal_scores(errors), self.random) > ALIKE
 
 

@@ -1,4 +1,4 @@
-"""What a row needs when it lacks a value that all fitted rows had. Held-out rows show that, once blanked."""
+"""What a row needs when it lacks a value or has a new category. Held-out rows show that, once blanked."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -21,85 +21,109 @@ from coverfit.model.predictor import Predictor
 from coverfit.promise.bounds import needs
 from coverfit.promise.order import quantile, spread_of
 from coverfit.promise.ranks import rows_needed
-from coverfit.tables.encoding import FittedColumn
 from coverfit.tables.sparse import SparseTable
 from coverfit.tables.table import Column, Table
 
 UNSEEN = "\0"  # a category that no table has
-MOST_RARE_SHARE = 0.2  # with more, rare values are ordinary rows, which the count already includes
+COMMON = 0.03  # the share of rows from which a gap is no surprise beside others, for learner and count
 MOST_BLOCKS = 24  # of columns that are blanked by themselves
 USUAL_ROWS = 500
+MOST_CELLS = 5_000_000  # in which the fitted rows' gaps are counted
 MOST_INFLATION = 0.15  # more would loosen the rows in which such a column is merely missing
 
 Held = Sequence[tuple[Model, Observed]]  # rows, each with a model that has not learned from them
 
 
+class Gap(NamedTuple):
+    column: str
+    code: int = 0  # as for `Gaps.codes`
+
+
 def gaps_of(held: Held, given: Table) -> Gaps | None:
-    """Blank each column that had no gaps among the `given` rows, and see how much more the held rows need."""
-    encoder, promise = held[0][0].encoder, held[0][0].promise
-    columns = [column.name for column in encoder.fitted if _had_no_gaps(column, given)]
-    if not columns:
+    """Blank each column, and see how much more the held rows need than those do that lack nothing."""
+    first = held[0][0]
+    encoder, promise = first.encoder, first.promise
+    gaps = [Gap(column.name) for column in encoder.fitted if column.parts or column.values is not None]
+    gaps += [Gap(each.name, code) for each in encoder.categorical if (code := each.code_of.get(None))]
+    if not gaps:
         return None
     total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(promise))
     held = [(model, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for model, rows in held]
     rows = Observed.joined([rows for _, rows in held])
     plain = promise.unrounded()
 
-    def measured(blanked: Sequence[str]) -> np.ndarray:
-        """Each share's offset, and last the errors' spread."""
-        raw = np.concatenate(
+    def raw(blanked: Sequence[Gap]) -> np.ndarray:
+        return np.concatenate(
             [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
         )
-        levels = np.minimum(np.array(held[0][0].shares) * (1 + 1 / len(raw)), 1)
+
+    def measured(raw: np.ndarray) -> np.ndarray:
+        """Each share's offset, and last the errors' spread."""
+        levels = np.minimum(np.array(first.shares) * (1 + 1 / len(raw)), 1)
         found = [needs(plain, raw[:, :, share], rows.labels) for share in range(len(levels))]
         offsets = [
             quantile(each, level, None, rows.weights)[0] for each, level in zip(found, levels, strict=True)
         ]
         return np.r_[offsets, spread_of(found[0])]
 
-    usual = measured(())
-
-    def extra(blanked: Sequence[str]) -> np.ndarray:
+    def needed(blanked: Sequence[Gap]) -> np.ndarray:
         with suppress(CoverfitError):  # a regressor that refuses such rows here will in prediction too
-            # Where a limit alone keeps the share, the offset is minus infinity.
-            found = measured(blanked)
-            return np.subtract(found, usual, out=np.zeros_like(usual), where=found > usual)
-        return np.zeros_like(usual)
+            return measured(raw(blanked))
+        return usual
 
-    places = np.array_split(np.arange(len(columns)), min(len(columns), MOST_BLOCKS))
-    blocks = [[columns[place] for place in block] for block in places]
+    def rooms(found: np.ndarray) -> np.ndarray:
+        # Where a limit alone keeps the share, the offset is minus infinity.
+        extra = np.subtract(
+            found, usual, out=np.zeros_like(found), where=(found > usual) & np.isfinite(usual)
+        )
+        return np.nan_to_num(extra, posinf=0) / np.r_[np.ones(len(usual) - 1), usual[-1] or np.inf]
+
+    usual = measured(as_given := raw(()))
+    blocks = [
+        [gaps[place] for place in each]
+        for each in np.array_split(range(len(gaps)), min(len(gaps), MOST_BLOCKS))
+    ]
     # A few fitted categories understate how much new ones differ, about as Student's law says.
-    known = [max(len(encoder.column(name).values or ()) for name in block) for block in blocks]
-    inflation = [1 + min(3 / count, MOST_INFLATION) if count else 1.0 for count in known]
-    alone = np.array([factor * extra(block) for factor, block in zip(inflation, blocks, strict=True)])
-    order = np.argsort(alone[:, -2], kind="stable")
-    blocks, alone = [blocks[place] for place in order], alone[order]
+    known = np.array(
+        [
+            max(len(encoder.column(gap.column).values or ()) * (not gap.code) for gap in block)
+            for block in blocks
+        ]
+    )
+    inflation = 1 + np.where(known, np.minimum(3 / known.clip(1), MOST_INFLATION), 0)[:, None]
+    alone = np.array(list(map(needed, blocks)))
+    order = np.argsort((inflation * rooms(alone))[:, -2], kind="stable")
+    blocks, alone, inflation = [blocks[place] for place in order], alone[order], inflation[order]
     # Several gaps cost no more than the worst of them together with all that do less harm.
     together, size = np.empty_like(alone), len(blocks)
     for step in (1, 1, 2, 4, 8, 16):
         if size > 0:
-            together[:size] = extra(list(chain(*blocks[:size]))) if size > 1 else alone[0]
+            together[:size] = needed(list(chain(*blocks[:size]))) if size > 1 else alone[0]
         size -= step
-    sizes = list(map(len, blocks))
-    together = np.maximum.accumulate(np.maximum(together, alone))
-    alone, together = np.repeat(alone, sizes, 0), np.repeat(together, sizes, 0)
-    stretches = 1 + np.column_stack([alone[:, -1], together[:, -1]]) / (usual[-1] or np.inf)
-    return Gaps(tuple(chain(*blocks)), alone[:, :-1], together[:, :-1], stretches)
+    columns, codes = zip(*chain(*blocks), strict=True)
+    sizes, none = list(map(len, blocks)), np.zeros(len(gaps))
+    found = Gaps(columns, codes, alone, together, none, none)
+    shares = found.flags(first.inputs(given[:: len(given) * len(gaps) // MOST_CELLS + 1])).mean(0)
+    surprises = np.exp(-shares / COMMON)
+    found = replace(found, usual=shares, surprises=surprises / (1 + 3 * surprises @ shares))
+    # Held rows that have gaps raise the usual offsets, until they get their own room.
+    for _ in range(6 if shares.any() else 1):
+        single = inflation * rooms(alone)
+        several = np.maximum.accumulate(np.maximum(rooms(together), single))
+        found = replace(found, alone=single.repeat(sizes, 0), among_others=several.repeat(sizes, 0))
+        usual[:-1] = measured(found.moved(as_given, first.inputs(rows.table)))[:-1]
+    return found
 
 
-def _had_no_gaps(column: FittedColumn, given: Table) -> bool:
-    if column.values is not None:
-        return column.rare_share < MOST_RARE_SHARE
-    return bool(column.parts) and not given.column(column.name).missing.any()
-
-
-def _blanked(table: Table, names: Sequence[str], predictor: Predictor) -> Table:
-    def blank(name: str) -> Column:
-        if predictor.encoder.column(name).values is None:
+def _blanked(table: Table, gaps: Sequence[Gap], predictor: Predictor) -> Table:
+    def blank(name: str, code: int) -> Column:
+        if code or (fitted := predictor.encoder.column(name)).values is None:
             return Column.empty(name, len(table))
-        return Column(name, "text", np.zeros(len(table), np.int32), [UNSEEN])
+        texts = table.column(name).texts() if fitted.parts else [""] * len(table)  # its words stay
+        return Column.of_text(name, [f"{text or ''} {UNSEEN}" for text in texts])
 
-    blanked = replace(table, columns=table.columns | {name: blank(name) for name in names})
+    blanks = {gap.column: blank(*gap) for gap in gaps}
+    blanked, names = replace(table, columns=table.columns | blanks), blanks.keys()
     if not names or getattr(predictor.own, "scaler", True) is not None:
         return blanked
     # A user's regressor reads the rows in their own form.

@@ -43,7 +43,7 @@ def newcomers_of(model: Model, fitting: SplitFit, subjects: Subjects) -> tuple[N
         AMPLE_NEWCOMERS, 4 * rows_needed(model.promise)
     ):
         source = replace(InMemory(counted.sample, counted.survey)[new], subjects=codes)
-        offsets = replace(fitting.counter, sources=[source]).count([model.without(Gaps)], None).model.offsets
+        offsets = replace(fitting.counter, sources=[source]).count([model], learning.loss).model.offsets
         return replace(newcomers, offsets=offsets.at_least(model.offsets)), replace(finding, held_out=count)
     try:
         other, certificate = _second_fit(fitting, subjects).fit()

@@ -17,12 +17,11 @@ from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
 from coverfit.fitting.sparse import fit_encoder
 from coverfit.fitting.split_fit import SplitFit
-from coverfit.fitting.timing import drift_along
 from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
 from coverfit.model.model import Roles
 from coverfit.nn import processes
-from coverfit.promise.findings import DriftingLabels, RegressorSetAside, SteadyTrend
+from coverfit.promise.findings import RegressorSetAside, SteadyTrend
 from coverfit.promise.grid import NO_LIMITS
 from coverfit.promise.promise import Promise
 from coverfit.tables.encoding import Encoder
@@ -65,13 +64,6 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
         model, findings = model.adjusted(newcomers), (*findings, finding)
     if model.predictor.own is not None and not model.predictor.graph.reads_own:
         findings += (RegressorSetAside(),)
-    features = replace(given.sample, table=settings.features(given.sample.table))
-    if (
-        for_new_rows
-        and settings.time is None
-        and (drift := drift_along(features, model.promise, settings.seed))
-    ):
-        model, findings = model.adjusted(drift), (*findings, DriftingLabels(drift.column))
     if trend := model.find(Trend):
         findings += (SteadyTrend(trend.column),)
     findings += tuple(label_findings(settings, model, given.sample))

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from coverfit.adjustments.adjustment import Room
 from coverfit.fitting.counting import Counter, Fit
 from coverfit.fitting.counting_in_time import count_in_time
 from coverfit.fitting.gaps import gaps_of
 from coverfit.fitting.learning import Learner
 from coverfit.fitting.sources import Source, Split, in_first_process
+from coverfit.fitting.timing import later_of
 from coverfit.graphs.graph import Graph
 from coverfit.learners.task import Progress
 from coverfit.model.model import Model
@@ -35,14 +37,22 @@ class SplitFit:
             models = [replace(model, predictor=model.predictor.without_rungs()) for model in models]
         self.progress("Counting", 0)
         for_new_rows, learning = settings.promise.holds_on == "new", settings.learning
+        if for_new_rows:
+            rooms = in_first_process(partial(self._rooms, models))
+            models = [model.adjusted(*rooms) for model in models]
         if for_new_rows and settings.time is not None:
             fit = count_in_time(self.counter, models[0], splits[0].fitted.sample, learning)
         else:
             fit = self.counter.count(models, learning.loss)
-        held = [(model, split.counted.sample) for model, split in zip(models, splits, strict=True)]
-        gaps = in_first_process(lambda: gaps_of(held, self.given.sample.table)) if for_new_rows else None
-        model = fit.model.adjusted(gaps, fit.model.history)
-        return fit._replace(model=replace(model, predictor=self._joined(models)))
+        return fit._replace(model=replace(fit.model, predictor=self._joined(models)))
+
+    def _rooms(self, models: Sequence[Model]) -> list[Room | None]:
+        """They come before the count, so that no row pays for what the counted rows got as room."""
+        settings, given = self.learner.settings, self.given.sample
+        held = [(model, split.counted.sample) for model, split in zip(models, self.splits, strict=True)]
+        dated = given if settings.time is None else self.splits[0].fitted.sample
+        later = later_of(models[0], dated, settings.learning.monotone, settings.seed)
+        return [gaps_of(held, given.table), later]
 
     def _joined(self, models: Sequence[Model]) -> Predictor:
         """One predictor for all folds."""

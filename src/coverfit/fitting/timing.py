@@ -1,26 +1,36 @@
-"""What the order of the rows shows: outlying times, a trend, and drift along a date column."""
+"""What the order of the rows shows: outlying times, a trend, and what later rows need."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import rankdata
 
 from coverfit.adjustments.adjustment import plain_values
-from coverfit.adjustments.unlike_rows import Drift, Trend
+from coverfit.adjustments.unlike_rows import Later, Trend, growth
 from coverfit.errors import CoverfitError
-from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS
+from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS, small_predictions, small_sample
 from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.boosters import quick_predictions
-from coverfit.learners.folds import latest_rows
 from coverfit.learners.task import Sample
+from coverfit.model.model import Model
 from coverfit.promise.link import Link
-from coverfit.promise.promise import Promise
+from coverfit.promise.order import spread_of
 from coverfit.tables.encoding import Encoder, as_times
+from coverfit.tables.summaries import outer_range
+from coverfit.tables.table import Table
 
 MOST_TREND_ROWS = 20_000
 STRETCHES = 12
+MOST_CLOCKS = 2
+FEWEST_PERIODS = 5
+FEWEST_LATER = 10  # rows, on either side of an origin
+ORIGINS = (0.4, 0.6, 0.8)  # as shares of the rows
+HORIZON = 0.25  # of the fitted times' range
+FORESIGHT = 1.25  # one past understates how futures differ; chosen on `benchmarks.unlike_rows`
+USUAL_REACH = 1.64  # of a 90% interval, in spreads of the errors
 
 
 def check_times(observed: Observed, name: str) -> None:
@@ -90,23 +100,66 @@ def without_trend(observed: Observed, encoder: Encoder, trend: Trend, link: Link
     return replace(observed, labels=link.to_labels(link.to_raw(observed.labels) - shift))
 
 
-def drift_along(observed: Observed, promise: Promise, seed: int) -> Drift | None:
-    """A date column along which a small model of the earlier rows fails the latest ones."""
-    for column in [each for each in observed.table.columns.values() if each.kind == "date"][:2]:
-        known = np.random.default_rng(seed).permutation(np.flatnonzero(~column.missing))[:MOST_ROWS]
-        rows, times = observed[known], column.floats()[known]
-        if len(rows) < 100 or (latest := latest_rows(times, len(rows) // 5)).mean() > 0.5:
+def later_of(model: Model, observed: Observed, fixed: Collection[str], seed: int) -> Later | None:
+    """Room along the `time` column, or else along those that look like one. `fixed` columns get none."""
+    encoder, time = model.encoder, model.roles.time
+    rows = observed[np.random.default_rng(seed).permutation(len(observed))[:MOST_ROWS]]
+    labels = model.promise.link.to_raw(rows.labels)
+    if trend := model.find(Trend):
+        labels = labels - trend.at(plain_values(encoder, rows.table, trend.column))
+    names = [name for name in rows.table.columns if encoder.reads(name) and name not in fixed][:MOST_COLUMNS]
+    clocks = {time: 1.0} if time else {name: _as_clock(encoder, rows.table, name, labels) for name in names}
+    if not (
+        names := sorted(filter(clocks.__getitem__, clocks), key=lambda name: -clocks[name])[:MOST_CLOCKS]
+    ):
+        return None
+    ranges = np.array([outer_range(plain_values(encoder, observed.table, name)) for name in names])
+    horizons, sample = HORIZON * np.ptp(ranges, 1), small_sample(encoder, rows.table, labels)
+    horizons[horizons == 0] = 1
+    rooms = [
+        min(clocks[name], 1)
+        * _room_ahead(model, sample, (plain_values(encoder, rows.table, name) - last) / horizon)
+        for name, last, horizon in zip(names, ranges[:, 1], horizons, strict=True)
+    ]
+    return Later(tuple(names), ranges[:, 1], horizons, np.array(rooms)) if np.any(rooms) else None
+
+
+def _room_ahead(model: Model, sample: Sample, times: np.ndarray) -> np.ndarray:
+    """A small model learns up to several origins, and shows what the next horizon needs."""
+    # Times are in horizons.
+    signs, found = model.promise.signs, np.zeros(len(model.shares) + 1)
+    for origin in np.unique(np.nanquantile(times, ORIGINS, method="lower")):
+        earlier, later = times <= origin, (times > origin) & (times <= origin + 1)
+        learns = earlier & (np.arange(len(times)) % 3 > 0)
+        if (fewest := min(np.count_nonzero(usual := earlier & ~learns), later.sum())) < FEWEST_LATER:
             continue
-        encoder = Encoder.fit(rows.table)
-        sample = Sample(encoder.transform(rows.table), rows.labels, np.zeros((len(rows), 0), np.int64))
-        learns = ~latest & (np.arange(len(rows)) % 4 > 0)
-        settings = {"num_leaves": 15, "min_data_in_leaf": 10, "max_bin": 63, "learning_rate": 0.25}
-        errors = rows.labels - quick_predictions(sample[learns], sample.features, settings, 30)
-        sizes = np.abs(errors) if promise.side == "both" else promise.signs[0] * errors
-        covered = float(np.mean(sizes[latest] <= np.quantile(sizes[~latest & ~learns], 0.9)))
-        if covered < 0.75 - 1.5 / np.sqrt(latest.sum()):
-            seconds = plain_values(encoder, observed.table, column.name)
-            return Drift(
-                column.name, float(np.nanmax(seconds) + 0.01 * (np.nanmax(seconds) - np.nanmin(seconds)))
-            )
-    return None
+        dated = replace(sample, features=sample.features.with_numbers(np.ceil(4 * (times - origin))))
+        errors = sample.labels - small_predictions(dated[learns], dated.features)
+        sizes, growths = np.outer(errors, signs).max(1), growth(times[later] - origin)
+        reach = USUAL_REACH * spread_of(errors[usual])
+        sizes[later] -= 1.5 * reach / np.sqrt(fewest)  # about the standard error of the quantiles' difference
+        rooms = [
+            np.quantile((sizes[later] - np.quantile(sizes[usual], share)) / growths, share)
+            for share in model.shares
+        ]
+        found = np.maximum(found, FORESIGHT * np.r_[rooms, rooms[-1] / (reach or np.inf)])
+    return found
+
+
+def _as_clock(encoder: Encoder, table: Table, name: str, labels: np.ndarray) -> float:
+    """How surely a column tells the time: 2 for dates, and up to 1 for whole numbers such as years.
+
+    The labels' level moves smoothly along years, and jumps along IDs.
+    """
+    if (kind := encoder.column(name).kind) not in ("date", "number"):
+        return 0.0
+    times = plain_values(encoder, table, name)
+    values, codes, counts = np.unique(times[known := np.isfinite(times)], False, True, True)
+    if kind == "date" or len(values) < FEWEST_PERIODS:
+        return 2.0 * (kind == "date" and len(values) > 1)
+    if (values % 1).any() or np.ptp(values) > 2 * len(values):
+        return 0.0
+    levels = np.bincount(codes, rankdata(labels[known])) / counts
+    smoothness = 1 - np.mean(np.diff(levels) ** 2) / (2 * levels.var() or np.inf)
+    # Where the highest values are rare, as for an age, ordinary rows pass them too.
+    return float(np.clip(3 * smoothness - 1.2, 0, 1) * min(4 * counts[-1] / counts.mean(), 1) ** 2)

@@ -172,6 +172,8 @@ def _checked_labels(column: Column, what: str) -> np.ndarray:
 
 
 def _as_mask(censored: Any, X: Any, rows: int) -> np.ndarray:
+    if censored is False or censored is np.False_:
+        return np.zeros(rows, bool)
     flags = _aligned(censored, X, rows, "censored flag").as_kind("boolean").floats()
     _refuse(~np.isin(flags, (0, 1)), "censored flag", "missing or non-Boolean")
     return flags == 1

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import ndtri
 
-from coverfit.adjustments.adjustment import Adjustment, Inputs
+from coverfit.adjustments.adjustment import NOTABLE, Adjustment, Inputs, Room, Widest
 from coverfit.adjustments.history import History
 from coverfit.errors import CoverfitError, RowsWarning
 from coverfit.model.predictor import Predictor
@@ -19,7 +19,7 @@ from coverfit.promise.bounds import Offsets, finished, widened
 from coverfit.promise.paths import CountedNeeds
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
-from coverfit.tables.encoding import Encoder
+from coverfit.tables.encoding import Encoder, exceeds_chance
 from coverfit.tables.groups import Groups
 from coverfit.tables.hashing import row_marks
 from coverfit.tables.table import Table
@@ -83,6 +83,12 @@ class Model:
         """The columns that a prediction does not need."""
         return frozenset(self.columns) - frozenset(self.encoder.columns)
 
+    @cached_property
+    def steps(self) -> tuple[Adjustment, ...]:
+        """The adjustments as they are walked: first all rooms as one."""
+        rooms = tuple(each for each in self.adjustments if isinstance(each, Room))
+        return (Widest(rooms), *(each for each in self.adjustments if not isinstance(each, Room)))
+
     @property
     def history(self) -> History | None:
         return self.find(History)
@@ -130,7 +136,7 @@ class Model:
     def walk(self, outputs: np.ndarray, inputs: Inputs, *, spans: bool = False) -> Rows:
         """The one way from the graph's outputs through the adjustments. An export traces it."""
         raw = self.predictor.promised(outputs)
-        for adjustment in self.adjustments:
+        for adjustment in self.steps:
             raw = adjustment.moved(raw, inputs)
         scales = np.column_stack(list(map(inputs.column, self.roles.scales))) if self.roles.scales else None
         rows = Rows(raw, np.empty(raw.shape[0]), inputs.groups, scales=scales)
@@ -142,7 +148,7 @@ class Model:
         A rung's is from the nearest promised share, and a quantile's from the first.
         """
         stretch = 1 + 0 * outputs[:, :, :1]
-        for adjustment in self.adjustments:
+        for adjustment in self.steps:
             if (factors := adjustment.stretch(inputs)) is not None:
                 stretch = stretch * factors[:, None, None]
         if not (
@@ -163,6 +169,14 @@ class Model:
         rows = self.walk(self.predictor.outputs(table), inputs, spans=spans)
         self._warn(inputs)
         return rows
+
+    def diagnosis(self, table: Table) -> np.ndarray:
+        """For each row, the word of the adjustment that widens it most."""
+        inputs, found = self.inputs(table), {"ordinary": np.full(len(table), NOTABLE)}
+        for adjustment in self.adjustments:
+            for word, sizes in adjustment.words(inputs):
+                found[word] = np.maximum(found.get(word, np.zeros(len(table))), sizes)
+        return np.array(list(found), object)[np.argmax(list(found.values()), 0)]
 
     def counted_scores(self) -> Scores:
         if self.scores is None:
@@ -199,7 +213,8 @@ class Model:
         for name, (outside, topic) in self.encoder.outside(inputs.table).items():
             topics[name] = outside, f"have {topic}. Their bounds are extrapolated, and may cover less often."
         for column in self.encoder.categorical:
-            if column.has_unseen(unknown := inputs.column(column.name) == 0):
+            # Rare values are not stored, so they look unseen.
+            if exceeds_chance(unknown := inputs.column(column.name) == 0, column.rare_share):
                 topic = (
                     f"have a value of {column.name!r} not seen in fitting. They are treated as rare values."
                 )

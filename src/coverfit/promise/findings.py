@@ -86,17 +86,6 @@ class RegressorSetAside(FitFinding):
 
 
 @dataclass(frozen=True)
-class DriftingLabels(FitFinding):
-    column: str
-
-    def __str__(self) -> str:
-        return (
-            f"The labels drift along {self.column!r}, so later rows are refused. To predict those, fit with "
-            f"{setting('time', self.column)}."
-        )
-
-
-@dataclass(frozen=True)
 class SteadyTrend(FitFinding):
     column: str
 

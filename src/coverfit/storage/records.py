@@ -17,6 +17,7 @@ from coverfit.model import model, predictor
 from coverfit.promise import bounds, certificate, findings, grid, link, paths, promise
 from coverfit.series import ahead, examples, frequency, panel, smoothing
 from coverfit.series.model import ForecastModel
+from coverfit.storage import retired
 from coverfit.tables import encoding, groups
 from coverfit.units import notation
 
@@ -69,14 +70,15 @@ RECORDS: dict[str, tuple[type, str]] = {
     "offsets": (bounds.Offsets, "tables"),
     # Its adjustments
     "trend": (unlike_rows.Trend, "column slope origin rate most_doublings"),
-    "gaps": (unlike_rows.Gaps, "columns alone among_others stretches"),
+    "gaps": (unlike_rows.Gaps, "columns codes alone among_others usual surprises"),
+    "later": (unlike_rows.Later, "columns lasts horizons rooms"),
     "margins": (unlike_rows.Margins, "column edges amounts stretches"),
-    "drift": (unlike_rows.Drift, "column last"),
+    "drift": (retired.Drift, "column last"),
     "newcomers": (newcomers.Newcomers, "columns known offsets usual_offsets graph gaps too_few spread"),
     "known subjects": (newcomers.KnownSubjects, "columns steps modulus marks"),
     "history": (history.History, "column current ledger dependence longest_ties past"),
     "snapshot": (history.Snapshot, "tracker correction lags ties update rows"),
-    "lag margins": (history.LagMargins, "amounts usual bands tolerance"),
+    "lag margins": (history.LagMargins, "amounts usual bands tolerance rooms"),
     "dependence": (history.Dependence, "clustering days persistent"),
     "ledger": (ledger.Ledger, "closed crowded times counts updates ids digests rows last"),
     "tracker": (tracking.Tracker, "own cells extremes weight_sums mean_label"),
@@ -123,7 +125,6 @@ RECORDS: dict[str, tuple[type, str]] = {
     "copies": (findings.Copies, "copies rows"),
     "found subjects": (findings.FoundSubjects, "subjects columns held_out shortage"),
     "regressor set aside": (findings.RegressorSetAside, ""),
-    "drifting labels": (findings.DriftingLabels, "column"),
     "steady trend": (findings.SteadyTrend, "column"),
     "labels on limit": (findings.LabelsOnLimit, "limit"),
     "growing noise": (findings.GrowingNoise, "scale"),

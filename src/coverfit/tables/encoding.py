@@ -122,13 +122,6 @@ class FittedColumn:
     def codes(self, given: Column) -> np.ndarray:
         return given.codes(self.code_of, 0, np.int32)
 
-    def has_unseen(self, unknown: np.ndarray) -> bool:
-        """Whether clearly more of these rows have an `unknown` category than fitting foretold."""
-        # Rare values are not stored, so they look unseen: allow for their share, and for chance.
-        expected = self.rare_share * len(unknown)
-        most = 2 * expected + 4 * math.sqrt(expected) + FEWEST_ROWS - 1 if expected else 0
-        return bool(np.count_nonzero(unknown) > most)
-
     def dates(self, given: Column) -> Column:
         """The dates in the time zone of fitting."""
         column = given.as_kind("date", own_clock=self.offset == OWN_OFFSET)
@@ -291,6 +284,13 @@ class Encoder:
         return as_times(fitted.dates(given) if fitted.kind == "date" else given.as_kind(fitted.kind))
 
 
+def exceeds_chance(mask: np.ndarray, share: float) -> bool:
+    """Whether clearly more rows are marked than their `share` in fitting foretold."""
+    expected = share * len(mask)
+    most = 2 * expected + 4 * math.sqrt(expected) + FEWEST_ROWS - 1 if expected else 0
+    return bool(np.count_nonzero(mask) > most)
+
+
 def check_width(columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise CoverfitError(f"Got {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Drop some.")
@@ -316,6 +316,10 @@ def _fit_column(column: Column, trend: bool) -> FittedColumn:
         return FittedColumn(column.name, "empty")
     column = column.as_kind(column.quantity_kind() or column.kind)
     if column.kind == "text":
+        with suppress(CoverfitError, ValueError):
+            # Most text is no date, and its first word shows that at no cost.
+            dates.parse_date(next(filter(None, map(str.strip, column.words)), ""))
+            return _fit_date(column.as_kind("date"), trend)
         return _fit_text(column)
     if column.kind == "date":
         return _fit_date(column, trend)

@@ -115,7 +115,7 @@ def _model(state: State) -> State:
     offsets, subject = _as("offsets", state["offsets"]), state.get("together", ())
     adjustments = [
         _as("trend", state["predictor"].get("trend"), most_doublings=5),
-        _as("gaps", state.get("gaps")),
+        _gaps(state.get("gaps")),
         state.get("newcomers") and _newcomers(state["newcomers"], subject, offsets),
         _as("drift", state.get("drift")),
         state["history"] and _history(state["history"], state["time"]),
@@ -132,9 +132,20 @@ def _model(state: State) -> State:
     )
 
 
+def _gaps(state: State | None) -> State | None:
+    """They had no stretch. This one only lets `diagnose` name the rows that get room."""
+    if state is None:
+        return None
+    count = len(state["columns"])
+    rooms = {
+        key: np.column_stack([state[key], 0.1 * (state[key] > 0).any(1)]) for key in ("alone", "among_others")
+    }
+    return _as("gaps", state | rooms, codes=[0] * count, usual=np.zeros(count), surprises=np.ones(count))
+
+
 def _newcomers(state: State, columns: list[str], usual_offsets: State) -> State:
-    parts = {"known": "known subjects", "offsets": "offsets", "graph": "graph", "gaps": "gaps"}
-    records = {key: _as(name, state[key]) for key, name in parts.items()}
+    parts = {"known": "known subjects", "offsets": "offsets", "graph": "graph"}
+    records = {key: _as(name, state[key]) for key, name in parts.items()} | {"gaps": _gaps(state["gaps"])}
     return _as("newcomers", records, columns=columns, usual_offsets=usual_offsets, too_few=state["refused"])
 
 
