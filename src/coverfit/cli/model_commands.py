@@ -7,7 +7,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -307,13 +307,14 @@ class _Bounding:
         expected: bool,
         diagnoses: bool,
     ) -> None:
-        from coverfit.model.any_share import promise_at
-
         if explains and cover is not None:
             raise CoverfitError("--explain is about the fitted bound, so it takes no --cover. Leave one out.")
         self.model, self.explains, self.diagnoses = model, explains, diagnoses
         self.cover, self.chance, self.expected = cover, chance, expected
-        self.bound_names = [prefix + name for name in promise_at(model.model_, cover).bound_names]
+        promise = model.certificate_.promise
+        if cover is not None:
+            promise = replace(promise, listed=tuple(cover) if isinstance(cover, list) else None)
+        self.bound_names = [prefix + name for name in promise.bound_names]
         self.names = list(self.bound_names)
         if explains:
             parts = ["base", *(f"from_{column}" for column in model.encoder_.columns)]

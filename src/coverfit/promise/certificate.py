@@ -125,7 +125,7 @@ class Certificate:
             if tally.fill_rate is not None:
                 lines.append(
                     f"{self.evidence.capitalize()}: the bounds of {tally.rows:,} {kind} meet "
-                    f"{share_text(tally.fill_rate)} of their demand, and {tally.covered:,} rows' in full."
+                    f"{share_text(tally.fill_rate)} of their demand, and cover {tally.covered:,} of them."
                 )
                 continue
             share = f" for {percent(tally.share)}" if tally.share and len(promise.shares) > 1 else ""

@@ -152,7 +152,7 @@ class _Charts:
             self._section(kind, int(each), rows[each], misses[each])
             for kind, chosen in (
                 ("Largest", largest),
-                ("Most unmet demand" if self.result.fill_rate else "Least covered", worst[:SERIES_DRAWN]),
+                ("Furthest short" if self.result.fill_rate else "Least covered", worst[:SERIES_DRAWN]),
             )
             for each in chosen
             if rows[each]

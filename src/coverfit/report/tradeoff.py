@@ -17,7 +17,7 @@ from coverfit.report.page_parts import Section, plain_units
 from coverfit.report.rendering import picture
 from coverfit.wording import amount, percent, share_text
 
-TICK_LETTERS = 9  # the room that one label on the axis of shares takes
+TICK_LETTERS = 10  # the room that one label on the axis of shares takes
 
 
 def plot_tradeoff(model: Any, *, ax: Axes | None = None) -> Axes:
@@ -58,7 +58,8 @@ def tradeoff_section(model: Any) -> Section | None:
         return None
     name, costs = _costs(model, table)
     shares, row = [_share(share) for share in table["cover"]], own[-1]
-    finding = f"The promise covers {shares[row]} of the rows, at a {name.lower()} of {amount(costs[row])}."
+    keeps = "Stock for the promised fill rate" if model.certificate_.promise.fill_rate else "The promise"
+    finding = f"{keeps} covers {shares[row]} of the rows, at a {name.lower()} of {amount(costs[row])}."
     if row + 1 < len(shares):
         finding += f" For {shares[row + 1]}, that would be {amount(costs[row + 1])}."
     columns = {"Rows covered": [share + " (promise)" * (row in own) for row, share in enumerate(shares)]}
