@@ -22,7 +22,7 @@ RATE = 0.95
 def sales(seed, rows=900):
     random = np.random.default_rng(seed)
     size, shop = random.uniform(2, 20, rows), random.choice(["east", "west"], rows)
-    X = pl.DataFrame({"size": size, "shop": shop, "day": seed * rows + np.arange(rows) // 10})
+    X = pl.DataFrame({"size": size, "shop": shop, "day": 200 * seed + np.arange(rows) // 10})
     return X, random.poisson(size * random.gamma(4, 0.25, rows)).astype(float)
 
 

@@ -45,7 +45,7 @@ def test_the_pages_fit_and_can_be_read_from_phone_to_desktop(report_page, compar
     )
     measured = json.loads(html.unescape(re.search("<pre>(.*)</pre>", shown.stdout.decode(), re.DOTALL)[1]))
 
-    assert [len(page["scales"]) for page in measured] == [6, 6, 6, 2, 2, 2]
+    assert [len(page["scales"]) for page in measured] == [7, 7, 7, 2, 2, 2]
     for page in measured:
         assert (page["overflow"], page["requests"], page["scripts"]) == (0, 0, 0)
         assert min(page["scales"]) * FIGURE_TEXT >= 10.5  # a figure that fails to load has scale 0
