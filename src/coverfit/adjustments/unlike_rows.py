@@ -35,7 +35,7 @@ class Gaps(Room):
 
     def flags(self, rows: Inputs) -> Any:
         gaps = zip(self.columns, self.codes, strict=True)
-        return np.column_stack([_has_gap(rows, name, code).astype(np.float64) for name, code in gaps])
+        return np.column_stack([has_gap(rows, name, code).astype(np.float64) for name, code in gaps])
 
     def room(self, rows: Inputs) -> Any:
         if not rows.may_have(flags := self.flags(rows)):
@@ -58,7 +58,7 @@ class Gaps(Room):
                 yield name, mask, f"have a value of {name!r} not seen in fitting. {UNSEEN}"
 
 
-def _has_gap(rows: Inputs, name: str, code: int) -> np.ndarray:
+def has_gap(rows: Inputs, name: str, code: int) -> np.ndarray:
     values = rows.column(name)
     return np.isnan(values) if rows.encoder.column(name).values is None else values == code
 

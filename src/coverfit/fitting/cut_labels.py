@@ -22,7 +22,7 @@ from coverfit.wording import percent, setting
 FEWEST_CELL_ROWS = 30
 MOST_CELLS = 50
 MOST_COLUMNS = 200
-STRAY = 0.2  # rows above a cap, for each one on it
+STRAY = 0.05  # rows above a cap, for each one on it
 # Chosen on `benchmarks.ordinary`, where up to a tenth of net times equal the gross time.
 FOLLOWS, MOST_WHOLE = 0.25, 0.125
 MATURE = 0.985  # a period is mature once this share of its outcomes has had the time to come in
@@ -81,7 +81,7 @@ def check_uncapped(observed: Observed) -> None:
         step = np.min(room, where=room > 0, initial=np.inf)
         # Whole numbers meet by chance, and then as often miss by one.
         by_chance = max(2 * np.count_nonzero(room == step), np.count_nonzero(room < 0) / STRAY)
-        if not max(10, 0.02 * len(labels), by_chance) < at_cap.sum() < 0.95 * len(labels):
+        if not max(10, 0.02 * len(labels), by_chance) < at_cap.sum() < 0.95 * np.count_nonzero(room >= 0):
             continue
         # A label that is merely cut moves with its cap only in the cut rows. A part moves with its whole.
         others = [each for key, each in numbers.items() if key != name][:MOST_CELLS]
