@@ -138,7 +138,7 @@ class Forecaster(Saving, BaseEstimator):
         that name, with the mean.
         """
         model, given = self._given(X, y, censored)
-        panel, ended = model.reading.to_forecast(given, future)
+        panel, ended = model.to_forecast(given, future)
         if len(ended):
             names = listed([model.reading.name_of(given.table, row) for row in ended[:MOST_NAMES]])
             warnings.warn(

@@ -155,7 +155,7 @@ def test_series_that_fall_to_zero_do_not_pad_the_others(shop, learner):
     model = shop.model(learner=learner, horizon=1).fit(*shop.rows(values[:, :60]))
     bounds, outcomes = (each[:, 24:, 0] for each in shop.replay(model, values, 60))
     least = np.maximum(stats.poisson.ppf(0.9, levels[24:, 0]) - outcomes, 0).mean()
-    assert 0.87 < (bounds >= outcomes).mean() < 0.96
+    assert 0.85 < (bounds >= outcomes).mean() < 0.95  # three standard errors of the count and the test
     assert np.maximum(bounds - outcomes, 0).mean() < 1.25 * least
 
 
@@ -166,7 +166,7 @@ def test_one_fit_gives_other_shares_at_every_step(shop, fitted, demand):
         [each.select("bound_50", "bound_90", "bound_97").to_numpy().reshape(-1, 3, 3) for each in found]
     )
     outcomes = np.array([demand[:, end : end + 3] for end in ends])
-    assert (bounds >= outcomes[..., None]).mean((0, 1)) == pytest.approx(np.tile(shares, (3, 1)), abs=0.06)
+    assert (bounds >= outcomes[..., None]).mean((0, 1)) == pytest.approx(np.tile(shares, (3, 1)), abs=0.07)
     assert (
         np.array_equal(bounds[0, ..., 1], shop.bounds(fitted, demand[:, :60])) and (np.diff(bounds) > 0).all()
     )

@@ -30,6 +30,7 @@ from coverfit.promise.link import IDENTITY, Link
 from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed, share_for_fill_rate
 from coverfit.promise.rows import Rows
+from coverfit.series.closures import Closures, planned_closures
 from coverfit.series.examples import (
     CELL,
     CENTRE,
@@ -48,7 +49,7 @@ from coverfit.series.frequency import season_in
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Reading
 from coverfit.series.smoothing import Smoother, wild_values
-from coverfit.series.values import Panel
+from coverfit.series.values import REOPENED, Panel
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table, require_columns
@@ -94,15 +95,18 @@ class _Fit:
         self.settings.promise.check_labels(float(np.nanmin(panel.values)))
         self.by = tuple(map(self._group_column, plan.by))
         self.random, self.periods = np.random.default_rng(self.settings.seed), panel.values.shape[1]
-        self.known, self.countable = np.isfinite(panel.values), panel.countable()
+        self.seasons, side = self._seasons(), self.settings.promise.side
+        self.closures = Closures.fit(panel, reading.frequency.seasons, self.seasons, side)
+        self.panel, self.last = self.closures.marked(panel), panel.last_known()
+        self.known, self.countable = np.isfinite(self.panel.values), self.panel.countable()
 
     def result(self) -> tuple[ForecastModel, Certificate]:
         cut, promise = self._cut(), self._promise()
         self.progress("Smoothing", 0)
-        smoother = Smoother.fit(self.panel, self._seasons(cut), cut)
+        smoother = Smoother.fit(self.panel, self.seasons, cut)
         examples = self._examples(smoother)
-        if promise.fill_rate:  # it is about all units together, so slow movers need no count of their own
-            examples = replace(examples, mostly_zeros=math.inf)
+        if promise.fill_rate:  # it is about all units together, so no kind needs a count of its own
+            examples = replace(examples, mostly_zeros=math.inf, peak=math.inf)
         held = self._held_out(examples, promise, cut)
         forecaster, certificate = self._count(self._learn(examples, promise, cut), examples, held)
         return forecaster, replace(
@@ -124,7 +128,14 @@ class _Fit:
         reading, by, table = self.reading, self.plan.by, self.given.table
         groupings = tuple(Grouping.fit(reading, table, name) for name in by if name in reading.known_ahead)
         by_series = tuple(name for name in by if name in reading.series)
-        return Examples(reading, smoother, self.plan.total, groupings=groupings, by_series=by_series)
+        return Examples(
+            reading,
+            smoother,
+            self.plan.total,
+            groupings=groupings,
+            by_series=by_series,
+            closures=self.closures,
+        )
 
     def _held_out(self, examples: Examples, promise: Promise, cut: int) -> Picks:
         """The forecasts to count. A count of zeros shows, before training, if limits forbid the share."""
@@ -137,13 +148,18 @@ class _Fit:
         return held
 
     def _learn(self, examples: Examples, promise: Promise, cut: int) -> Model:
-        """A model with offsets of 0: for each step, and within it for the series that are mostly zeros."""
+        """A model with offsets of 0: for each step, and within it for each kind of forecast."""
         horizon, table = self.plan.horizon, self.given.table
-        fitted = self._picks(self.panel.started(), 0, cut, MOST_FITTED_ROWS // horizon)
+        fitted = self._picks(
+            self.panel.started() & (self.panel.closed != REOPENED), 0, cut, MOST_FITTED_ROWS // horizon
+        )
         rows = list(examples.rows(self.panel, table, fitted))
         if len(self.panel.values) > 1:
             rows += self._as_new(examples, fitted, int(NEW_SHARE * len(fitted.steps)))
-        steps, cells = tuple(map(str, range(1, horizon + 1))), tuple(map(str, range(2 * horizon)))
+        steps, cells = (
+            tuple(map(str, range(1, horizon + 1))),
+            tuple(map(str, range(examples.kinds * horizon))),
+        )
         planned = {each.column: each.names for each in examples.groupings}
         values = Groups.of({name: planned.get(name) or table.column(name).counts() for name in self.plan.by})
         groups = Groups((STEP, *self.by, CELL), (steps, *values.names, cells))
@@ -162,8 +178,7 @@ class _Fit:
         model, certificate, clustering = count_steps(
             model, rows, Observed.joined(new) if new else None, self.plan.by, self.settings.learning.loss
         )
-        last = int(self.panel.first[0]) + self.periods - 1
-        forecaster = ForecastModel(model, examples, clustering).closed_at(last)
+        forecaster = ForecastModel(model, examples, clustering).closed_at(self.panel.last_known())
         return forecaster, replace(certificate, censored=rows.cut_labels)
 
     def _promise(self) -> Promise:
@@ -178,10 +193,7 @@ class _Fit:
 
     def _has_label(self, step: int) -> np.ndarray:
         """For the origins from which `step` stays within the history."""
-        if not self.plan.total:
-            return self.known[:, step:]
-        running = self.known.cumsum(1, dtype=np.int32)
-        return running[:, step:] - running[:, : max(self.periods - step, 0)] == step
+        return self.closures.telling(self.panel, step, total=self.plan.total)
 
     def _cut(self) -> int:
         """It leaves about `COUNTED_SHARE` to count, and on both sides enough forecasts of the last step."""
@@ -203,7 +215,7 @@ class _Fit:
         wanted = min(max(COUNTED_SHARE * total, 10 * needed), MOST_COUNTED_SHARE * total)
         return int(cuts[enough][np.abs(to_count[enough] - wanted).argmin()])
 
-    def _seasons(self, cut: int) -> tuple[int, ...]:
+    def _seasons(self) -> tuple[int, ...]:
         """A season is of use once the history has held a whole one."""
         named = self.plan.seasons
         if named and named[-1] >= self.periods:
@@ -212,7 +224,7 @@ class _Fit:
                 "Shorten it, or leave it out."
             )
         if named is None and not self.reading.frequency.dated:
-            return season_in(self.panel.values[:, :cut])
+            return season_in(self.panel.values[:, : math.ceil((1 - COUNTED_SHARE) * self.periods)])
         usual = tuple(season for season in self.reading.frequency.seasons if season * 1.1 < self.periods)
         return usual if named is None else named
 
@@ -233,7 +245,8 @@ class _Fit:
 
     def _as_new(self, examples: Examples, picks: Picks, rows: int) -> list[Observed]:
         """Some of these forecasts again, each as if its series had begun only a few periods before."""
-        picks = picks.take(np.flatnonzero(self.known[picks.series, picks.origins]))
+        planned = planned_closures(self.panel, self.closures.closings)[:, : self.periods]
+        picks = picks.take((self.known & ~self.panel.closures() & ~planned)[picks.series, picks.origins])
         if not len(picks.steps) or not rows:
             return []
         picks = picks.take(self.random.choice(len(picks.steps), rows))
@@ -257,9 +270,10 @@ class _Fit:
         if self.reading.gaps == "zero":  # such a series starts with its first sale
             values[~np.logical_or.accumulate(np.nan_to_num(values) != 0, 1)] = np.nan
         first = panel.first[series] + places[:, 0]
-        return Panel(
-            values[:, :-horizon], censored[:, :-horizon], panel.ahead[cells], first, panel.rows[series]
+        values, censored, closed = (
+            each[:, :-horizon] for each in (values, censored, panel.closures()[cells])
         )
+        return Panel(values, censored, panel.ahead[cells], first, panel.rows[series], closed)
 
     def _trained(self, rows: Observed) -> Model:
         """On labels in the scale of their links, with blocked folds: one period's errors are all alike."""
@@ -309,6 +323,13 @@ class _Fit:
             series, place = wild[0]
             example = reading.place(self.given.table, panel.rows[series], first + place)
             yield findings.SkippedLabels(len(wild), smoother.tuning.wild, example)
+        if len(closed := np.argwhere(panel.closures())):
+            series, place = closed[0]
+            yield findings.ClosedPeriods(
+                len(closed), reading.place(self.given.table, panel.rows[series], first + place)
+            )
+        if panel.last_known() < self.last:
+            yield findings.UnfinishedPeriod(f"{reading.time} {frequency.text(self.last)}")
         roles = {"fixed": reading.fixed, "ahead": reading.known_ahead, "unread": reading.unread}
         for role, names in roles.items():
             if names:

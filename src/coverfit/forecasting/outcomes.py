@@ -32,12 +32,17 @@ def later_forecasts(
             "periods before it, which the model does not store. Give the whole history, with the new "
             f"{reading.frequency.noun}s at its end."
         )
+    panel = model.examples.read(panel)
     wanted = panel.countable()[:, :-1] & (np.arange(panel.values.shape[1] - 1) >= since - first)
     series, origins = np.nonzero(wanted)
     if not len(series):
         return None
     picks = Picks.every_step(series, origins, reading.horizon)
     rows = model.forecasts(panel, given.table, picks)
+    for step in range(1, reading.horizon + 1) if (closures := model.examples.closures) else ():
+        due = np.flatnonzero((picks.steps == step) & np.isfinite(rows.labels))
+        telling = closures.telling(panel, step, total=model.examples.total)
+        rows.labels[due[~telling[picks.series[due], picks.origins[due]]]] = np.nan
     return picks, rows._replace(censored=None) if given.censored is None else rows
 
 
@@ -72,7 +77,7 @@ def updated(model: ForecastModel, given: LongTable) -> ForecastModel:
     """The model after the periods that it has not counted yet."""
     panel, closed = model.reading.panel(given), model.closed
     found = later_forecasts(model, panel, given, closed + 1 - model.reading.horizon)
-    last = int(panel.first[0]) + panel.values.shape[1] - 1
+    last = model.examples.read(panel).last_known()
     if found is None or last <= closed:
         return model
     (picks, rows), inner = found, model.model

@@ -156,6 +156,27 @@ class HistoryRead(FitFinding):
 
 
 @dataclass(frozen=True)
+class ClosedPeriods(FitFinding):
+    values: int
+    example: str = field(default="", compare=False)  # a series and period, when fitting
+
+    def __str__(self) -> str:
+        example = f", such as that for {self.example}" if self.example else ""
+        return f"The baselines skip {counted(self.values, 'zero')} amid busy periods as closed{example}."
+
+
+@dataclass(frozen=True)
+class UnfinishedPeriod(FitFinding):
+    period: str
+
+    def __str__(self) -> str:
+        return (
+            f"Left out {self.period}: it is far lower than the history explains, so it seems not to be over. "
+            "It is read once a later period follows it."
+        )
+
+
+@dataclass(frozen=True)
 class TotalsBounded(FitFinding):
     def __str__(self) -> str:
         return "Each step bounds the sum of the periods up to it."

@@ -64,7 +64,7 @@ def write_forecast(
         raise TooFewRowsError(
             f"The page replays the last {counted(replayed, noun)}, which leaves too few to fit on. {error}"
         ) from None
-    charts = _Charts(fitted, given, panel, reading.to_forecast(given, future)[0], result)
+    charts = _Charts(fitted, given, panel, fitted.to_forecast(given, future)[0], result)
     title = title_of(fitted.promise, fitted.model.roles.target)
     write_page(
         path,
@@ -178,7 +178,7 @@ class _Charts:
         places = np.flatnonzero(self.going_on.rows == self.panel.rows[series])
         if not len(places):
             return np.empty((0, len(self.model.promise.signs)))
-        origin = np.array([self.panel.values.shape[1] - 1])
+        origin = np.array([self.going_on.values.shape[1] - 1])
         picks = Picks.every_step(places, origin, self.model.reading.horizon)
         forecasts = self.model.forecasts(self.going_on, self.given.table, picks)
         return self.model.bounds(forecasts)[:, :, -1]

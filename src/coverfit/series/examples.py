@@ -14,6 +14,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.frames.observed import Observed
+from coverfit.series.closures import Closures
 from coverfit.series.panel import Reading
 from coverfit.series.smoothing import Smoother, parts_of
 from coverfit.series.values import Panel
@@ -96,6 +97,17 @@ class Examples:
     mostly_zeros: float = 0.5  # from this share of recent zeros on, a series is counted with its like
     groupings: tuple[Grouping, ...] = ()
     by_series: tuple[str, ...] = ()  # the `by` columns that also tell the series apart
+    peak: float = 1.5  # times its series' size; from there on, a baseline is counted with its like
+    closures: Closures | None = None  # None takes every value as it is given
+
+    @property
+    def kinds(self) -> int:
+        """Usual forecasts, those of series that are mostly zeros, and perhaps peaks."""
+        return 2 if self.peak == np.inf else 3
+
+    def read(self, panel: Panel) -> Panel:
+        """With its closures marked, and without the values that are no outcomes at all."""
+        return panel if self.closures is None else self.closures.marked(panel)
 
     def rows(self, panel: Panel, table: Table, picks: Picks) -> Iterator[Observed]:
         """In parts, with NaN for unknown labels. `picks` are in the order of the series."""
@@ -125,9 +137,10 @@ class Examples:
             rows = np.flatnonzero(steps == number)
             for name, values in (step.features | {CENTRE: step.baseline, SCALE: step.scale}).items():
                 numbers[name][rows] = values[series[rows], origins[rows]]
-        periods, sparse = panel.first[series] + origins + steps, numbers["zeros"] > self.mostly_zeros
+        periods, peaks = panel.first[series] + origins + steps, np.sinh(numbers["rise"]) > self.peak
+        kinds = np.where(numbers["zeros"] > self.mostly_zeros, 1, 2 * peaks)
         numbers |= {f"place in {season}": periods % season for season in self.smoother.repeated}
-        numbers |= {STEP: steps, KIND: sparse, CELL: 2 * (steps - 1) + sparse, PERIOD: periods}
+        numbers |= {STEP: steps, KIND: kinds, CELL: self.kinds * (steps - 1) + kinds, PERIOD: periods}
         numbers[AGE] = np.isfinite(panel.values).cumsum(1)[series, origins]
         columns = [Column(name, "number", values.astype(np.float64)) for name, values in numbers.items()]
         columns += [

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from coverfit.errors import CoverfitWarning
 from coverfit.model.distribution import means
 from coverfit.model.model import Model
 from coverfit.promise.bounds import finished
+from coverfit.promise.findings import UnfinishedPeriod
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import Examples, Picks
-from coverfit.series.panel import Reading
+from coverfit.series.panel import LongTable, Reading
 from coverfit.series.values import Panel
 from coverfit.tables.table import Table
+
+WEEKS = 52
 
 
 @dataclass(frozen=True)
 class ForecastModel:
-    model: Model  # it is counted for each step, and within it for the series that are mostly zeros
+    model: Model  # it is counted for each step, and within it for each of `Examples.kinds`
     examples: Examples
     clustering: np.ndarray  # (steps,): how many calibration rows tell as much as one
 
@@ -43,6 +49,20 @@ class ForecastModel:
         assert history is not None
         ledger = replace(history.ledger, closed=period, rows=history.ledger.rows + outcomes)
         return replace(self, model=self.model.adjusted(replace(history, ledger=ledger)))
+
+    def to_forecast(self, given: LongTable, future: Any) -> tuple[Panel, np.ndarray]:
+        """As `Reading.to_forecast`, with closures marked. Forecasts start with an unfinished week or month.
+
+        Those of days and hours keep their dates, since a low last day may also be a holiday.
+        """
+        reading, (whole, ended) = self.reading, self.reading.to_forecast(given, future)
+        panel = self.examples.read(whole)
+        if (np.isnan(panel.values) & ~whole.censored & np.isfinite(whole.values))[:, -1].any():
+            period = f"{reading.time} {reading.frequency.text(whole.last_known())}"
+            warnings.warn(str(UnfinishedPeriod(period)), CoverfitWarning, stacklevel=3)
+            if len(reading.frequency.seasons) == 1 and reading.frequency.seasons[0] <= WEEKS:
+                panel = panel.until(panel.values.shape[1] - 1)
+        return panel, ended
 
     def forecasts(self, panel: Panel, table: Table, picks: Picks, *, spans: bool = False) -> Rows:
         """As `Model.after` takes them, with NaN for unknown labels. Their times are the periods forecast."""

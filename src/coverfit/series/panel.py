@@ -299,11 +299,16 @@ class _Grid:
         )
 
     def _gaps_near_zero(self) -> int:
-        """Those of series that come within half a standard deviation of 0, or within 2 for counts."""
+        """Those of series that come within half a standard deviation of 0, or within 2 for counts.
+
+        One value in twenty must, so that no odd period decides.
+        """
         with_gaps = self.inner.any(1)
         values = np.ma.masked_invalid(self.values[with_gaps])
         whole = bool((values % 1 == 0).all())
-        near_zero = (values.min(1) <= np.maximum(values.std(1) / 2, 2 * whole)).filled(False)
+        ranks = np.minimum(values.count(1) // 20 + 1, values.count(1) // 4)
+        lows = np.take_along_axis(np.sort(values.data, 1), ranks[:, None], 1)[:, 0]
+        near_zero = (lows <= np.maximum(values.std(1) / 2, 2 * whole)).filled(False)
         return int(self.inner[with_gaps][near_zero].sum())
 
     def _numbers(self, table: Table, rows: np.ndarray, leaders: np.ndarray) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 No one smoother suits all series, so many run side by side. Each takes one seasonal pattern out of the values,
 and follows the rest at one speed, by simple exponential smoothing or with a linear trend. The baseline is
-their mean, weighted by a power of their inverse mean squared errors on this series (after Bates and Granger).
+their mean, weighted by a power of their inverse mean squared errors on this series (after Bates and Granger),
+and by how well they did on all series.
 
 A speed is a smoothing parameter: the weight of the newest value. Arrays are `(series, periods)` unless they
 say otherwise, and everything at a period is computed from that period and earlier ones.
@@ -18,6 +19,7 @@ import numpy as np
 import scipy
 from scipy.special import erfcx
 
+from coverfit.series.closures import closings_of, planned_closures
 from coverfit.series.values import SIGNED, Panel
 
 SHARED_SPEED = 0.12  # of the pattern that all series share
@@ -45,14 +47,19 @@ class Tuning:
     fast: float = 0.15  # and of recent ones
     most_squared_error: float = 100.0  # in the series' size
     periods_per_sharpness: float = 3.0
-    most_sharpness: float = 20.0
+    most_sharpness: float = 12.0
     sharpness_decay: float = 0.25  # it is divided by this power of the step
+    pooling: float = 30.0  # the sharpness of the errors on all series, which a short or sparse one leans on
+    most_pooled: float = 2.0  # of one series' log ratio, so that its leap does not choose for all
     trial: int = 24  # periods in which an own pattern comes to count in full
     trial_start: float = 1.0  # 1 for no trial, which did not pay; files of format 2 have one
     # A series' size, and its usual error.
     size_periods: tuple[int, int] = (8, 28)  # the size is the mean over a season, within these limits
     sparsest: float = 20.0  # it is at least that of a series with one value in so many periods
     error_blend: tuple[float, float] = (0.7, 0.3)  # errors are relative to this blend of baseline and size
+    lumpiness: float = 1.0  # 1 adds the variance of sales that come now and then; 0 leaves it out
+    most_error: float = 1.5  # relative, for each period, over the share of zeros: a lone sale is no leap
+    errors_from: int = 1  # values other than 0; a first sale says nothing of the errors after it
     error_power: float = 1.5  # one wild error rules a mean of squares, and a mean of sizes misses spikes
     error_factor: float = 1.1  # from that power mean to about a standard deviation
     noise_prior: float = 2.0  # the weight of a usual series' error
@@ -60,13 +67,19 @@ class Tuning:
     step_prior: float = 3.0  # the weight of the step before, for each period ahead
     error_growth: tuple[float, float] = (0.5, 0.75)  # as a power of the step: for a period, and for a total
     speed_blend: tuple[float, float] = (0.7, 0.3)  # of the slow and the fast estimate, in a geometric mean
-    sparse_error: float = 0.2  # the least error of a series of zeros, as a part of its usual other value
+    sparse_error: float = 0.1  # the least error of a series of zeros, as a part of its usual other value
     steadiness: tuple[float, float] = (1 / 3, 9.0)  # limits to a usual series' error over this one's
+    peak_part: float = 1.0  # a usual series is at least so large, as a part of the baseline
     longest_silence: int = 8  # periods without a value that still add to the error
     oldest: int = 40  # values after which a series' age says no more
     # Outliers.
     wild: int = 20  # times the largest earlier value
     fewest_seen: int = 8  # values other than 0, before which a series may still be taking off
+    clip: float = 2.0  # mean absolute deviations from the same weekday's median, to which a holiday is moved
+    clip_seasons: int = 5  # of that median
+    clipped_seasons: tuple[int, ...] = (5, 6, 7)  # weeks of days
+    longest_clip: int = 3  # periods in a row, after which a new level is believed
+    least_cut: float = 0.5  # of the uncut values' mean; a lower censored one says next to nothing
 
 
 class Step(NamedTuple):
@@ -91,29 +104,33 @@ class Smoother:
     repeated: tuple[int, ...]  # the seasons that came often enough for a learner to tell them from chance
     noise: float = 0.3  # a usual series' error, as a part of its size
     effects: tuple[float, ...] = ()  # on the label's logarithm, of the numbers that are known ahead
+    closings: tuple[tuple[int, float], ...] = ()  # the place and value of each of those that means "closed"
+    pooled: np.ndarray | None = None  # (steady and sparse series, patterns, speeds) mean log squared errors
 
     @classmethod
     def fit(cls, panel: Panel, seasons: tuple[int, ...], fitted: int) -> Smoother:
         """The patterns are followed to the end. All else comes from the first `fitted` periods."""
         tuning = Tuning()
-        panel = _without_wild(panel, tuning)
+        closings = closings_of(panel)
+        panel = _heeded(panel, tuning, closings)
         early = panel.until(fitted)
         sizes = np.abs(early.values[np.nan_to_num(early.values) != 0])
         small = float(f"{np.quantile(sizes, 0.1):.2g}") if len(sizes) else 1.0
         signed = bool(np.count_nonzero(early.values < 0) > SIGNED * len(sizes))
         repeated = tuple(season for season in seasons if fitted >= 3 * season)
-        smoother = cls(tuning, seasons, int(panel.first[0]), (), small, signed, repeated)
+        smoother = cls(tuning, seasons, int(panel.first[0]), (), small, signed, repeated, closings=closings)
         smoother = smoother._with_patterns(panel)
         sample = early.take(slice(None, None, early.values.size // CELLS_AT_ONCE + 1))
         if panel.ahead.shape[2] and np.nanmin(early.values) >= 0:
             smoother = replace(smoother, effects=_Run(smoother, sample).effects())._with_patterns(panel)
+        smoother = replace(smoother, pooled=_Run(smoother, sample).pooled())
         run = _Run(smoother, sample)
-        ratios = (run.first_step().unit / run.size)[run.age > 0]
+        ratios = (run.first_step().unit / run.reference(run.size))[run.age > 0]
         return replace(smoother, noise=float(np.median(ratios)) if len(ratios) else smoother.noise)
 
     def steps(self, panel: Panel, horizon: int, *, total: bool) -> Iterator[Step]:
         """With `total`, each step forecasts the sum up to it."""
-        panel = _without_wild(panel, self.tuning)
+        panel = _heeded(panel, self.tuning, self.closings)
         run = _Run(self, panel)
         if panel.censored.any():
             run = _Run(self, panel._replace(values=run.completed()))
@@ -171,6 +188,7 @@ class _Forecast(NamedTuple):
 
     step: int
     summed: int  # the periods that the arrays add up: 1, or all of a total
+    open: np.ndarray  # whether the plan leaves any of them open
     labels: np.ndarray
     baseline: np.ndarray
     members: np.ndarray  # (speeds + patterns, series, origins): the mean of the smoothers that have each
@@ -194,8 +212,12 @@ class _Run:
         self.known, self.periods = np.isfinite(panel.values), panel.values.shape[1]
         places, sizes, tuning = np.arange(self.periods), np.abs(self.values), self.tuning
         self.age, self.since_start = self.known.cumsum(1), places - self.known.argmax(1)[:, None]
-        self.silence = places - np.maximum.accumulate(self.known * places, 1)
+        self.sales, self.open = (sizes > 0).cumsum(1), ~planned_closures(panel, smoother.closings)
+        explained = self.known | ~self.open[:, : self.periods]
+        self.silence = places - np.maximum.accumulate(explained * places, 1)
         self.lowest = np.where(smoother.signed | np.logical_or.accumulate(self.values < 0, 1), -np.inf, 0)
+        last_sale = np.maximum.accumulate((sizes > 0) * self.age, 1)
+        self.idle = np.log1p(np.minimum(self.age - last_sale, tuning.oldest))  # zeros since the last sale
         # As in Croston's method: how often a value is 0, and how large it is otherwise.
         self.zeros = _ewma(np.where(self.known, self.values == 0, np.nan), 2 * tuning.slow)
         self.nonzero = _ewma(np.where(sizes > 0, sizes, np.nan), 2 * tuning.slow, smoother.size)
@@ -204,7 +226,7 @@ class _Run:
         self.ahead, self.effect = _filled_forward(panel.ahead), smoother.effect(panel)
         seen = np.where(self.known[..., None], panel.ahead[:, : self.periods], np.nan)
         self.usual_ahead = np.moveaxis(_ewma(np.moveaxis(seen, 2, 0), tuning.fast), 0, 2)
-        without_effect = self.values / self.effect[:, : self.periods]
+        without_effect = self._clipped(self.values / self.effect[:, : self.periods])
         self.patterns = list(self._patterns(without_effect))
         self.levels, self.trends = self._levels_and_trends(without_effect)
 
@@ -216,7 +238,20 @@ class _Run:
                 latest = np.nan_to_num(errors.relative) * errors.reference
             unit = self._unit(forecast, errors)
             features = self._features(forecast, errors, unit, latest)
-            yield Step(forecast.baseline, unit, self._scale(forecast, unit), features)
+            yield Step(forecast.baseline, unit, self._scale(forecast, unit) * forecast.open, features)
+
+    def reference(self, level: np.ndarray) -> np.ndarray:
+        """What errors grow with. Sales of size `m` with chance `p` have a variance of `p m * m (1 - p)`."""
+        return np.sqrt(level * (level + self.tuning.lumpiness * self.nonzero * self.zeros))
+
+    def pooled(self) -> np.ndarray:
+        """`Smoother.pooled`, from the last third of the periods, and against each series' best smoother."""
+        steps = [step for step in (1, 2, 4) if self.periods + step <= self.open.shape[1]]
+        scores = np.sum([self._score(self._labels(step), self._forecasts(step), step) for step in steps], 0)
+        late = np.s_[..., self.periods * 2 // 3 :]
+        logarithms = np.minimum(np.log(scores[late] / scores[late].min((0, 1))), self.tuning.most_pooled)
+        weights = (np.array([1 - self.zeros, self.zeros]) ** 2 * (self.sales > 1))[late]
+        return np.einsum("abso,kso->kab", logarithms, weights) / (weights.sum((1, 2))[:, None, None] + 10)
 
     def first_step(self) -> Step:
         return next(self.steps(1, total=False))
@@ -240,6 +275,21 @@ class _Run:
         ratios, weights = np.minimum(labels[rows] / baseline[rows], 30), baseline[rows] / size[rows]
         line = PoissonRegressor(alpha=1 / rows.sum(), solver="newton-cholesky")
         return tuple(line.fit(changes[rows], ratios, weights).coef_.tolist())
+
+    def _clipped(self, values: np.ndarray) -> np.ndarray:
+        """A Hampel filter on each weekday, so that a holiday or a storm bends neither level nor pattern."""
+        tuning, season = self.tuning, min(self.smoother.seasons, default=1)
+        if season not in tuning.clipped_seasons:
+            return values
+        past = np.array([_lagged(values, season * (back + 1), np.nan) for back in range(tuning.clip_seasons)])
+        middle = (np.isfinite(past).sum(0, keepdims=True) - 1) // 2
+        usual = np.take_along_axis(np.sort(past, 0), middle, 0)[0]
+        distances = values - usual - _lagged(_ewma(values - usual, tuning.fast), 1, 0.0)
+        reach = tuning.clip * _lagged(_ewma(np.abs(distances), tuning.slow), 1, 0.0)
+        beyond = np.nan_to_num(distances - np.clip(distances, -reach, reach))
+        run = sum(_lagged(np.sign(beyond), back, 0.0) for back in range(tuning.longest_clip + 1))
+        settled = (self.age > (tuning.clip_seasons + 2) * season) & (self.zeros < 0.2)
+        return values - beyond * (settled & (np.abs(run) <= tuning.longest_clip))
 
     def _patterns(self, values: np.ndarray) -> Iterator[_Pattern]:
         """None, and for each season the shared one and the series' own, which are shrunk towards a prior."""
@@ -277,16 +327,22 @@ class _Run:
         """
         tuning = self.tuning
         seasonal = [pattern.at(0, tuning.least_factor) for pattern in self.patterns]
-        factors = np.array([np.where(self.known, factor, np.nan) for factor, _ in seasonal])
+        factors = np.array([np.broadcast_to(factor, values.shape) for factor, _ in seasonal])
         values = np.array([values - term for _, term in seasonal])
         levels = np.stack(
-            [_ewma(values, each) / _ewma(factors, each, 1.0) for each in tuning.level_speeds], 1
+            [
+                _ewma(values, each, 0.0, self.known) / _ewma(factors, each, 1.0, self.known)
+                for each in tuning.level_speeds
+            ],
+            1,
         )
         trends = np.zeros_like(levels)
         for index in np.flatnonzero(tuning.trend_speeds):
             speed, trend_speed = tuning.level_speeds[index], tuning.trend_speeds[index]
-            changes = np.where(self.known & (self.age > 1), np.diff(levels[:, index], prepend=0), np.nan)
-            trends[:, index] = _ewma(changes, trend_speed) * self.age / (self.age + tuning.trend_prior)
+            change = _ewma(
+                np.diff(levels[:, index], prepend=0), trend_speed, 0.0, self.known & (self.age > 1)
+            )
+            trends[:, index] = change * self.age / (self.age + tuning.trend_prior)
             levels[:, index] += trends[:, index] * (1 - speed) / speed  # by so much a level lags a trend
         return levels, trends
 
@@ -302,37 +358,48 @@ class _Run:
                 np.copyto(each, shared, where=self.since_start < pattern.length - 1)
             else:
                 shared = each
-        forecasts *= self.effect[:, step : step + self.periods]
+        forecasts *= (self.effect * self.open)[:, step : step + self.periods]
         return np.maximum(forecasts, self.lowest, out=forecasts)
 
     def _combined(self, horizon: int, total: bool) -> Iterator[_Forecast]:
         scores: np.ndarray | float = 0.0
         sums: list[np.ndarray] = []
         for step in range(1, horizon + 1):
-            forecasts = self._forecasts(step)
-            labels = np.where(self.age > 0, _lagged(self.values, -step, np.nan), np.nan)
+            forecasts, labels = self._forecasts(step), self._labels(step)
             if step.bit_count() == 1:  # the weights change little between steps 1, 2, 4, 8 and so on
-                scores = scores + self._mean_squared(labels - forecasts, step) / step
+                scores = scores + self._score(labels, forecasts, step)
                 weights = self._weights(scores, step)
                 of_patterns, of_speeds = weights.sum(1), weights.sum(0)
             baseline = np.einsum("abso,abso->so", weights, forecasts)
             by_speed = np.einsum("abso,aso->bso", forecasts, of_patterns)
             by_pattern = np.einsum("abso,bso->aso", forecasts, of_speeds)
             planned = self.ahead[:, step : step + self.periods]
-            now = [labels, baseline, np.concatenate([by_speed, by_pattern]), planned]
+            is_open = self.open[:, step : step + self.periods]
+            labels = np.where(is_open | (self.age == 0), labels, 0)
+            now = [is_open, labels, baseline, np.concatenate([by_speed, by_pattern]), planned]
             sums = list(map(np.add, sums, now)) if total and sums else now
             yield _Forecast(step, step if total else 1, *sums)
 
-    def _mean_squared(self, errors: np.ndarray, step: int) -> np.ndarray:
-        squares = np.minimum(np.square(errors / self.size), self.tuning.most_squared_error) + 1e-12
-        return _ewma(_lagged(squares, step, np.nan), self.tuning.slow, 1.0)
+    def _labels(self, step: int) -> np.ndarray:
+        return np.where(self.age > 0, _lagged(self.values, -step, np.nan), np.nan)
+
+    def _score(self, labels: np.ndarray, forecasts: np.ndarray, step: int) -> np.ndarray:
+        """Each smoother's mean squared error so far, over the step."""
+        errors = (labels - forecasts) / self.reference(self.size)
+        squares = np.minimum(np.square(errors), self.tuning.most_squared_error) + 1e-12
+        known = np.isfinite(_lagged(labels, step, np.nan))
+        return _ewma(_lagged(squares, step, 0.0), self.tuning.slow, 1.0, known) / step
 
     def _weights(self, scores: np.ndarray, step: int) -> np.ndarray:
         """The longer a series and the nearer the step, the more they favour the smoother of least error."""
         tuning = self.tuning
         sharpness = np.clip(self.age / tuning.periods_per_sharpness, 1, tuning.most_sharpness)
         sharpness /= step**tuning.sharpness_decay
-        weights = np.exp(sharpness * np.log(np.min(scores, (0, 1)) / scores)) + 1e-9
+        losses = sharpness * np.log(scores)
+        if self.smoother.pooled is not None:
+            steady, sparse = tuning.pooling * self.smoother.pooled[..., None, None]
+            losses += steady + (sparse - steady) * self.zeros
+        weights = np.exp(losses.min((0, 1)) - losses) + 1e-9
         for each, pattern in zip(weights, self.patterns, strict=True):
             if pattern.own:  # at first it has the score of the shared pattern, which it did not earn
                 each *= (
@@ -345,8 +412,12 @@ class _Run:
         tuning, step, signed = self.tuning, forecast.step, self.smoother.signed
         of_baseline, of_size = tuning.error_blend
         level = of_baseline * np.abs(forecast.baseline) / forecast.summed + of_size * self.size
-        reference = 1.0 if signed else level
-        errors = _lagged((forecast.labels - forecast.baseline) / reference, step, np.nan)
+        reference = 1.0 if signed else self.reference(level)
+        most = np.inf if signed else tuning.most_error * forecast.summed / np.maximum(self.zeros, 1e-9)
+        errors = np.clip((forecast.labels - forecast.baseline) / reference, -most, most)
+        errors = _lagged(
+            np.where(forecast.open & (self.sales >= tuning.errors_from), errors, np.nan), step, np.nan
+        )
         if before is None:
             priors = [self.smoother.noise * np.where(signed, self.size, 1)] * 2
             decay = tuning.noise_prior_decay
@@ -379,7 +450,8 @@ class _Run:
         """
         if self.smoother.signed:
             return unit
-        usual = self.smoother.noise * forecast.summed ** self.tuning.error_growth[1] * self.size
+        size = np.maximum(self.size, self.tuning.peak_part * np.abs(forecast.baseline) / forecast.summed)
+        usual = self.smoother.noise * forecast.summed ** self.tuning.error_growth[1] * self.reference(size)
         return unit * np.clip(usual / unit, *self.tuning.steadiness) ** 0.5
 
     def _features(
@@ -394,6 +466,8 @@ class _Run:
             "baseline": np.arcsinh(baseline / unit),
             "rise": np.arcsinh(baseline / summed / self.size),
             "zeros": self.zeros,
+            "idle": self.idle,
+            "sales": np.log1p(np.minimum(self.sales, tuning.oldest)),
             "age": np.log(np.clip(self.age, 1, tuning.oldest)),
             "silence": np.minimum(self.silence, tuning.longest_silence),
             "bias": _ewma(errors.relative, tuning.fast) / errors.slow,
@@ -426,10 +500,16 @@ def wild_values(panel: Panel, tuning: Tuning) -> np.ndarray:
     return np.pad((seen > 0) & (sizes[:, 1:] > factors * largest), [(0, 0), (1, 0)])
 
 
-def _without_wild(panel: Panel, tuning: Tuning) -> Panel:
-    """One typing error would swell a series' bounds for years."""
-    wild = wild_values(panel, tuning)
-    return panel._replace(values=np.where(wild, np.nan, panel.values), censored=panel.censored & ~wild)
+def _heeded(panel: Panel, tuning: Tuning, closings: tuple[tuple[int, float], ...]) -> Panel:
+    """Without the values that say nothing of demand. One typing error would swell the bounds for years."""
+    skipped = wild_values(panel, tuning) | panel.closures()
+    skipped |= planned_closures(panel, closings)[:, : skipped.shape[1]]
+    if tuning.least_cut and panel.censored.any():
+        uncut = _ewma(
+            panel.values, tuning.fast, -np.inf, np.isfinite(panel.values) & ~panel.censored & ~skipped
+        )
+        skipped |= panel.censored & (panel.values < tuning.least_cut * uncut)
+    return panel._replace(values=np.where(skipped, np.nan, panel.values), censored=panel.censored & ~skipped)
 
 
 def _detrended(values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -472,20 +552,27 @@ def _discounted(values: np.ndarray, speed: float, axis: int = -1) -> np.ndarray:
     return scipy.signal.lfilter([1], [1, speed - 1], values, axis=axis)
 
 
-def _discounted_sums(values: np.ndarray, speed: float) -> tuple[np.ndarray, np.ndarray]:
+def _discounted_sums(
+    values: np.ndarray, speed: float, known: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Of the known values, and of their number. A tiny count keeps a long gap from fading into 0 / 0."""
-    known = np.isfinite(values)
+    known = np.isfinite(values) if known is None else known
     return _discounted(np.where(known, values, 0), speed), _discounted(known + 1e-200, speed)
 
 
-def _ewma(values: np.ndarray, speed: float, before: float = 0.0) -> np.ndarray:
-    """The exponentially weighted moving average. It holds through a gap, and starts as `before`."""
-    total, count = _discounted_sums(values, speed)
+def _ewma(
+    values: np.ndarray, speed: float, before: float = 0.0, known: np.ndarray | None = None
+) -> np.ndarray:
+    """The exponentially weighted moving average. It holds through a gap, and starts as `before`.
+
+    `known` spares the count for each of many smoothers that have their values in the same periods.
+    """
+    total, count = _discounted_sums(values, speed, known)
     means, faded = total / count, count < 1e-100
     if not faded.any():
         return means
     last = np.maximum.accumulate(~faded * np.arange(values.shape[-1]), -1)
-    return np.take_along_axis(np.where(faded, before, means), last, -1)
+    return np.take_along_axis(np.where(faded, before, means), np.broadcast_to(last, means.shape), -1)
 
 
 def _filled_forward(ahead: np.ndarray) -> np.ndarray:

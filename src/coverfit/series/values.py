@@ -10,6 +10,7 @@ SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
 LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
 ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
 PRIOR_SILENCE = 5  # periods; they keep a few first sales from making a series' rate look certain
+CLOSED, REOPENED = 1, 2  # a zero that is known as a closure at the time, or only once sales have resumed
 
 
 class Panel(NamedTuple):
@@ -20,9 +21,10 @@ class Panel(NamedTuple):
     ahead: np.ndarray  # (series, periods, numbers) from the columns that are known ahead
     first: np.ndarray  # (series,) the period of column 0
     rows: np.ndarray  # (series,) each one's first row with a label, in the table
+    closed: np.ndarray | None = None  # 0, CLOSED or REOPENED; None until `Examples.read` has looked
 
     def take(self, series: np.ndarray | slice) -> Panel:
-        return Panel(*(each[series] for each in self))
+        return self._make(None if each is None else each[series] for each in self)
 
     def until(self, periods: int) -> Panel:
         """With only so many periods known."""
@@ -31,14 +33,22 @@ class Panel(NamedTuple):
             values=self.values[:, :periods],
             censored=self.censored[:, :periods],
             ahead=self.ahead[:, : periods + horizon],
+            closed=None if self.closed is None else self.closed[:, :periods],
         )
+
+    def closures(self) -> np.ndarray:
+        return np.zeros(self.values.shape, bool) if self.closed is None else self.closed > 0
+
+    def last_known(self) -> int:
+        """The latest period with a value."""
+        return int(self.first[0] + np.flatnonzero(np.isfinite(self.values).any(0)).max(initial=0))
 
     def started(self) -> np.ndarray:
         return started(self.values)
 
     def countable(self) -> np.ndarray:
         """The origins whose forecasts count. A series that has ended would be covered for free."""
-        return self.started() & ~self.dormant()
+        return self.started() & ~self.dormant() & (self.closed != REOPENED)
 
     def dormant(self) -> np.ndarray:
         """Where a series has had only zeros and gaps for longer than its own past can explain.

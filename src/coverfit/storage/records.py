@@ -15,7 +15,7 @@ from coverfit.graphs import graph
 from coverfit.graphs.formulas import scalers
 from coverfit.model import model, predictor
 from coverfit.promise import bounds, certificate, findings, grid, link, paths, promise
-from coverfit.series import ahead, examples, frequency, panel, smoothing
+from coverfit.series import ahead, closures, examples, frequency, panel, smoothing
 from coverfit.series.model import ForecastModel
 from coverfit.storage import retired
 from coverfit.tables import encoding, groups
@@ -101,7 +101,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "made-up column": (native.MadeUpColumn, "name kind values zone dtype"),
     # A forecaster
     "forecaster": (ForecastModel, "model examples clustering"),
-    "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series"),
+    "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series peak closures"),
+    "closures": (closures.Closures, "longest seasons closings most_closed fewest_sales most_lows"),
     "grouping": (examples.Grouping, "column names places numbers"),
     "reading": (panel.Reading, "columns time series frequency horizon notation gaps fixed ahead common"),
     "frequency": (
@@ -109,14 +110,18 @@ RECORDS: dict[str, tuple[type, str]] = {
         "unit length phase into_month slots zone in_utc local second_half roll weeks spelling sums",
     ),
     "ahead": (ahead.Ahead, "encoder indicators logarithmic centres spreads"),
-    "smoother": (smoothing.Smoother, "tuning seasons first patterns size signed repeated noise effects"),
+    "smoother": (
+        smoothing.Smoother,
+        "tuning seasons first patterns size signed repeated noise effects closings pooled",
+    ),
     "smoother tuning": (
         smoothing.Tuning,
         "level_speeds trend_speeds trend_prior multiplicative additive long_season kernel_speed "
         "kernel_parts least_factor most_effect slow fast most_squared_error periods_per_sharpness "
         "most_sharpness sharpness_decay trial trial_start size_periods sparsest error_blend error_power "
         "error_factor noise_prior noise_prior_decay step_prior error_growth speed_blend sparse_error "
-        "steadiness longest_silence oldest wild fewest_seen",
+        "steadiness longest_silence oldest wild fewest_seen pooling most_pooled lumpiness most_error "
+        "errors_from peak_part clip clip_seasons clipped_seasons longest_clip least_cut",
     ),
     # Findings
     "note": (findings.Note, "text"),
@@ -131,6 +136,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "wild labels": (findings.WildLabels, "rows"),
     "skipped labels": (findings.SkippedLabels, "labels factor"),
     "history read": (findings.HistoryRead, "series periods noun seasons first_counted"),
+    "closed periods": (findings.ClosedPeriods, "values"),
+    "unfinished period": (findings.UnfinishedPeriod, "period"),
     "totals bounded": (findings.TotalsBounded, ""),
     "gaps read": (findings.GapsRead, "as_zero"),
     "columns read": (findings.ColumnsRead, "role columns"),

@@ -60,6 +60,12 @@ _SMOOTHER_TUNING = {
     "oldest": 40,
     "wild": 20,
     "fewest_seen": 8,
+    "lumpiness": 0.0,
+    "most_error": np.inf,
+    "errors_from": 0,
+    "peak_part": 0.0,
+    "clipped_seasons": [],
+    "least_cut": 0.0,
 }
 _LAGS = {"bands": [2.0**power for power in range(-7, 1)], "tolerance": 1.25}
 # The parts of findings that named a row's label or its series.
@@ -246,6 +252,7 @@ def _forecaster(state: State) -> State:
         reading=reading,
         smoother=_as("smoother", examples["smoother"], tuning=_as("smoother tuning", _SMOOTHER_TUNING)),
         mostly_zeros=0.5,
+        peak=np.inf,
     )
     return _as("forecaster", state, model=_as("model", model), examples=examples)
 
