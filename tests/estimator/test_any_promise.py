@@ -262,3 +262,21 @@ def test_a_fill_rate_without_a_meaning_is_refused(parameters, shift, cause):
     X, y, _ = demand(600, 0)
     with pytest.raises(CoverfitError, match=cause):
         BoundRegressor(**{"fill_rate": 0.98} | parameters).fit(X, y + shift)
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0, 2), (0, 0.5), (-3, 1)])
+@pytest.mark.parametrize("batch", [100, 1500])
+def test_bounds_chances_and_means_follow_updates_of_any_size(mean, spread, batch):
+    random, X = np.random.default_rng(0), pl.DataFrame({"day": np.arange(3520), "x": np.arange(3520) % 2})
+    model = BoundRegressor(time="day", learner="linear").fit(X[:2000], random.normal(size=2000))
+    for start in range(2000, 3500, batch):
+        model.update(X[start : start + batch], random.normal(mean, spread, batch))
+    bounds = model.predict(X[3500:], cover=[0.5, 0.9])
+    assert stats.norm.cdf(bounds, mean, spread).mean(0) == pytest.approx([0.5, 0.9], abs=0.1)
+    assert stats.norm.cdf(bounds[:, 1], mean, spread).mean() == pytest.approx(0.9, abs=0.05)
+    assert model.expected(X[3500:]).mean() == pytest.approx(mean, abs=0.3 * spread)
+
+
+def test_chances_do_not_depend_on_how_far_the_labels_lie_from_zero():
+    X, y = np.zeros((1000, 1)), 1.7e9 + np.random.default_rng(0).normal(0, 600, 1000)
+    assert BoundRegressor(learner="linear").fit(X, y).chance([[0]], 1.7e9) == pytest.approx(0.5, abs=0.08)

@@ -152,3 +152,20 @@ def test_a_runtime_that_gives_other_bounds_is_refused(monkeypatch, name):
     monkeypatch.setattr(Graph, "__call__", lambda *given: run(*given) * (1 + 1e-6))
     with pytest.raises(ModelFileError, match="gives other bounds"):
         coverfit.load(FORMATS / f"3/{name}.coverfit")
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda state: state["probe"]["features"].update(numbers=np.zeros((2**36, 0))),
+        lambda state: state["probe"]["features"].update(numbers=np.zeros((8, 1))),
+        lambda state: state["model"]["examples"]["reading"].update(horizon=30_000_000),
+        lambda state: state["model"]["model"]["offsets"].update(tables=[]),
+    ],
+)
+def test_a_file_whose_sizes_disagree_is_refused(tmp_path, alter):
+    state = read_state(FORMATS / "3/forecast_intervals.coverfit").state
+    alter(state)
+    write_state(tmp_path / "model", state)
+    with pytest.raises(ModelFileError, match="does not hold a whole model"):
+        coverfit.load(tmp_path / "model")

@@ -123,8 +123,30 @@ def test_summaries_stay_about_where_the_values_are(values):
     assert (low - slack - 1 <= typical).all() and (typical <= high + slack + 1).all()
 
 
-def test_a_value_is_kept_exactly_only_if_three_rows_share_it():
-    for rows, kept in ((2, False), (3, True)):
-        values = np.sort(np.r_[np.full(rows, 1234.567), np.linspace(2000, 9000, 20)])
+def test_a_value_is_kept_exactly_only_if_three_rows_and_a_twentieth_share_it():
+    for rows, others, kept in ((2, 20, False), (3, 57, True), (3, 58, False)):
+        values = np.sort(np.r_[np.full(rows, 1234.567), np.linspace(2000, 9000, others)])
         assert (outer_range(values)[0] == 1234.567) == kept
         assert (pooled(values, np.array([0]))[0] == 1234.567) == kept
+
+
+def test_people_with_many_rows_keep_their_salaries(staff, tmp_path):
+    X, y = staff
+    person = np.arange(6 * len(X)) // 6
+    labels = np.minimum(y, 20_000)[person] + np.random.default_rng(0).normal(0, 100, len(person))
+    model = BoundRegressor(learner="linear", cluster="day").fit(X[person], labels)
+    model.save(tmp_path / "model")
+    assert found_in(tmp_path / "model", X["salary"]) == []
+
+
+def test_no_need_is_saved_with_a_small_group_or_an_exact_weight(tmp_path):
+    random = np.random.default_rng(0)
+    X = pl.DataFrame(
+        {"team": ["big"] * 361 + ["twenty"] * 20 + ["nineteen"] * 19, "site": random.choice(["a", "b"], 400)}
+    )
+    y, weights = random.normal(size=400), random.uniform(1, 2, 400)
+    model = BoundRegressor(learner="linear", by=["team", "site"], holds_on="training").fit(X, y, weights)
+    team, site = model.model_.scores.needs.columns
+    assert np.bincount(team.groups).tolist() == [19, 361, 0, 20] and (np.diff(site.groups) >= 0).all()
+    model.set_params(holds_on="new").fit(X, y, weights).save(tmp_path / "model")
+    assert found_in(tmp_path / "model", weights) == []

@@ -123,10 +123,12 @@ class Correction:
         scale = math.prod(entries(self._scales, cells) for cells in self._cells(groups))
         return 1 + (scale - 1) * self._fading(self._ahead(times), self.tuning.scale_half_lives[0])
 
-    def after(self, rows: Rows, times: np.ndarray, resolution: np.ndarray) -> Correction:
+    def after(
+        self, rows: Rows, times: np.ndarray, resolution: np.ndarray, answered: float = 0.0
+    ) -> Correction:
         """The state after a batch with uncorrected raw bounds, and labels on their scale.
 
-        Each row's error is rounded to its `resolution`.
+        Each row's error is rounded to its `resolution`. The `answered` part of their median is no noise.
         """
         span, tuning, half_lives = self.frame.span, self.tuning, np.array(self.tuning.half_lives)
         # One mistyped year must not make every other outcome ancient.
@@ -156,10 +158,11 @@ class Correction:
             outer = (terms[:, :, None] * np.column_stack([terms, left])[:, None]).reshape(len(left), -1)
             for index, half_life in enumerate(half_lives):
                 products[:, index] += sums(cells, outer, half_life).reshape(-1, 3, 4)
+            noise = np.abs(tamed - answered * np.median(tamed))
             for index, half_life in enumerate(tuning.scale_half_lives):
-                sizes[:, index] += sums(cells, np.column_stack([np.abs(tamed), expected, ones]), half_life)
+                sizes[:, index] += sums(cells, np.column_stack([noise, expected, ones]), half_life)
             if not stage:
-                error += min(len(left) / 30, 0.5) * (float(np.abs(tamed).mean()) - error)
+                error += min(len(left) / 30, 0.5) * (float(noise.mean()) - error)
                 expected = expected * self._scales[-1]
             left = tamed
         return replace(self, now=now, error=error, products=products, losses=losses, sizes=sizes)

@@ -142,7 +142,12 @@ class History(Adjustment):
             usual = (latest - correction.now) / correction.frame.span or lags.usual
             lags = replace(lags, amounts=self._lag_amounts(promise, rows, correction.error), usual=usual)
             raw_labels = rows._replace(labels=promise.link.to_raw(rows.labels))
-            correction = correction.after(raw_labels, times, before.tracker.resolution(rows))
+            # The correction answers a batch as large as the calibration rows in full, so neither the scale
+            # nor the tracker may answer it again. A smaller one still shows them how far predictions lag.
+            answered = min(len(times) / before.tracker.cells[-1].calibrated[-1], 1) ** 3
+            correction = correction.after(raw_labels, times, before.tracker.resolution(rows), answered)
+            change = correction(rows.bounds, rows.groups, times) - judged.bounds
+            judged = judged._replace(bounds=judged.bounds + answered * change)
         tracker = before.tracker.after(promise, judged)
         current = Snapshot(tracker, correction, lags, ties, before.update + 1, before.rows + len(times))
         return replace(self, current=current, past=self._kept())

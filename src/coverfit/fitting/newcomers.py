@@ -54,7 +54,7 @@ def newcomers_of(model: Model, fitting: SplitFit, subjects: Subjects) -> tuple[N
         offsets=other.offsets,
         graph=other.predictor.graph,
         gaps=other.find(Gaps),
-        spread=max(other.counted_scores().unit / model.counted_scores().unit, 1.0),
+        spread=max(other.counted_scores().errors.unit / model.counted_scores().errors.unit, 1.0),
     )
     return newcomers, replace(finding, held_out=certificate.subjects)
 

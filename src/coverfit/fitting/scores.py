@@ -11,7 +11,7 @@ import numpy as np
 from coverfit.errors import InfeasibleError, TooFewRowsError
 from coverfit.model.any_share import bounds_at, needed_positions, promise_at
 from coverfit.model.distribution import places_of
-from coverfit.model.model import Model, Scores
+from coverfit.model.model import Errors, Model, Scores
 from coverfit.nn.losses import loss_in_own_units
 from coverfit.promise.bounds import covers
 from coverfit.promise.order import spread_of
@@ -31,8 +31,9 @@ def with_scores(model: Model, rows: Rows, loss: Any, heaviest: Any = ()) -> Mode
     errors = model.promise.on(rows).link.to_raw(rows.labels) - rows.bounds[:, :, 0].mean(1)
     unit = max(spread_of(errors), 1e-9 * float(np.abs(rows.bounds).mean()), 1e-300)
     whole, least = bool((rows.labels % 1 == 0).all()), 0.0 if rows.labels.min() >= 0 else -np.inf
+    kind = Errors(unit, float(np.median(model.offsets.of_rows(rows.groups)[:, 0])), whole, least)
     needs = CountedNeeds.of(needed_positions(model, rows, unit), rows, heaviest)
-    scores = Scores(unit, needs, *places_of(model, rows, unit, whole=whole, least=least), whole, least)
+    scores = Scores(kind, needs, *places_of(model, rows, kind))
     tradeoff = _tradeoff(
         replace(model, scores=scores), _sampled(rows.take(~are_wild(errors)), MOST_PRICED_ROWS), loss
     )

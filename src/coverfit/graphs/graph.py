@@ -52,6 +52,12 @@ class Probe:
     own: np.ndarray | None
     raw: np.ndarray
 
+    @property
+    def inputs(self) -> list[np.ndarray]:
+        return [
+            each for each in (self.features.numbers, self.features.categories, self.own) if each is not None
+        ]
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -97,13 +103,15 @@ class Graph:
     def check(self, probe: Probe | None) -> None:
         """Refuse a graph from a file if it would take unbounded time or memory, or fails its `probe`."""
         model = self.proto()
-        columns = sum(size.dim_value for given in model.graph.input for size in _shape(given)[1:])
+        columns = sum(math.prod(size.dim_value for size in _shape(given)[1:]) for given in model.graph.input)
         for size in (size for given in model.graph.input for size in _shape(given)[:1]):
             size.dim_value = _rows_at_once(columns)
         _check_cost(model)
         _ = self.session
         if probe is None:
             return
+        if not len(probe.features) <= MOST_ROWS or columns != sum(map(_width, probe.inputs)):
+            raise ValueError("the probe does not fit the graph")
         found, saved = self(probe.features, probe.own), probe.raw
         if not np.allclose(found, saved, PROBE_TOLERANCE, PROBE_TOLERANCE * np.ptp(saved), equal_nan=True):
             raise ModelFileError(
@@ -147,7 +155,7 @@ class Graph:
         inputs = {"numbers": features.numbers, "categories": features.categories.astype(np.int32, copy=False)}
         if own is not None:
             inputs["own"] = own.astype(np.float64, copy=False)
-        size = _rows_at_once(sum(math.prod(values.shape[1:]) for values in inputs.values()))
+        size = _rows_at_once(sum(map(_width, inputs.values())))
         session, starts = self.session, range(0, len(features), size)
 
         def run(start: int) -> np.ndarray:
@@ -213,6 +221,10 @@ def _check_cost(model: onnx.ModelProto) -> None:
 
 def _shape(value: onnx.ValueInfoProto) -> list[Any]:
     return list(value.type.tensor_type.shape.dim)
+
+
+def _width(values: np.ndarray) -> int:
+    return math.prod(values.shape[1:])
 
 
 def _rows_at_once(columns: int) -> int:

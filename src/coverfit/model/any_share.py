@@ -41,7 +41,7 @@ def bounds_at(model: Model, rows: Rows, promise: Promise) -> np.ndarray:
     own, promised = finished(model.promise, rows, model.offsets).bounds, _promised(model)
     if promise is model.promise:
         return own
-    paths = paths_of(model, rows, model.counted_scores().unit) if needs_paths(model, promise) else None
+    paths = paths_of(model, rows, model.counted_scores().errors.unit) if needs_paths(model, promise) else None
     bounds = []
     for share in promise.shares:
         place = int(np.searchsorted(promised, share))
@@ -64,11 +64,11 @@ def bounds_at(model: Model, rows: Rows, promise: Promise) -> np.ndarray:
 
 
 def warn_of_small_groups(model: Model, rows: Rows, promise: Promise) -> None:
-    """Groups that can keep the promised share may have too few counted rows for a larger one."""
-    share = promise.shares[-1] if promise.shares else 0
-    if not model.groups.by or not needs_paths(model, promise) or share <= max(_promised(model), default=0):
+    """Groups that can keep the promised share may have too few counted rows for another."""
+    if not model.groups.by or not needs_paths(model, promise):
         return
     assert rows.groups is not None
+    share = max(set(promise.shares) - set(_promised(model)))
     own = model.counted_scores().needs.positions(model.promise, model.groups.sizes, share)[1]
     for name, has_own, codes in zip(model.groups.by, own, rows.groups.T, strict=True):
         if small := np.count_nonzero(~np.r_[has_own, True][codes]):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtri
 
-from coverfit.model.model import Model, Scores
+from coverfit.model.model import Errors, Model, Scores
 from coverfit.promise.paths import STEP, Paths, to_codes, to_positions
 from coverfit.promise.rows import Rows
 from coverfit.tables.wild_values import are_wild
@@ -22,40 +22,37 @@ MEAN_POSITIONS = 96  # at which a mean is summed
 def chances(model: Model, rows: Rows, values: np.ndarray) -> np.ndarray:
     """That each row's label is at most its value. As in a conformal rank, one more row is split evenly."""
     scores = model.counted_scores()
-    edges = np.floor(values) + 0.5 if scores.whole else _just_above(values)
-    unseen, running = 1 / (len(scores.needs.codes) + 1), np.cumsum(scores.masses)
+    positions = _positions(model, rows, scores.errors, np.floor(values) if scores.errors.whole else values, 1)
+    unseen, running = 1 / (scores.needs.rows + 1), np.cumsum(scores.masses)
     # Each code's mass is spread evenly over the step below it.
     corners = to_positions(np.column_stack([scores.places - 1, scores.places]).ravel())
-    below = np.interp(_positions(model, rows, scores.unit, edges), corners, np.r_[0, running.repeat(2)[:-1]])
+    below = np.interp(positions, corners, np.r_[0, running.repeat(2)[:-1]])
     found = unseen / 2 + (1 - unseen) * below
-    return np.where(values < scores.least, 0.0, np.where(np.isinf(values), values > 0, found))
+    return np.where(values < scores.errors.least, 0.0, np.where(np.isinf(values), values > 0, found))
 
 
 def means(model: Model, rows: Rows) -> np.ndarray:
     scores = model.counted_scores()
     paths, link, total = (
-        _paths(model, rows, scores.unit),
+        _paths(model, rows, scores.errors),
         model.promise.on(rows).link,
         np.zeros(len(rows.labels)),
     )
     for position, mass in zip(*_pooled(scores), strict=True):
-        labels = np.maximum(link.to_labels(paths.at(np.array([position]))[:, 0]), scores.least)
-        total += mass * (np.rint(labels) if scores.whole else labels)
+        labels = np.maximum(link.to_labels(paths.at(np.array([position]))[:, 0]), scores.errors.least)
+        total += mass * (np.rint(labels) if scores.errors.whole else labels)
     return total
 
 
-def places_of(
-    model: Model, rows: Rows, unit: float, *, whole: bool, least: float
-) -> tuple[np.ndarray, np.ndarray]:
+def places_of(model: Model, rows: Rows, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
     """`Scores.places` and `masses`: the distribution of the counted labels' positions.
 
     A whole label, or one on an atom, stands for a range of positions. Turnbull's algorithm shares it
     out among them, starting from the learner's own view.
     """
     labels = rows.labels
-    lows, highs = (labels - 0.5, labels + 0.5) if whole else (-_just_above(-labels), _just_above(labels))
-    high = _positions(model, rows, unit, highs)
-    low = np.where(labels <= least, -np.inf, _positions(model, rows, unit, lows))
+    high = _positions(model, rows, errors, labels, 1)
+    low = np.where(labels <= errors.least, -np.inf, _positions(model, rows, errors, labels, -1))
     low = np.maximum(low, np.minimum(high, 0) - DEEPEST)
     kept = ~are_wild(model.promise.on(rows).link.to_raw(labels))  # a mistake must not set every row's mean
     firsts, lasts = to_codes(low[kept]), to_codes(high[kept])
@@ -71,24 +68,24 @@ def places_of(
     return places[masses > 1e-7], masses[masses > 1e-7].round(7)
 
 
-def _paths(model: Model, rows: Rows, unit: float) -> Paths:
+def _paths(model: Model, rows: Rows, errors: Errors) -> Paths:
+    """Adjustments move the first promised bound, and stretch all else around it."""
     assert rows.spans is not None
-    scores, first, slopes = model.predictor.scores, rows.bounds[:, :, :1], unit * rows.spans[:, :1, 0]
+    scores, stretch, outward = model.predictor.scores, rows.spans[:, :1, 0], np.mean(model.promise.signs)
+    bound = rows.bounds[:, :, :1].mean(1, keepdims=True) + outward * errors.offset
     if not scores:
-        position = np.mean(model.promise.signs) * ndtri(model.shares[0])
-        return Paths(np.array([position]), first.mean(1, keepdims=True), slopes)
-    quantiles = (first + rows.spans[:, :, -len(scores) :]).mean(1, keepdims=True)
-    return Paths(np.array(scores), np.maximum.accumulate(quantiles, 2), slopes)
+        return Paths(np.array([outward * ndtri(model.shares[0])]), bound, errors.unit * stretch)
+    spans = (
+        rows.spans[:, :, -len(scores) :].mean(1, keepdims=True)
+        - outward * errors.offset * stretch[:, :, None]
+    )
+    return Paths(np.array(scores), np.maximum.accumulate(bound + spans, 2), errors.unit * stretch)
 
 
-def _positions(model: Model, rows: Rows, unit: float, values: np.ndarray) -> np.ndarray:
-    raw = model.promise.on(rows).link.to_raw(values)
-    return _paths(model, rows, unit).reaching(raw[:, None])[:, 0]
-
-
-def _just_above(values: np.ndarray) -> np.ndarray:
-    """Beyond the rounding of labels to float32 in learning, so that an atom lies below its own value."""
-    return values + 1e-6 * np.abs(values) + 1e-300
+def _positions(model: Model, rows: Rows, errors: Errors, values: np.ndarray, sign: int) -> np.ndarray:
+    """Of each value's upper (1) or lower (-1) edge. An atom lies between, despite float32 in learning."""
+    raw = model.promise.on(rows).link.to_raw(values + sign / 2 if errors.whole else values)
+    return _paths(model, rows, errors).reaching(raw[:, None] + sign * 1e-3 * errors.unit)[:, 0]
 
 
 def _pooled(scores: Scores) -> tuple[np.ndarray, np.ndarray]:

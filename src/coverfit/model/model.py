@@ -41,16 +41,24 @@ class Roles:
     scales: tuple[str, ...] = ()  # the centre and the scale of each row's own link
 
 
+@dataclass(frozen=True)
+class Errors:
+    """The kind of the counted rows' errors."""
+
+    unit: float  # their spread, in raw bounds
+    offset: float  # the usual one of the first share
+    whole: bool  # the labels were whole numbers
+    least: float  # 0 if no label was negative, and otherwise `-inf`
+
+
 @dataclass(frozen=True, eq=False)
 class Scores:
     """What the counted rows showed, beyond the promised shares. See `any_share` and `distribution`."""
 
-    unit: float  # the spread of their errors, in raw bounds
+    errors: Errors
     needs: CountedNeeds
     places: np.ndarray  # the distinct codes of where their labels lay in their distributions
     masses: np.ndarray  # the share of the rows at each
-    whole: bool  # their labels were whole numbers
-    least: float  # 0 if none of their labels was negative, and otherwise `-inf`
     tradeoff: dict[str, list[float]] = field(default_factory=dict)
 
     def table(self) -> Any:

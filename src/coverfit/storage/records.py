@@ -55,8 +55,10 @@ RECORDS: dict[str, tuple[type, str]] = {
     ),
     # The model
     "model": (model.Model, "promise shares predictor groups offsets label_spread roles adjustments scores"),
-    "scores": (model.Scores, "unit needs places masses whole least tradeoff"),
-    "counted needs": (paths.CountedNeeds, "codes groups weights subjects heaviest"),
+    "scores": (model.Scores, "errors needs places masses tradeoff"),
+    "errors": (model.Errors, "unit offset whole least"),
+    "needs by group": (paths.NeedsByGroup, "codes groups weights subjects heaviest"),
+    "counted needs": (paths.CountedNeeds, "columns"),
     "roles": (model.Roles, "columns named target time subject row_id scales"),
     "predictor": (predictor.Predictor, "encoder graph rungs scores"),
     "encoder": (encoding.Encoder, "fitted markers"),

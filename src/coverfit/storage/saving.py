@@ -44,6 +44,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, str]]:
             state = migrated(state, version)
         saved = from_record(state)
         model = _inner(saved)
+        _check_sizes(saved)
         model.predictor.graph.check(saved.probe)
         if (newcomers := model.find(Newcomers)) and newcomers.graph:
             newcomers.graph.check(None)
@@ -54,6 +55,16 @@ def read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, str]]:
             f"{path} does not hold a whole model. Give a file written by `coverfit fit` or `model.save`."
         ) from error
     return saved, {os.path.realpath(path): checksum}
+
+
+def _check_sizes(saved: Saved) -> None:
+    """The sizes that set a prediction's cost must be those of tables that the file really holds."""
+    model = _inner(saved)
+    shapes = [table.shape for table in model.offsets.tables]
+    if shapes != [(size + 1, len(model.shares)) for size in model.groups.sizes or [0]]:
+        raise ValueError("the offsets do not fit the groups")
+    if not isinstance(saved.model, Model) and saved.model.reading.horizon != model.groups.sizes[0]:
+        raise ValueError("the horizon does not fit the offsets")
 
 
 def _inner(saved: Saved) -> Model:

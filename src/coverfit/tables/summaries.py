@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 FEWEST_ROWS = 3  # a value seen less often teaches little, and storing it would copy a training row
-POOLED_ROWS = 5
+POOLED_VALUES = 5
+COMMON_SHARE = 0.05  # of the rows; such a value is a level or a code, and not one person's
 GRID_STEPS = 100  # the fewest in a column's range; there are up to ten times as many
 
 
@@ -18,14 +20,14 @@ def middle(values: np.ndarray) -> float:
 
 
 def outer_range(values: np.ndarray) -> tuple[float, float]:
-    """The finite values' range, rounded outward unless several rows share an end. NaN if there is none."""
+    """The finite values' range, rounded outward unless an end is a common value. NaN if there is none."""
     values = values[np.isfinite(values)]
     if not len(values):
         return math.nan, math.nan
     low, high, digits = float(values.min()), float(values.max()), _digits(values)
 
     def outward(end: float, sign: int) -> float:
-        if np.count_nonzero(values == end) >= FEWEST_ROWS:
+        if _is_common(np.count_nonzero(values == end), len(values)):
             return end
         rounded = round(end, digits)
         return rounded if sign * rounded >= sign * end else round(rounded + sign * 10.0**-digits, digits)
@@ -34,20 +36,24 @@ def outer_range(values: np.ndarray) -> tuple[float, float]:
 
 
 def pooled(values: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """The sorted `values` at `ranks`. One that few rows have becomes the rounded mean of its neighbours.
+    """The sorted `values` at `ranks`. Each but a common one becomes the rounded mean of its neighbours.
 
-    This is microaggregation. NaN sorts last, and stays.
+    This is microaggregation, over distinct values, since one person may have many rows. NaN sorts last.
     """
     known, found = values[np.isfinite(values)], values[ranks]
-    digits = _digits(known)
-    digits = digits if (known % 1).any() else min(digits, 0)
-    pools = max(len(known) // POOLED_ROWS, 1)
-    sharing = np.searchsorted(known, found, "right") - np.searchsorted(known, found)
-    for place in np.flatnonzero(np.isfinite(found) & (sharing < FEWEST_ROWS)):
-        pool = min(np.searchsorted(known, found[place]) // POOLED_ROWS, pools - 1)
-        neighbours = known[pool * POOLED_ROWS : None if pool == pools - 1 else (pool + 1) * POOLED_ROWS]
-        found[place] = round(float((neighbours / len(neighbours)).sum()), digits)
+    distinct, counts = np.unique(known, return_counts=True)
+    digits = _digits(known) if (distinct % 1).any() else min(_digits(known), 0)
+    rare = ~_is_common(counts, len(known))
+    distinct, counts, pools = distinct[rare], counts[rare], max(np.count_nonzero(rare) // POOLED_VALUES, 1)
+    for place in np.flatnonzero(np.isin(found, distinct)):
+        pool = min(np.searchsorted(distinct, found[place]) // POOLED_VALUES, pools - 1)
+        near = slice(pool * POOLED_VALUES, None if pool == pools - 1 else (pool + 1) * POOLED_VALUES)
+        found[place] = round(float(distinct[near] @ (counts[near] / counts[near].sum())), digits)
     return found
+
+
+def _is_common(sharing: Any, rows: int) -> Any:
+    return sharing >= max(FEWEST_ROWS, COMMON_SHARE * rows)
 
 
 def _digits(values: np.ndarray) -> int:
