@@ -54,6 +54,7 @@ class Forecaster(Saving, BaseEstimator):
         certificate_: The promise, with the forecasts that were counted and covered at each step.
         bound_names_: The names of the columns of bounds.
         layout_: How the command line read the history's file; None after a fit in Python.
+        target_name_: The name of the fit's labels, if they had one.
         outcomes_: How many outcomes `update` has counted.
     """
 
@@ -192,6 +193,10 @@ class Forecaster(Saving, BaseEstimator):
     @property
     def bound_names_(self) -> list[str]:
         return self.model_.promise.bound_names
+
+    @property
+    def target_name_(self) -> str | None:
+        return self.model_.model.roles.target
 
     @property
     def outcomes_(self) -> int:

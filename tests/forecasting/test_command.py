@@ -56,11 +56,6 @@ def test_an_empty_target_is_unknown_and_no_zero(run, sales):
     assert pl.read_csv("order.csv")["bound"][0] == pytest.approx(10, abs=0.5)
 
 
-def test_commands_for_other_models_refuse_a_forecaster(run, fitted):
-    fitted.save("sales.coverfit")
-    assert "holds a Forecaster" in run("predict sales.coverfit sales.csv", 2).stderr
-
-
 @pytest.mark.parametrize(
     ("times", "following"),
     [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +10,16 @@ import typer
 
 import coverfit
 from coverfit.cli.command import is_first_process, show, tell
+from coverfit.cli.model_commands import as_forecaster
 from coverfit.cli.options import (
     ColumnOptions,
     DataFiles,
     ModelOptions,
+    OutcomeOptions,
     PageOptions,
+    PlanOptions,
+    ReplayColumns,
+    refuse,
     share,
 )
 from coverfit.datafiles.options import ReadOptions, option
@@ -98,7 +103,11 @@ def backtest(
         bool, typer.Option("--stock", help="Replay as if the bound were the stock, and only sales were seen.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    columns: ColumnOptions,
+    output: Annotated[
+        Path | None, option("FILE", "For a forecaster: write the replay's HTML page.", "--output", "-o")
+    ] = None,
+    planning: PlanOptions,
+    columns: ReplayColumns,
     settings: ModelOptions,
     reading: ReadOptions,
 ) -> None:
@@ -107,20 +116,37 @@ def backtest(
     It needs --time. A LENGTH is hour, day, week, month, quarter or year, or a multiple such as "2 weeks".
     For a time column of numbers, it is a number in that column's units.
 
+    With a file from `coverfit forecast --save` before DATA, it replays that forecaster's settings. A LENGTH
+    is then a number of periods.
+
     \b
     Example:
       coverfit backtest flights.csv --target arr_delay --time sched_dep --every month
+      coverfit backtest sales.coverfit sales.csv -o replay.html
     """
-    from coverfit.cli.inputs import Files, estimator_for
+    from coverfit.cli.inputs import Files, estimator_for, holds_model
 
+    before = int(start) if start.isdecimal() else share("--start", start)
+    when: Any = {"every": every, "update": update, "delay": delay, "refit": refit, "start": before}
+    if holds_model(path := Path(data[0])):
+        outcomes = OutcomeOptions(columns.target, censored=columns.censored)
+        if not (saved := as_forecaster(coverfit.load(path), path, data[1:], reading, outcomes, planning)):
+            raise CoverfitError(f"{path} holds no forecaster. Leave it out, and give the options of its fit.")
+        others = replace(columns, target=None, censored=None)
+        refuse(f"{path} has its own settings", others, replace(settings, quiet=False))
+        refuse("A forecaster's outcomes come as each period ends", delay=delay != "0", stock=stock)
+        saved.model.set_params(verbose=settings.parameters()["verbose"])
+        show(saved.backtest(output, every=every, update=update, refit=refit, start=before), as_json)
+        return
+    refuse("No forecaster's file comes before DATA", planning, output=output)
+    if columns.target is None:
+        raise CoverfitError("Name the column to bound with --target, or put a forecaster's file before DATA.")
     if columns.time is None:
         raise CoverfitError("A backtest needs the column that orders the rows. Name it with --time.")
     parameters = settings.parameters()
-    before = int(start) if start.isdecimal() else share("--start", start)
     roles, rows = Files(data, columns, reading).read_whole()
     X, y, weights, censored = rows.batch
     model = estimator_for(roles, parameters)
-    when: Any = {"every": every, "update": update, "delay": delay, "refit": refit, "start": before}
     result = coverfit.backtest(model, X, y, **when, sample_weight=weights, censored=censored, stock=stock)
     show(result, as_json)
 

@@ -14,8 +14,10 @@ from coverfit.cli.options import (
     CENSORED,
     DataFiles,
     FillRate,
+    Last,
     Learner,
     ModelOptions,
+    PlanOptions,
     Quiet,
     Seed,
     Side,
@@ -78,7 +80,10 @@ def forecast(
         str | None, option("WHAT", "periods or series: DATA has one column for each of those.")
     ] = None,
     output: TableOutput = None,
-    last: Annotated[bool, typer.Option("--last", help="Write only the last step of each series.")] = False,
+    save: Annotated[
+        Path | None, option("MODEL", "Keep the forecaster, for predict, check, update, backtest and report.")
+    ] = None,
+    last: Last = False,
     expected: Annotated[bool, typer.Option("--expected", help="Also write each period's mean.")] = False,
     by: Annotated[
         Names, option("COLUMNS", "Keep the promise for each value of these fixed or planned columns.")
@@ -86,10 +91,7 @@ def forecast(
     report: Annotated[
         Path | None, option("FILE", "Also write an HTML page, which takes a second fit.")
     ] = None,
-    future: Annotated[
-        str | None,
-        option("FILE", "The coming periods, with the columns that are known ahead, such as price."),
-    ] = None,
+    planning: PlanOptions,
     censored: Annotated[str | None, option("COLUMN", CENSORED)] = None,
     drop: Annotated[Names, option("COLUMNS", "Columns to leave out.")] = None,
     settings: ForecastOptions,
@@ -104,15 +106,18 @@ def forecast(
     Example: the stock that covers four weeks' demand for 95% of the products
       coverfit forecast sales.csv --target units --time week --series sku --horizon 4 --total --cover 95%
     """
-    from coverfit.cli.inputs import check_output, files_name, tell_read
+    from coverfit.cli.forecaster_commands import bounds_table, write_page
+    from coverfit.cli.inputs import check_output, tell_read
     from coverfit.datafiles.histories import HistoryFile, Shape, naming_rows
     from coverfit.datafiles.parts import expand
     from coverfit.datafiles.reading import read_second, read_table
-    from coverfit.datafiles.writing import Extended, writer_for
+    from coverfit.datafiles.writing import writer_for
 
+    future = planning.future
     paths, later, write = expand(data), expand(future or ()), writer_for(output)
     check_output(output, [*paths, *later], "table")
     check_output(report, [*paths, *later], "a page")
+    check_output(save, [*paths, *later], "a model")
     parameters, table = settings.parameters(), read_table(paths, reading)
     plan = None if future is None else read_second(future, reading)
     shape = Shape(target, time, series, censored, drop, wide, settings.period)
@@ -124,17 +129,12 @@ def forecast(
     with naming_rows(X=history.table, future=plan):
         model.set_params(by=history.table.find_all(by)).fit(X, y, censored=cut)
         model.layout_ = history.layout
-        forecasts = model.predict(X, y, planned, expected=expected, censored=cut)
-        added = [*model.bound_names_, *["expected"] * expected]
-        if last:
-            forecasts = forecasts.filter(forecasts["step"] == forecasts["step"].max())
-        written = history.as_written(forecasts.drop(added))
-        write([Extended.of(written, forecasts.select(added), history.layout, names)])
+        write([bounds := bounds_table(model, history, planned, expected=expected, last=last)])
         tell(str(model.certificate_))
         if output is not None:
-            tell(f"Wrote {counted(forecasts.height, 'row')} to {output}.")
+            tell(f"Wrote {counted(bounds.added.height, 'row')} to {output}.")
+        if save is not None:
+            model.save(save)
+            tell(f"Wrote the model to {save}.")
         if report is not None:
-            from coverfit.report.forecast_page import write_forecast
-
-            write_forecast(model, X, y, planned, censored=cut, path=report, source=files_name(*paths))
-            tell(f"Wrote the report to {report}.")
+            write_page(model, history, planned, report, paths)

@@ -185,6 +185,14 @@ def check_output(output: Path | None, inputs: Iterable[Path], kind: str) -> None
                 raise CoverfitError(f"{output} exists, and is not {kind}. Choose another name, or delete it.")
 
 
+def holds_model(path: Path) -> bool:
+    ending, start = OUTPUTS["a model"]
+    if path.suffix.lower() in DATA_SUFFIXES or not path.is_file():
+        return path.suffix.lower() == ending
+    with path.open("rb") as file:
+        return bool(re.search(start, file.read(64)))
+
+
 def read_rows(table: Sheet, roles: Roles, layout: Layout, drop_missing_target: bool) -> KnownRows:
     """The `known_rows` of a whole file, which must have some. Says what was read."""
     rows = known_rows(table, roles, layout, drop_missing_target)

@@ -16,19 +16,24 @@ import typer
 import coverfit
 from coverfit.cli.command import show, tell
 from coverfit.cli.options import (
+    CENSORED,
     DataFiles,
+    Last,
     ModelFile,
     OutcomeOptions,
     PageOptions,
+    PlanOptions,
     TableOutput,
     cover_of,
     number_or_text,
+    refuse,
 )
 from coverfit.datafiles.options import Names, ReadOptions, option
 from coverfit.errors import CoverfitError, CoverfitWarning, RowsWarning
 from coverfit.wording import amount, counted, listed, percent, share_text, text_table
 
 if TYPE_CHECKING:
+    from coverfit.cli.forecaster_commands import SavedForecaster
     from coverfit.datafiles.sheet import Sheet
     from coverfit.datafiles.writing import Extended
 
@@ -54,11 +59,18 @@ def predict(
     diagnose: Annotated[
         bool, typer.Option("--diagnose", help="Add a word on why each row's bound got more room, if it did.")
     ] = False,
+    planning: PlanOptions,
+    last: Last = False,
+    target: Annotated[
+        str | None, option("COLUMN", "A forecaster's target. Default: as in fitting.", "--target", "-t")
+    ] = None,
+    censored: Annotated[str | None, option("COLUMN", f"{CENSORED} Default: as in fitting.")] = None,
     reading: ReadOptions,
 ) -> None:
     """Add a model's bounds to the rows of a file.
 
-    The rows and their cells stay as they are. Parquet input may be larger than memory.
+    The rows and their cells stay as they are. Parquet input may be larger than memory. A forecaster takes the
+    whole history as DATA, and bounds the periods after it.
 
     \b
     Example:
@@ -71,7 +83,14 @@ def predict(
 
     paths, write = expand(data), writer_for(output)
     check_output(output, [model_file, *paths], "table")
-    bounding = _Bounding(_load(model_file), prefix, explain, cover_of(cover), chance, expected, diagnose)
+    model, outcomes = coverfit.load(model_file), OutcomeOptions(target, censored=censored)
+    if saved := as_forecaster(model, model_file, data, reading, outcomes, planning):
+        unfit: Any = {"chance": chance, "prefix": prefix, "explain": explain, "diagnose": diagnose}
+        refuse(f"{model_file} holds a forecaster, which gives only bounds and means", **unfit)
+        saved.predict(output, cover=cover_of(cover), expected=expected, last=last)
+        return
+    refuse(f"{model_file} holds no forecaster, and bounds each row by itself", outcomes, last=last)
+    bounding = _Bounding(model, prefix, explain, cover_of(cover), chance, expected, diagnose)
     write(bounding.extend(read_batches(paths, reading)))
     for warning in bounding.warned.values():
         told = warning.among(bounding.rows) if isinstance(warning, RowsWarning) else warning
@@ -93,7 +112,8 @@ def check(
     """Test whether the promise holds on fresh outcomes.
 
     The exit status is 0 if it holds, 1 if it is broken, 3 if the rows are too few to tell, and 2 for bad
-    input. Parquet input may be larger than memory.
+    input. Parquet input may be larger than memory. A forecaster takes the whole history, and is tested on
+    the periods since its last fit or update.
 
     \b
     Example:
@@ -104,11 +124,14 @@ def check(
     from coverfit.datafiles.reading import read_batches
     from coverfit.datafiles.sheet import NoRowsError
 
-    tables, model = read_batches(expand(data), reading), _load(model_file)
-    try:
-        verdict = model.check_batches(rows.batch for rows in read_outcomes(model, outcomes, tables))
-    except NoRowsError:
-        verdict = model.check_batches([])
+    tables, model = read_batches(expand(data), reading), coverfit.load(model_file)
+    if saved := as_forecaster(model, model_file, data, reading, outcomes):
+        verdict = saved.check()
+    else:
+        try:
+            verdict = model.check_batches(rows.batch for rows in read_outcomes(model, outcomes, tables))
+        except NoRowsError:
+            verdict = model.check_batches([])
     show(verdict, as_json)
     raise typer.Exit(EXIT_STATUS[verdict.status])
 
@@ -119,13 +142,15 @@ def report(
     *,
     output: Annotated[Path, option("FILE", "The HTML page to write.", "--output", "-o")],
     page: PageOptions,
+    planning: PlanOptions,
     outcomes: OutcomeOptions,
     reading: ReadOptions,
 ) -> None:
     """Write a page on how a model fares on rows with known outcomes.
 
     It says whether the promise holds, and shows bounds against outcomes, coverage by group and over time,
-    the weakest slices and the size of the misses. The page is one file, and needs no network.
+    the weakest slices and the size of the misses. The page is one file, and needs no network. For a
+    forecaster it is the page of `coverfit forecast --report`, which takes a fit.
 
     \b
     Example:
@@ -137,8 +162,12 @@ def report(
 
     paths = expand(data)
     check_output(output, [model_file, *paths], "a page")
-    table, model = read_table(paths, reading), _load(model_file)
-    (rows,) = read_outcomes(model, outcomes, [table])
+    model = coverfit.load(model_file)
+    if saved := as_forecaster(model, model_file, data, reading, outcomes, planning):
+        refuse("A forecaster's page takes its words from the history", page)
+        show(saved.report(output).verdict)
+        return
+    (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading)])
     verdict = coverfit.report.write_report(
         model,
         *rows.batch[:3],
@@ -161,7 +190,7 @@ def update(
     outcomes: OutcomeOptions,
     reading: ReadOptions,
 ) -> None:
-    """Follow drift: give new outcomes to a model fitted with --time.
+    """Follow drift: give new outcomes to a model fitted with --time, or the grown history to a forecaster.
 
     Rows that the model has counted before are skipped, so a file that grows can be given again and again.
     The output is written whole or not at all.
@@ -177,8 +206,11 @@ def update(
 
     paths = expand(data)
     check_output(output, paths, "a model")
-    # With no outcomes this only refuses a model that cannot follow any, before a file is read.
-    model = _load(model_file).update_batches([])
+    model = coverfit.load(model_file)
+    if saved := as_forecaster(model, model_file, data, reading, outcomes):
+        saved.update(output)
+        return
+    model.update_batches([])  # only to refuse a model that cannot follow outcomes, before a file is read
     try:
         (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading)])
     except NoRowsError:
@@ -216,7 +248,7 @@ def recalibrate(
 
     paths = expand(data)
     check_output(output, paths, "a model")
-    model = _load(model_file)
+    model = _of_rows(model_file, "Give it the grown history with `coverfit update`.")
     (rows,) = read_outcomes(model, outcomes, [read_table(paths, reading)])
     model.recalibrate(*rows.batch[:3], censored=rows.batch.censored).save(output)
     tell(f"Wrote the model to {output}.\n")
@@ -261,17 +293,34 @@ def export(
     from coverfit.cli.inputs import check_output
 
     check_output(output, [model_file], "an ONNX model")
-    _load(model_file).export(output, cover=cover_of(cover))
+    _of_rows(model_file, "Run it with `coverfit predict`.").export(output, cover=cover_of(cover))
     tell(f"Wrote the ONNX model to {output}.")
 
 
-def _load(path: Path) -> Any:
-    model = coverfit.load(path)
-    if "horizon" in vars(model):  # naming the class would import scikit-learn
-        raise CoverfitError(
-            f"{path} holds a Forecaster, which this command does not take. Use it in Python, or give the "
-            "history to `coverfit forecast`."
-        )
+def as_forecaster(
+    model: Any,
+    path: Path,
+    data: list[str],
+    reading: ReadOptions,
+    outcomes: OutcomeOptions,
+    planning: PlanOptions | None = None,
+) -> SavedForecaster | None:
+    """None for a model of rows."""
+    if not _forecasts(model):
+        refuse(f"{path} holds no forecaster, and bounds each row by itself", planning or PlanOptions())
+        return None
+    from coverfit.cli.forecaster_commands import SavedForecaster
+
+    return SavedForecaster(model, path, data, reading, outcomes, planning)
+
+
+def _forecasts(model: Any) -> bool:
+    return "horizon" in vars(model)  # naming the class would import scikit-learn
+
+
+def _of_rows(path: Path, remedy: str) -> Any:
+    if _forecasts(model := coverfit.load(path)):
+        raise CoverfitError(f"{path} holds a forecaster, which this command does not take. {remedy}")
     return model
 
 

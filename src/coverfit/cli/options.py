@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +12,11 @@ import typer
 
 from coverfit.datafiles.options import Names, option
 from coverfit.errors import CoverfitError
+from coverfit.wording import join, setting
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file written by `coverfit fit`.")]
+ModelFile = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A file from `coverfit fit`, or `coverfit forecast --save`.")
+]
 DataFiles = Annotated[
     list[str],
     typer.Argument(
@@ -21,6 +24,7 @@ DataFiles = Annotated[
         help="A CSV, CSV.gz, Excel or Parquet file; or several Parquet files, a folder or a pattern.",
     ),
 ]
+Last = Annotated[bool, typer.Option("--last", help="Write only the last step of each series.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]
 DropMissingTarget = Annotated[
     bool, typer.Option("--drop-missing-target", help="Leave out rows whose target is missing, and say so.")
@@ -68,6 +72,13 @@ class ColumnOptions:
 
 
 @dataclass(frozen=True)
+class ReplayColumns(ColumnOptions):
+    """A saved forecaster knows its target."""
+
+    target: Annotated[str | None, option("COLUMN", "The column to bound.", "--target", "-t")] = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
 class OutcomeOptions:
     """Where a file has its outcomes."""
 
@@ -79,6 +90,16 @@ class OutcomeOptions:
     )
     censored: Annotated[str | None, option("COLUMN", f"{CENSORED} Default: as in fitting.")] = None
     drop_missing_target: DropMissingTarget = False
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """What a forecaster is told of the coming periods."""
+
+    future: Annotated[
+        str | None,
+        option("FILE", "The coming periods, with the columns that are known ahead, such as price."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +175,15 @@ class ModelOptions:
         given["random_state"] = given.pop("seed")
         given["verbose"] = False if given.pop("quiet") else "auto"
         return given
+
+
+def refuse(reason: str, *groups: Any, **options: Any) -> None:
+    """Refuse the `options` that are set, and those of `groups` that differ from their defaults."""
+    given = [name for name, value in options.items() if value]
+    for group in groups:
+        given += [each.name for each in fields(group) if getattr(group, each.name) != each.default]
+    if given:
+        raise CoverfitError(f"{reason}. Leave out {join([setting(name) for name in given])}.")
 
 
 def cover_of(texts: Names) -> float | list[float] | None:

@@ -128,7 +128,8 @@ class HistoryFile:
             table.notes.append(f"Left out of the sums by {long.period}: {listed(others)}.")
         columns = roles.layout()["columns"]
         columns[time] |= {"keeps_offsets": True}
-        known = {name: each for name, each in fitted.get("columns", {}).items() if name in roles.columns}
+        alike = {*roles.features, roles.target}  # a column of marks is read as its option says
+        known = {name: each for name, each in fitted.get("columns", {}).items() if name in alike}
         layout = fitted | roles.layout() | {"columns": columns | known}
         (X, y, _, cut), layout, kept = known_rows(table, roles, layout, drop_missing_target=True)
         if not kept.any():
@@ -146,9 +147,18 @@ class HistoryFile:
         return cls(table, roles, layout, X, y, cut)
 
     @classmethod
-    def read_like(cls, given: Sheet, fitted: Layout) -> HistoryFile:
-        """A later file, as the one that gave this `layout` was read."""
-        shape = Shape(**fitted["shape"])
+    def read_like(
+        cls, given: Sheet, fitted: Layout, target: str | None = None, censored: str | None = None
+    ) -> HistoryFile:
+        """A later file, as the one that gave this `layout` was read, unless it has other such columns."""
+        shape, marks = Shape(**fitted["shape"]), fitted.get("censored") or []
+        if censored is None and marks and not given.among(marks[:1]):
+            raise CoverfitError(
+                f"{given.name} has no column {marks[0]!r}, which marks the periods that were cut short, as "
+                "by a stock-out. Add it, or name another with --censored. If there are none, say "
+                "--censored false."
+            )
+        shape = replace(shape, target=target or shape.target, censored=censored or shape.censored)
         dropped = given.among(name for text in shape.drop or () for name in [text, *text.split(",")])
         return cls.read(given, replace(shape, drop=dropped), list(fitted["columns"]), fitted)
 

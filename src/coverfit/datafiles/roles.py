@@ -278,7 +278,10 @@ def _censored(table: Sheet, text: str | None) -> tuple[str | None, tuple[str, ..
 def _flags(table: Sheet, column: pl.Series, values: Sequence[str]) -> pl.Series:
     if not values:
         return column
-    flags = column.str.to_lowercase().is_in([value.lower() for value in values]).fill_null(False)
+    given = pl.Series(values, dtype=pl.String)
+    # A stock of 0 is often written with decimals.
+    cells, marks = (each.str.to_lowercase().str.replace(r"^0[.,]0+$", "0") for each in (column, given))
+    flags = cells.is_in(marks.to_list()).fill_null(False)
     if not flags.any():
         table.notes.append(f"No row has {listed(values)} as its {column.name!r}, so none is cut short.")
     return flags
