@@ -1,6 +1,6 @@
-"""`coverfit.Forecaster` beside AutoETS and Chronos-Bolt small, and its cost for many series.
+"""`coverfit.Forecaster` beside AutoETS and Chronos-2, and its cost for many series.
 
-    python -m benchmarks.forecasting quality DATA [--total] [--loss pinball]
+    python -m benchmarks.forecasting quality DATA [--held-out] [--total] [--loss pinball]
     python -m benchmarks.forecasting speed DATA
     python -m benchmarks.forecasting scale --series 30000
 
@@ -18,21 +18,35 @@ import numpy as np
 import polars as pl
 
 import coverfit
-from benchmarks.forecasting_peers import HORIZON, PANELS, SHARE, chronos, ets, histories, peer_forecasts
+from benchmarks.forecasting_peers import (
+    HELD_OUT,
+    HORIZON,
+    PANELS,
+    SHARE,
+    chronos,
+    ets,
+    histories,
+    peer_forecasts,
+    scored,
+)
 
-RATIOS = "to AutoETS {:.3f}, to Chronos {:.3f} (with all bounds whole {:.3f} and {:.3f})"
+RATIOS = "to AutoETS {:.3f}, to Chronos {:.3f} (with the peers at exactly the share {:.3f} and {:.3f})"
 
 
-def padding(bounds, labels, levels):
+def padding(bounds, labels, levels, share=SHARE):
     """In units of each series' level, once one shift in those units has made the coverage exact."""
     needs = (labels - bounds) / levels
-    return float(np.maximum(np.quantile(needs, SHARE, method="inverted_cdf") - needs, 0).mean())
+    return float(np.maximum(np.quantile(needs, share, method="inverted_cdf") - needs, 0).mean())
 
 
-def whole_padding(bounds, labels, levels):
-    """The same, with the shifted bounds rounded down to whole numbers, which loses no cover."""
-    shift = np.quantile((labels - bounds) / levels, SHARE, method="inverted_cdf")
-    return float((np.maximum(np.floor(bounds + shift * levels + 1e-9) - labels, 0) / levels).mean())
+def made_whole(bounds, labels, levels, share=SHARE):
+    """Shifted as for `padding`, and rounded down, which loses no cover."""
+    shift = np.quantile((labels - bounds) / levels, share, method="inverted_cdf")
+    return np.floor(bounds + shift * levels + 1e-9)
+
+
+def whole_padding(bounds, labels, levels, share=SHARE):
+    return float((np.maximum(made_whole(bounds, labels, levels, share) - labels, 0) / levels).mean())
 
 
 def forecaster(rows, **settings):
@@ -51,6 +65,9 @@ def forecasts(model, rows, periods, ends, *, update=False, shown=np.inf):
         X, y = history(rows, periods, end, shown)
         with warnings.catch_warnings(action="ignore"):
             frame = (model.update(X, y) if update else model).predict(X, y)
+        # A last period that looks unfinished is forecast again, and the last step then has no bound.
+        again = int(frame[rows.columns[0]].min() <= X[:, 0].cast(frame[rows.columns[0]].dtype).max())
+        frame = frame.with_columns(pl.col("step") - again).filter(pl.col("step") > 0)
         found.append(np.full((len(names), HORIZON), np.nan))
         found[-1][np.searchsorted(names, frame[:, 0].to_numpy()), frame["step"] - 1] = frame["bound"]
     return np.array(found)
@@ -81,24 +98,30 @@ def coverage(bounds, labels, levels, kept):
 
 
 def padding_ratios(bounds, labels, levels, peers):
-    """To the better of each peer's two forecasts: as they are, and with whole bounds for whole labels."""
-    measures = padding, padding if (labels % 1).any() else whole_padding
+    """To the better of each peer's two forecasts: at exactly the share, and at equal coverage.
+
+    These differ for whole labels. There all bounds are whole, and ties keep the forecaster's above the share.
+    """
+    measure, reached = padding, SHARE
+    if not (labels % 1).any():
+        measure, reached = whole_padding, np.mean(made_whole(bounds, labels, levels) >= labels)
     return [
-        measure(bounds, labels, levels) / min(measure(each, labels, levels) for each in both)
-        for measure in measures
+        measure(bounds, labels, levels) / min(measure(each, labels, levels, share) for each in both)
+        for share in (reached, SHARE)
         for both in peers
     ]
 
 
-def quality(data, cache, total, **settings):
+def quality(data, cache, total, panels, **settings):
     ratios = {"fixed": [], "updated": []}
-    for panel in PANELS:
+    for panel in panels:
         rows, periods, grid = panel.read(data)
-        ends, (labels, levels) = panel.ends(grid), outcomes(panel, grid)
+        ends, chosen, (labels, levels) = panel.ends(grid), scored(grid), outcomes(panel, grid[scored(grid)])
         labels = labels.cumsum(2) if total else labels
-        model = forecaster(rows, total=total, **settings).fit(*history(rows, periods, ends[0]))
+        model = forecaster(rows, total=total, gaps="zero" if panel.absent == 0 else "auto", **settings)
+        model.fit(*history(rows, periods, ends[0]))
         for name, found in ratios.items():
-            bounds = forecasts(model, rows, periods, ends, update=name == "updated")
+            bounds = forecasts(model, rows, periods, ends, update=name == "updated")[:, chosen]
             kept = np.isfinite(labels + bounds) & (levels > 0)
             line = f"{panel.name}, {name}: {kept.sum():,} of {kept.size:,} forecasts; "
             line += coverage(bounds, labels, levels, kept)
@@ -148,13 +171,14 @@ def main():
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--cache", type=Path, default="out/forecasting", help="keeps the peers' forecasts")
     parser.add_argument("--total", action="store_true")
+    parser.add_argument("--held-out", action="store_true", help="the panels that no tuning has seen")
     parser.add_argument("--series", type=int, default=3000)
     parser.add_argument("--loss", default="auto")
     parser.add_argument("--learner", default="auto")
     given = parser.parse_args()
     settings = {"loss": given.loss, "learner": given.learner}
     if given.measure == "quality":
-        quality(given.data, given.cache, given.total, **settings)
+        quality(given.data, given.cache, given.total, HELD_OUT if given.held_out else PANELS, **settings)
     elif given.measure == "speed":
         speed(given.data, **settings)
     else:

@@ -18,7 +18,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.forecasting import forecaster, forecasts, history, outcomes, padding
-from benchmarks.forecasting_peers import HORIZON, PANELS, SHARE, Panel
+from benchmarks.forecasting_peers import CAR_PARTS, HORIZON, PANELS, SHARE
 from coverfit.forecasting import counting, fit
 from coverfit.series import smoothing
 from coverfit.series.examples import Examples
@@ -26,8 +26,6 @@ from coverfit.series.panel import LongTable, Reading
 
 MOST_VALUES = 20_000  # of a panel
 NEW_VALUES = 3  # that a new series shows
-# A long season, and counts that are mostly zero: the three panels have neither.
-JEWELRY, CAR_PARTS = Panel("jewelry", 52, 26, 5, 7, np.nan), Panel("car_parts", 12, 12, 3, 4, np.nan)
 
 
 def tuned(**changes):
@@ -74,8 +72,10 @@ OF_SMOOTHING = {
     "kernel-smoothed pattern": lambda: tuned(long_season=10**9),
     "trends": lambda: speeds(0, 1, 2, 3, 4),
     "every other speed": lambda: speeds(0, 2, 4, 6),
-    "weights by error": lambda: tuned(most_sharpness=1e-9),
-    "nothing, with a trial period": lambda: tuned(trial_start=0.1),
+    "weights by error": lambda: tuned(most_sharpness=1e-9, pooling=0.0),
+    "errors on all series": lambda: tuned(pooling=0.0),
+    "clipping of holidays": lambda: tuned(clipped_seasons=()),
+    "errors of lumpy sales": lambda: tuned(lumpiness=0.0, most_error=np.inf, errors_from=0),
     "fast error estimate": lambda: tuned(speed_blend=(1.0, 0.0)),
     "prior from the step before": lambda: tuned(step_prior=1e-3),
     "least error of sparse series": lambda: tuned(sparse_error=0.0),
@@ -85,8 +85,10 @@ OF_THE_FIT = {
     "smoothers as features": lambda: without(r"smoother \d+"),
     "recent errors as features": lambda: without("(lasting )?bias|last error|error before"),
     "seasonal features": lambda: without(r"error \d+ before|place in \d+"),
-    "size and noise as features": lambda: without("(recent )?noise|size|baseline|rise|zeros|age|silence"),
-    "blur": lambda: patch.object(fit, "BLUR", 0.0),
+    "size and noise as features": lambda: without(
+        "(recent )?noise|size|baseline|rise|zeros|idle|sales|age|silence"
+    ),
+    "blur": lambda: patch.multiple(fit, BLUR=0.0, SHARP=("",)),
     "new series to learn from": lambda: patch.object(fit, "NEW_SHARE", 0.0),
     "margins of new series": without_margins,
     "unseen cluster": lambda: patch.object(counting, "MOST_UNSEEN", 0.0),
@@ -166,7 +168,7 @@ def main():
     given = parser.parse_args()
     whole = given.part == "fit"
     # A fit on the jewelry's two years depends on its seed more than on any heuristic.
-    panels = [*PANELS, CAR_PARTS] if whole else [*PANELS, CAR_PARTS, JEWELRY]
+    panels = [*PANELS[:3], CAR_PARTS] if whole else [*PANELS, CAR_PARTS]
     samples = [(panel, *sampled(panel, given.data)) for panel in panels]
     samples += [] if whole else special_cases(given.data)
     score = partial(fit_losses, learner=given.learner) if whole else smoothing_losses

@@ -33,7 +33,7 @@ def test_a_lower_bound_allows_for_the_next_closure(shop, demand):
     values = demand * (np.random.default_rng(0).random(demand.shape) > 0.06)
     model = shop.model(side="lower").fit(*shop.rows(values[:, :60]))
     bounds, outcomes = shop.replay(model, values, 60)
-    assert np.mean(outcomes >= bounds) > 0.88
+    assert np.mean(outcomes >= bounds) > 0.86  # a count of the open weeks alone gives 0.9 * 0.94
 
 
 def test_zeros_are_believed_in_slow_movers_in_a_season_and_once_they_last():
@@ -112,3 +112,24 @@ def test_a_planned_closure_gets_a_bound_of_zero(shop, tmp_path, total):
     assert np.median(bounds[:, 1]) == pytest.approx(1.14, abs=0.1)
     assert model.check(X, y).status != "broken"
     assert coverfit.backtest(model, X, y).overall[0].coverage == pytest.approx(0.9, abs=0.035)
+
+
+@pytest.mark.parametrize("weeks", [1, 4])
+def test_zeros_before_a_launch_are_as_no_rows(shop, fitted, demand, weeks):
+    zeros, absent = demand[:, :60].copy(), demand[:, :60].copy()
+    zeros[:20, :-weeks], absent[:20, :-weeks] = 0, np.nan
+    assert shop.bounds(fitted, zeros) == pytest.approx(shop.bounds(fitted, absent))
+
+
+def test_a_slow_movers_first_zeros_are_kept():
+    values = marked([[0] * 40 + [first] + [0] * 4 for first in (2, 3)]).values
+    assert np.isnan(values[:, 0]).tolist() == [False, True]  # (1 / 41) ** (units - 1) is the chance
+    assert not np.isnan(marked(np.random.default_rng(0).poisson(0.1, (40, 100))).values).any()
+
+
+def test_a_steady_seller_that_has_died_gets_no_stock(shop, fitted, demand):
+    values = demand[:, :60].copy()
+    values[0, -9:], values[1, -3:], values[2, -9:] = 0, 0, np.nan
+    X, y = shop.rows(np.nan_to_num(values, nan=-1))
+    bounds = fitted.predict(X, np.where(y < 0, np.nan, y))["bound"].to_numpy().reshape(40, 3)
+    assert not bounds[0].any() and bounds[1:3].min() > 10

@@ -129,3 +129,12 @@ def test_by_takes_a_column_of_the_series_and_refuses_one_that_is_not_known_ahead
     assert "By sku: 4 of 4" in str(shop.model(by="sku", known_ahead=[]).fit(X, y).certificate_)
     with pytest.raises(CoverfitError, match="by='rain' must be fixed for a series, or be known ahead"):
         shop.model(by="rain", known_ahead=[]).fit(X, y)
+
+
+def test_erratic_promotions_are_covered_without_by(shop):
+    random = np.random.default_rng(0)
+    promo = random.random((60, 120)) < 0.15
+    X, y = shop.rows(100 * random.lognormal(promo * 1.0, 0.15 + 0.4 * promo), promo=promo)
+    result = coverfit.backtest(shop.model(horizon=1), X, y, start=0.6)
+    covered = result.outcomes <= result.fixed_bounds.ravel()
+    assert covered[promo[result.picks.series, result.picks.origins + 1]].mean() > 0.86

@@ -185,10 +185,38 @@ def test_a_fill_rate_holds_for_fast_and_slow_movers_together(shop):
 
 @pytest.mark.parametrize("total", [False, True])
 def test_expected_is_the_mean(shop, total):
-    rates = np.geomspace(3, 300, 150)
+    rates = np.geomspace(0.3, 300, 150)
     X, y = shop.rows(np.random.default_rng(0).poisson(rates[:, None], (150, 60)).astype(float))
     model = shop.model(total=total, season=1).fit(X, y)
     found = model.predict(X, y, expected=True)
     assert found.drop("expected").equals(model.predict(X, y))
     ratios = found["expected"].to_numpy().reshape(3, 50, 3) / rates.reshape(3, 50, 1)
     assert ratios.mean(1) / ([1, 2, 3] if total else 1) == pytest.approx(1, abs=0.12)
+
+
+def test_slow_movers_get_little_more_stock_than_their_true_distribution_needs(shop):
+    rates = np.geomspace(0.05, 2, 200)[:, None]
+    values = np.random.default_rng(0).poisson(rates, (200, 70)).astype(float)
+    model = shop.model(0.95, total=True, learner="trees").fit(*shop.rows(values))
+    bounds, truth = shop.bounds(model, values), stats.poisson(rates * [1, 2, 3])
+    assert truth.cdf(bounds).mean(0).min() > 0.94
+    assert bounds.sum() < 1.12 * truth.ppf(0.95).sum()
+
+
+def test_the_second_yearly_peak_is_covered(shop):
+    """No counted week has a peak, and it is less certain than the other weeks."""
+    random, peak = np.random.default_rng(0), np.isin(np.arange(98) % 52, [42, 43, 44, 45])
+    values = shop.demand(100, 98) * np.where(peak, 4 * random.lognormal(0, 0.1, (100, 98)), 1)
+    bounds = shop.bounds(
+        shop.model(0.95, horizon=4, total=True).fit(*shop.rows(values[:, :94])), values[:, :94]
+    )
+    outcomes = values[:, 94:].sum(1)
+    assert np.mean(bounds[:, -1] >= outcomes) > 0.87 and np.median(bounds[:, -1] / outcomes) < 1.6
+
+
+def test_a_new_series_alone_gets_the_shared_season(shop):
+    values = shop.demand(40, 62) * (1 + 2 * (np.arange(62) % 4 == 1))
+    model = shop.model(season=4).fit(*shop.rows(values[:, :60]))
+    values[0, :59] = np.nan
+    alone = shop.bounds(model, values[:1, :61])[0]
+    assert alone == pytest.approx(shop.bounds(model, values[:, :61])[0]) and alone[0] > 2 * alone[1]

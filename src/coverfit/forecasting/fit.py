@@ -49,7 +49,7 @@ from coverfit.series.frequency import season_in
 from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable, Reading
 from coverfit.series.smoothing import Smoother, wild_values
-from coverfit.series.values import REOPENED, Panel
+from coverfit.series.values import Panel
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.groups import Groups
 from coverfit.tables.table import Table, require_columns
@@ -66,6 +66,16 @@ NEW_ROWS = 2_000  # counted from series whose earlier values are hidden, so that
 NEW_SHARE = 0.05  # so many such rows are added to the fitted ones
 BLOCKS = 15  # of time, for the learner's folds
 BLUR = 0.05  # features are of order 1
+SHARP = (
+    "noise",
+    "size",
+    "zeros",
+    "idle",
+    "silence",
+    "lift",
+    "ahead",
+    "change",
+)  # the features that get only that
 
 
 def read_history(plan: Plan, given: LongTable) -> tuple[Reading, Panel]:
@@ -150,9 +160,7 @@ class _Fit:
     def _learn(self, examples: Examples, promise: Promise, cut: int) -> Model:
         """A model with offsets of 0: for each step, and within it for each kind of forecast."""
         horizon, table = self.plan.horizon, self.given.table
-        fitted = self._picks(
-            self.panel.started() & (self.panel.closed != REOPENED), 0, cut, MOST_FITTED_ROWS // horizon
-        )
+        fitted = self._picks(self.countable, 0, cut, MOST_FITTED_ROWS // horizon)
         rows = list(examples.rows(self.panel, table, fitted))
         if len(self.panel.values) > 1:
             rows += self._as_new(examples, fitted, int(NEW_SHARE * len(fitted.steps)))
@@ -254,7 +262,8 @@ class _Fit:
         ages = self.random.integers(np.array([0, *AGES])[bands], np.array(AGES)[bands]) + 1
         panel, origin = self._windows(picks, ages), AGES[-1] - 1
         picks = Picks(np.arange(rows), np.full(rows, origin), picks.steps)
-        return list(examples.rows(panel, self.given.table, picks.take(np.isfinite(panel.values[:, origin]))))
+        usable = np.isfinite(panel.values[:, origin]) & ~panel.dormant()[:, origin]
+        return list(examples.rows(panel, self.given.table, picks.take(usable)))
 
     def _windows(self, picks: Picks, ages: np.ndarray) -> Panel:
         """A series for each forecast: the `AGES[-1]` periods up to its origin, and the horizon after it.
@@ -299,13 +308,16 @@ class _Fit:
         """A learner may not rely on what has hardly moved yet, as a season's features in its first round.
 
         So such features are left out, and slight noise hides the differences between those that are alike.
+        Most features move with the shocks that all series share, of which a history has few. They get noise
+        of their own spread, which shrinks their effects as a ridge penalty would.
         """
         columns = []
         for name, column in table.columns.items():
             if name in (KIND, STEP) or name.endswith((OF_SERIES, PLANNED)):
                 columns.append(column)
             elif column.values.std() > BLUR:
-                noise = self.random.normal(0, BLUR, len(table))
+                spread = 0 if name.startswith(SHARP) else np.ptp(np.quantile(column.values, [0.16, 0.84])) / 2
+                noise = self.random.normal(0, max(spread, BLUR), len(table))
                 columns.append(replace(column, values=column.values + noise))
         return Table.of(columns)
 

@@ -39,10 +39,11 @@ def later_forecasts(
         return None
     picks = Picks.every_step(series, origins, reading.horizon)
     rows = model.forecasts(panel, given.table, picks)
-    for step in range(1, reading.horizon + 1) if (closures := model.examples.closures) else ():
-        due = np.flatnonzero((picks.steps == step) & np.isfinite(rows.labels))
-        telling = closures.telling(panel, step, total=model.examples.total)
-        rows.labels[due[~telling[picks.series[due], picks.origins[due]]]] = np.nan
+    if closures := model.examples.closures:
+        for step in range(1, reading.horizon + 1):
+            due = np.flatnonzero((picks.steps == step) & np.isfinite(rows.labels))
+            telling = closures.telling(panel, step, total=model.examples.total)
+            rows.labels[due[~telling[picks.series[due], picks.origins[due]]]] = np.nan
     return picks, rows._replace(censored=None) if given.censored is None else rows
 
 

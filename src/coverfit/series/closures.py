@@ -1,4 +1,4 @@
-"""Periods that say nothing about demand: closures, planned or not, and a last period that is not over.
+"""Periods that say nothing about demand: closures, zeros before a launch, and an unfinished last period.
 
 The constants were chosen on the calls to a bank, and on simulated counts, which must not look closed.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from coverfit.series.values import CLOSED, REOPENED, Panel, started
+from coverfit.series.values import CLOSED, LAUNCHED, REOPENED, Panel, started
 
 LEAST_CLOSURE = 3  # periods that a closure may always last
 LOW = 0.2  # of a series' recent sales; a value below that is near 0
@@ -19,6 +19,8 @@ CLOSING_CHANCE = 1e-6  # that so many zeros would meet a value of a column by ac
 MOST_EXCEPTIONS = 0.01  # of the labels with such a value
 LEAST_DROP = 0.15  # of the logarithm, in a last period that is not over; that is one day in seven
 DROP_ERRORS = 3.0  # it also drops by so many mean errors of a naive forecast
+LAUNCH_CHANCE = 1e-3  # that a slow mover would sell so much, so soon after so many zeros
+UNITS_IN_AMOUNT = 10  # the least that a label counts for there, unless it is a whole number
 CELLS_AT_ONCE = 1_000_000
 
 
@@ -28,6 +30,8 @@ class Closures:
     seasons: tuple[int, ...]
     closings: tuple[tuple[int, float], ...]  # as in `Smoother`
     most_closed: float  # of a label's periods; with more it is not counted
+    lumpy: bool = False  # most values are zeros, so one large sale shows no launch
+    steady: float = 0.7  # the least share of periods with a sale, in a series that can be seen to die
     fewest_sales: int = 8  # of a busy series
     most_lows: float = 0.1  # the share of its values near 0, with a run of zeros as one
 
@@ -38,10 +42,12 @@ class Closures:
         A closure is easy to cover only for an upper bound. Other promises must allow for the next one.
         """
         week = calendar[calendar[1] <= 7 * calendar[0]] if len(calendar) > 1 else 0
-        return cls(max(week, LEAST_CLOSURE), seasons, closings_of(panel), 0.25 if side == "upper" else 1.0)
+        sold, most_closed = np.nan_to_num(panel.values) != 0, 0.25 if side == "upper" else 1.0
+        lumpy = ((panel.values == 0) & np.logical_or.accumulate(sold, 1)).sum() > sold.sum()
+        return cls(max(week, LEAST_CLOSURE), seasons, closings_of(panel), most_closed, bool(lumpy))
 
     def marked(self, panel: Panel) -> Panel:
-        """With `closed`, and with NaN for an unfinished last period and for "at least 0"."""
+        """With `closed`, and with NaN before a launch, for an unfinished last period and for "at least 0"."""
         values, censored = panel.values, panel.censored
         if (empty := censored & (values == 0)).any():
             values, censored = np.where(empty, np.nan, values), censored & ~empty
@@ -49,11 +55,14 @@ class Closures:
         values = np.where(started(unplanned), values, np.nan)  # a series starts once it has been open
         parts = np.array_split(unplanned, values.size // CELLS_AT_ONCE + 1)
         closed = np.concatenate([self._runs(part) for part in parts])
+        unlaunched, unproven = np.concatenate([_launches(part, self.lumpy) for part in parts], 1)
+        values = np.where(unlaunched, np.nan, values)
         # Slow movers are closed when the whole shop is.
         total = np.where(np.isfinite(unplanned).any(0), np.nansum(np.abs(unplanned), 0), np.nan)
         closed = np.where((closed == 0) & (unplanned == 0), self._runs(total[None]), closed)
         if total[-1] > 0 and self._is_unfinished(unplanned):
             values = np.column_stack([values[:, :-1], np.full(len(values), np.nan)])
+        closed[unproven] = LAUNCHED
         return panel._replace(values=values, censored=censored, closed=closed * np.isfinite(values))
 
     def telling(self, panel: Panel, step: int, *, total: bool) -> np.ndarray:
@@ -70,6 +79,15 @@ class Closures:
         if self.closings:
             found &= count(planned_closures(panel, self.closings)[:, :periods]) < summed
         return found
+
+    def dead(self, panel: Panel) -> np.ndarray:
+        """Where a steady seller is dormant, with zeros that no closure explains. Slow movers often revive."""
+        zeros = (panel.values == 0) & ~panel.closures()
+        zeros &= ~planned_closures(panel, self.closings)[:, : zeros.shape[1]]
+        running, sold = zeros.cumsum(1), np.nan_to_num(panel.values) != 0
+        return panel.dormant(self.steady) & (
+            running - np.maximum.accumulate(running * sold, 1) > LEAST_CLOSURE
+        )
 
     def _runs(self, values: np.ndarray) -> np.ndarray:
         """Zeros after a busy stretch, unless the season has them. Only `REOPENED` reads later values."""
@@ -106,6 +124,24 @@ class Closures:
         errors = [np.abs(index - guess)[:-1] for guess in guesses]
         usual = min((np.nanmean(each) for each in errors if np.isfinite(each).sum() >= 8), default=np.inf)
         return bool(np.fmin.reduce([lowest, *guesses])[-1] - index[-1] > LEAST_DROP + DROP_ERRORS * usual)
+
+
+def _launches(values: np.ndarray, lumpy: bool) -> np.ndarray:
+    """Two masks: the zeros before a launch, and the periods after it that do not yet show it to be one.
+
+    At a steady rate, each later unit has the same chance of falling after the first sale.
+    """
+    sizes, known = np.abs(np.nan_to_num(values)), np.isfinite(values)
+    sold, found = np.logical_or.accumulate(sizes > 0, 1), np.zeros((2, *values.shape), bool)
+    rows = np.flatnonzero((known & ~sold).any(1))
+    sizes, known, sold = sizes[rows], known[rows], sold[rows]
+    units = (
+        sizes > 0 if lumpy else np.where(sizes % 1 == 0, sizes, np.maximum(sizes, UNITS_IN_AMOUNT))
+    ).cumsum(1)
+    after = np.maximum((known & sold).cumsum(1), 1) / np.maximum(known.cumsum(1), 1)
+    proven = np.logical_or.accumulate(sold & ((units - 1) * np.log(after) < np.log(LAUNCH_CHANCE)), 1)
+    found[:, rows] = np.array([~sold, sold & ~proven]) & proven[:, -1:]
+    return found
 
 
 def closings_of(panel: Panel) -> tuple[tuple[int, float], ...]:

@@ -97,7 +97,9 @@ class Examples:
     mostly_zeros: float = 0.5  # from this share of recent zeros on, a series is counted with its like
     groupings: tuple[Grouping, ...] = ()
     by_series: tuple[str, ...] = ()  # the `by` columns that also tell the series apart
-    peak: float = 1.5  # times its series' size; from there on, a baseline is counted with its like
+    # Peaks are counted with their like: a baseline so many times its series' size, or a plan that adds the
+    # root of that. Chosen on the jewelry and the orange juice.
+    peak: float = 1.5
     closures: Closures | None = None  # None takes every value as it is given
 
     @property
@@ -137,7 +139,11 @@ class Examples:
             rows = np.flatnonzero(steps == number)
             for name, values in (step.features | {CENTRE: step.baseline, SCALE: step.scale}).items():
                 numbers[name][rows] = values[series[rows], origins[rows]]
-        periods, peaks = panel.first[series] + origins + steps, np.sinh(numbers["rise"]) > self.peak
+        if self.closures is not None:
+            dead = self.closures.dead(past)[series, origins]
+            numbers[CENTRE][dead] = numbers[SCALE][dead] = 0
+        periods = panel.first[series] + origins + steps
+        peaks = (np.sinh(numbers["rise"]) > self.peak) | (np.exp(numbers["lift"]) > self.peak**0.5)
         kinds = np.where(numbers["zeros"] > self.mostly_zeros, 1, 2 * peaks)
         numbers |= {f"place in {season}": periods % season for season in self.smoother.repeated}
         numbers |= {STEP: steps, KIND: kinds, CELL: self.kinds * (steps - 1) + kinds, PERIOD: periods}

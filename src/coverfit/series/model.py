@@ -77,8 +77,14 @@ class ForecastModel:
         return self.in_order(finished(self.promise, forecasts, self.model.offsets).bounds)
 
     def means(self, forecasts: Rows) -> np.ndarray:
-        """Of forecasts with spans."""
-        return means(self.model, forecasts)
+        """Of forecasts with spans. The baseline serves where the learner gives no distribution.
+
+        So it does for a new series, whose margin would pass for demand.
+        """
+        assert forecasts.scales is not None and forecasts.spans is not None
+        if not self.model.predictor.scores:
+            return forecasts.scales[:, 0]
+        return np.where(forecasts.spans[:, 0, 0] > 1, forecasts.scales[:, 0], means(self.model, forecasts))
 
     def in_order(self, bounds: np.ndarray) -> np.ndarray:
         """Bounds for every step of each origin, widened so that a total never falls as it takes in more."""

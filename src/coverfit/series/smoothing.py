@@ -37,6 +37,7 @@ class Tuning:
     # A series' own patterns, each as its speed and the weight of its prior.
     multiplicative: tuple[tuple[float, float], ...] = ((0.03, 6.0), (0.15, 0.7), (0.45, 0.1))
     additive: tuple[tuple[float, float], ...] = ((0.2, 0.1),)
+    looks_back: bool = True  # a history shorter than a season gets the shared pattern of the fit
     long_season: int = 40  # periods; from so many on, a kernel smooths one more pattern
     kernel_speed: float = 0.15
     kernel_parts: int = 13  # it reaches one of so many parts of the season to each side
@@ -49,14 +50,14 @@ class Tuning:
     periods_per_sharpness: float = 3.0
     most_sharpness: float = 12.0
     sharpness_decay: float = 0.25  # it is divided by this power of the step
-    pooling: float = 30.0  # the sharpness of the errors on all series, which a short or sparse one leans on
+    pooling: float = 20.0  # the sharpness of the errors on all series, which a short or sparse one leans on
     most_pooled: float = 2.0  # of one series' log ratio, so that its leap does not choose for all
     trial: int = 24  # periods in which an own pattern comes to count in full
     trial_start: float = 1.0  # 1 for no trial, which did not pay; files of format 2 have one
     # A series' size, and its usual error.
     size_periods: tuple[int, int] = (8, 28)  # the size is the mean over a season, within these limits
     sparsest: float = 20.0  # it is at least that of a series with one value in so many periods
-    error_blend: tuple[float, float] = (0.7, 0.3)  # errors are relative to this blend of baseline and size
+    error_blend: tuple[float, float] = (0.5, 0.5)  # errors are relative to this blend of baseline and size
     lumpiness: float = 1.0  # 1 adds the variance of sales that come now and then; 0 leaves it out
     most_error: float = 1.5  # relative, for each period, over the share of zeros: a lone sale is no leap
     errors_from: int = 1  # values other than 0; a first sale says nothing of the errors after it
@@ -144,10 +145,9 @@ class Smoother:
         logarithms = _filled_forward(panel.ahead - firsts) @ np.array(self.effects)
         return np.exp(np.clip(logarithms, -self.tuning.most_effect, self.tuning.most_effect))
 
-    def pattern(self, index: int, panel: Panel) -> np.ndarray:
-        """A shared pattern at the panel's periods. Outside the fitted ones, the nearest season repeats."""
+    def pattern(self, index: int, places: np.ndarray) -> np.ndarray:
+        """A shared pattern, so many periods after its first. Outside them, the nearest season repeats."""
         pattern, season = self.patterns[index], self.seasons[index]
-        places = panel.first[:, None] - self.first + np.arange(panel.values.shape[1])
         beyond = len(pattern) - season + (places - len(pattern)) % season
         return pattern[np.where(places < 0, places % season, np.where(places < len(pattern), places, beyond))]
 
@@ -175,11 +175,14 @@ class _Pattern(NamedTuple):
     own: bool = False  # they come from the series' own values
     additive: bool = False
     late: int = 0  # how many periods pass before a period's index is known
+    before: np.ndarray | None = None  # the indices of the season before the first period
 
     def at(self, step: int, least_factor: float) -> tuple[np.ndarray | float, np.ndarray | float]:
         """The factor and the term `step` periods after each origin. Step 0 is as known a season before."""
         lag = (-step - self.late) % self.length if step else self.length - self.late
         indices = _lagged(self.indices, lag, 0.0)
+        if self.before is not None:
+            indices[:, :lag] = self.before[:, self.length - lag :][:, : indices.shape[1]]
         return (1.0, indices) if self.additive else (np.maximum(1 + indices, least_factor), 0.0)
 
 
@@ -298,8 +301,9 @@ class _Run:
         shorter: np.ndarray | float = 0.0  # how the series differs from the others in the season before
         for index, length in enumerate(self.smoother.seasons):
             amounts, parts, weights = _detrended(values, length)
-            shared = self.smoother.pattern(index, self.panel)
-            yield _Pattern(length, shared)
+            places = self.panel.first[:, None] - self.smoother.first + np.arange(-length, self.periods)
+            before, shared = np.split(self.smoother.pattern(index, places), [length], 1)
+            yield _Pattern(length, shared, before=before * (places[:, :length] >= 0) * tuning.looks_back)
             own = [_indices(parts, weights, length, each, shared + shorter) for each in tuning.multiplicative]
             shorter = own[len(own) // 2] - shared
             yield from (_Pattern(length, indices, own=True) for indices in own)
@@ -454,6 +458,13 @@ class _Run:
         usual = self.smoother.noise * forecast.summed ** self.tuning.error_growth[1] * self.reference(size)
         return unit * np.clip(usual / unit, *self.tuning.steadiness) ** 0.5
 
+    def _lift(self, forecast: _Forecast) -> np.ndarray:
+        """The logarithm of the factor by which the plan exceeds this series' usual one."""
+        if not self.smoother.effects:
+            return np.zeros_like(self.size)
+        changes = forecast.planned / forecast.summed - self.usual_ahead
+        return np.minimum(changes @ np.array(self.smoother.effects), self.tuning.most_effect)
+
     def _features(
         self, forecast: _Forecast, errors: _Errors, unit: np.ndarray, latest: np.ndarray
     ) -> dict[str, np.ndarray]:
@@ -465,6 +476,7 @@ class _Run:
             "size": np.log(self.size),
             "baseline": np.arcsinh(baseline / unit),
             "rise": np.arcsinh(baseline / summed / self.size),
+            "lift": self._lift(forecast),
             "zeros": self.zeros,
             "idle": self.idle,
             "sales": np.log1p(np.minimum(self.sales, tuning.oldest)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,9 @@ SIGNED = 0.05  # of the values; fewer negative ones are taken for returns
 LEAST_SILENCE = 8  # periods without a value, before a series may count as ended
 ENDED_CHANCE = 1e-3  # that a series which still sells is silent for so long
 PRIOR_SILENCE = 5  # periods; they keep a few first sales from making a series' rate look certain
-CLOSED, REOPENED = 1, 2  # a zero that is known as a closure at the time, or only once sales have resumed
+# A zero that is known as a closure at the time, or only once sales have resumed; and a value that only later
+# ones show to follow a launch.
+CLOSED, REOPENED, LAUNCHED = 1, 2, -1
 
 
 class Panel(NamedTuple):
@@ -21,10 +23,11 @@ class Panel(NamedTuple):
     ahead: np.ndarray  # (series, periods, numbers) from the columns that are known ahead
     first: np.ndarray  # (series,) the period of column 0
     rows: np.ndarray  # (series,) each one's first row with a label, in the table
-    closed: np.ndarray | None = None  # 0, CLOSED or REOPENED; None until `Examples.read` has looked
+    closed: np.ndarray | None = None  # 0 or one of the marks above; None until `Examples.read` has looked
 
     def take(self, series: np.ndarray | slice) -> Panel:
-        return self._make(None if each is None else each[series] for each in self)
+        fields: Any = (None if each is None else each[series] for each in self)
+        return Panel(*fields)
 
     def until(self, periods: int) -> Panel:
         """With only so many periods known."""
@@ -47,10 +50,17 @@ class Panel(NamedTuple):
         return started(self.values)
 
     def countable(self) -> np.ndarray:
-        """The origins whose forecasts count. A series that has ended would be covered for free."""
-        return self.started() & ~self.dormant() & (self.closed != REOPENED)
+        """The origins whose forecasts count. A series that has ended would be covered for free.
 
-    def dormant(self) -> np.ndarray:
+        So would one that has not begun to sell. Nor does a forecast count that was read with hindsight.
+        """
+        found = self.started() & ~self.dormant()
+        if self.closed is None:
+            return found
+        sold = np.logical_or.accumulate(np.nan_to_num(self.values) != 0, 1)
+        return found & (sold | ~sold.any()) & ~np.isin(self.closed, (REOPENED, LAUNCHED))
+
+    def dormant(self, least_rate: float = 0.0) -> np.ndarray:
         """Where a series has had only zeros and gaps for longer than its own past can explain.
 
         That is over twice its longest earlier silence, and unlikely for a Bernoulli process at its rate.
@@ -62,7 +72,7 @@ class Panel(NamedTuple):
         longest = np.maximum.accumulate(np.where(active & (places > 0), np.roll(silence, 1, 1), 0), axis=1)
         rate = active.cumsum(1) / (last_active - start + 1 + PRIOR_SILENCE)
         unlikely = silence * np.log1p(-rate) < np.log(ENDED_CHANCE)
-        return unlikely & (silence > np.maximum(LEAST_SILENCE, 2 * longest))
+        return unlikely & (rate >= least_rate) & (silence > np.maximum(LEAST_SILENCE, 2 * longest))
 
 
 def started(values: np.ndarray) -> np.ndarray:

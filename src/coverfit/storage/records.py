@@ -104,7 +104,10 @@ RECORDS: dict[str, tuple[type, str]] = {
     # A forecaster
     "forecaster": (ForecastModel, "model examples clustering"),
     "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series peak closures"),
-    "closures": (closures.Closures, "longest seasons closings most_closed fewest_sales most_lows"),
+    "closures": (
+        closures.Closures,
+        "longest seasons closings most_closed lumpy steady fewest_sales most_lows",
+    ),
     "grouping": (examples.Grouping, "column names places numbers"),
     "reading": (panel.Reading, "columns time series frequency horizon notation gaps fixed ahead common"),
     "frequency": (
@@ -123,7 +126,8 @@ RECORDS: dict[str, tuple[type, str]] = {
         "most_sharpness sharpness_decay trial trial_start size_periods sparsest error_blend error_power "
         "error_factor noise_prior noise_prior_decay step_prior error_growth speed_blend sparse_error "
         "steadiness longest_silence oldest wild fewest_seen pooling most_pooled lumpiness most_error "
-        "errors_from peak_part clip clip_seasons clipped_seasons longest_clip least_cut",
+        "errors_from peak_part clip clip_seasons clipped_seasons longest_clip least_cut "
+        "looks_back",
     ),
     # Findings
     "note": (findings.Note, "text"),

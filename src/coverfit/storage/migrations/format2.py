@@ -66,6 +66,7 @@ _SMOOTHER_TUNING = {
     "peak_part": 0.0,
     "clipped_seasons": [],
     "least_cut": 0.0,
+    "looks_back": False,
 }
 _LAGS = {"bands": [2.0**power for power in range(-7, 1)], "tolerance": 1.25}
 # The parts of findings that named a row's label or its series.
