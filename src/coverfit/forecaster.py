@@ -161,6 +161,24 @@ class Forecaster(Saving, BaseEstimator):
             columns["expected"] = means if notation is None or as_numbers else notation.write(means)
         return frame_of(model, given.table, panel, picks, columns, by_the_clock=True)
 
+    def orders(
+        self, X: Any, y: Any, items: Any, future: Any = None, review: int = 1, *, censored: Any = None
+    ) -> Any:
+        """A frame with a row for each of the `items`: its series, `expected`, `bound` and `order`.
+
+        `items` has the series' columns, `lead_time` in periods and `on_hand`. It may have `on_order`, `pack`,
+        `minimum`, and a product's own `cover` or `fill_rate`. `review` is the periods between two orders.
+
+        `expected` and `bound` are for the total demand of `lead_time + review` periods, so fit with
+        `total=True` and a `horizon` of at least that. `order` lifts the stock on hand and on order to the
+        bound. `cover` is then the share of cycles without a stock-out, and `fill_rate` the share of units
+        served from the shelf. That is counted on the history's latest periods, so give the whole history.
+        """
+        from coverfit.forecasting.items import Items, orders_for
+
+        model, given = self._given(X, y, censored)
+        return orders_for(model, given, Items.of(items, model.reading.series, review), future)
+
     def tradeoff(self) -> Any:
         """As for `BoundRegressor`, over the counted forecasts of all steps."""
         check_is_fitted(self)

@@ -119,6 +119,7 @@ class _Fit:
             examples = replace(examples, mostly_zeros=math.inf, peak=math.inf)
         held = self._held_out(examples, promise, cut)
         forecaster, certificate = self._count(self._learn(examples, promise, cut), examples, held)
+        forecaster = replace(forecaster, learned=int(self.panel.first[0]) + cut - 1)
         return forecaster, replace(
             certificate, time=self.reading.time, found=tuple(self._findings(smoother, cut))
         )

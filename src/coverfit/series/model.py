@@ -28,6 +28,7 @@ class ForecastModel:
     model: Model  # it is counted for each step, and within it for each of `Examples.kinds`
     examples: Examples
     clustering: np.ndarray  # (steps,): how many calibration rows tell as much as one
+    learned: int | None = None  # the latest period that the learner saw; None in the files of format 2
 
     @property
     def reading(self) -> Reading:

@@ -102,7 +102,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "made-up rows": (native.MadeUpRows, "library columns"),
     "made-up column": (native.MadeUpColumn, "name kind values zone dtype"),
     # A forecaster
-    "forecaster": (ForecastModel, "model examples clustering"),
+    "forecaster": (ForecastModel, "model examples clustering learned"),
     "examples": (examples.Examples, "reading smoother total mostly_zeros groupings by_series peak closures"),
     "closures": (
         closures.Closures,
