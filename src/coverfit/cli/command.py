@@ -159,7 +159,7 @@ def _as_option(name: str, value: Any) -> str:
     if name == "monotone":
         return "--increasing or --decreasing"
     option = name if name.startswith("--") else f"--{RENAMED.get(name, name).replace('_', '-')}"
-    return option if value is ... else f"{option} {value}"
+    return option if value is ... or value is True else f"{option} {value}"
 
 
 def _printable(text: str) -> str:

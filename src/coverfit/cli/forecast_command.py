@@ -105,8 +105,12 @@ def forecast(
     \b
     Example: the stock that covers four weeks' demand for 95% of the products
       coverfit forecast sales.csv --target units --time week --series sku --horizon 4 --total --cover 95%
+
+    \b
+    Example: this week's orders, to serve 98% of the units from the shelf
+      coverfit forecast sales.csv --target units --time week --series sku --items stock.csv --fill-rate 98%
     """
-    from coverfit.cli.forecaster_commands import bounds_table, write_page
+    from coverfit.cli.forecaster_commands import bounds_table, orders_table, read_items, write_page
     from coverfit.cli.inputs import check_output, tell_read
     from coverfit.datafiles.histories import HistoryFile, Shape, naming_rows
     from coverfit.datafiles.parts import expand
@@ -115,6 +119,7 @@ def forecast(
 
     future = planning.future
     paths, later, write = expand(data), expand(future or ()), writer_for(output)
+    later += expand(planning.items or ())
     check_output(output, [*paths, *later], "table")
     check_output(report, [*paths, *later], "a page")
     check_output(save, [*paths, *later], "a model")
@@ -125,11 +130,17 @@ def forecast(
     tell_read(table.cells.height, table, table.notes)
     X, y, cut, planned = history.X, history.y, history.censored, history.plan(plan) if plan else None
     names, known_ahead = list(history.roles.by), [] if planned is None else planned.columns
+    if items := read_items(planning, history, reading):
+        parameters |= {"horizon": max(settings.horizon, items.horizon), "total": True}
     model = coverfit.Forecaster(**parameters, time=history.time, series=names, known_ahead=known_ahead)
     with naming_rows(X=history.table, future=plan):
         model.set_params(by=history.table.find_all(by)).fit(X, y, censored=cut)
-        model.layout_ = history.layout
-        write([bounds := bounds_table(model, history, planned, expected=expected, last=last)])
+        model.layout_ = history.layout | ({"review": items.review} if items else {})
+        if items:
+            bounds = orders_table(model, history, planned, items)
+        else:
+            bounds = bounds_table(model, history, planned, expected=expected, last=last)
+        write([bounds])
         tell(str(model.certificate_))
         if output is not None:
             tell(f"Wrote {counted(bounds.added.height, 'row')} to {output}.")

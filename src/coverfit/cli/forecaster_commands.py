@@ -14,6 +14,7 @@ from coverfit.cli.command import tell
 from coverfit.cli.inputs import check_output, files_name, tell_read
 from coverfit.cli.options import OutcomeOptions, PlanOptions, refuse
 from coverfit.datafiles.histories import HistoryFile, Shape, naming_rows
+from coverfit.datafiles.items import ItemsFile
 from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.parts import expand
 from coverfit.datafiles.reading import read_second, read_table
@@ -46,7 +47,11 @@ class SavedForecaster:
         write = writer_for(output)
         check_output(output, self._inputs, "table")
         with self._read() as (history, planned):
-            table = bounds_table(self.model, history, planned, cover=cover, expected=expected, last=last)
+            if items := read_items(self.planning, history, self.reading):
+                refuse("An order keeps the fitted share, or that of the items' column 'cover'", cover=cover)
+                table = orders_table(self.model, history, planned, items)
+            else:
+                table = bounds_table(self.model, history, planned, cover=cover, expected=expected, last=last)
         write([table])
         if output is not None:
             tell(f"Wrote {counted(table.added.height, 'row')} to {output}.")
@@ -85,7 +90,8 @@ class SavedForecaster:
 
     @property
     def _inputs(self) -> list[Path]:
-        return [self.model_file, *self.paths, *expand(self.planning.future or ())]
+        future, items = self.planning.future, self.planning.items
+        return [self.model_file, *self.paths, *expand(future or ()), *expand(items or ())]
 
     @contextmanager
     def _read(self) -> Iterator[tuple[HistoryFile, pl.DataFrame | None]]:
@@ -118,6 +124,25 @@ def bounds_table(
         forecasts = forecasts.filter(forecasts["step"] == forecasts["step"].max())
     written = history.as_written(forecasts.drop(added))
     return Extended.of(written, forecasts.select(added), history.layout, history.roles.by)
+
+
+def read_items(planning: PlanOptions, history: HistoryFile, reading: ReadOptions) -> ItemsFile | None:
+    """The file of `--items`, if any. A saved forecaster remembers its `--review`."""
+    if planning.items is None:
+        refuse("Only the orders of --items have a review period", review=planning.review is not None)
+        return None
+    review = history.layout.get("review", 1) if planning.review is None else planning.review
+    items = ItemsFile.read(read_second(planning.items, reading), history, review)
+    tell_read(items.products.height, items.table, items.table.notes)
+    return items
+
+
+def orders_table(
+    model: coverfit.Forecaster, history: HistoryFile, planned: Any, items: ItemsFile
+) -> Extended:
+    """The items' own rows, each with its order."""
+    X, y, cut = history.X, history.y, history.censored
+    return items.with_orders(model.orders(X, y, items.products, planned, items.review, censored=cut))
 
 
 def write_page(

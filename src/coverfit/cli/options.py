@@ -100,6 +100,13 @@ class PlanOptions:
         str | None,
         option("FILE", "The coming periods, with the columns that are known ahead, such as price."),
     ] = None
+    items: Annotated[
+        str | None, option("FILE", "Each product's lead time and stock on hand, to get its order.")
+    ] = None
+    review: Annotated[
+        int | None,
+        option("PERIODS", "With --items: the periods between two orders. Default: as saved, or 1."),
+    ] = None
 
 
 @dataclass(frozen=True)
