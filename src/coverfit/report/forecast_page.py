@@ -15,12 +15,14 @@ from matplotlib.ticker import MaxNLocator
 from coverfit.errors import CoverfitError, CoverfitWarning, TooFewRowsError
 from coverfit.evaluation.coverage import measure_name
 from coverfit.forecaster import Forecaster
+from coverfit.forecasting.items import Items
 from coverfit.promise.bounds import covers, served
 from coverfit.report import drawing
 from coverfit.report.banner import verdict_banner
 from coverfit.report.drawing import BLUE, GREY, INK, ORANGE
 from coverfit.report.page_parts import Section, title_of, topic_of
 from coverfit.report.rendering import picture, write_page
+from coverfit.report.stock_page import write_stock
 from coverfit.report.tradeoff import tradeoff_section
 from coverfit.series.examples import Picks
 from coverfit.series.model import ForecastModel
@@ -44,10 +46,13 @@ def write_forecast(
     path: str | os.PathLike[str],
     censored: Any = None,
     source: str | None = None,
+    items: Any = None,
+    review: int = 1,
 ) -> ForecastBacktest:
     """Write one self-contained HTML page on a fitted forecaster and a history. `source` names its file.
 
     A copy of the model is fitted without the latest periods, to replay them. The result is that backtest.
+    With `items` and `review`, as for `orders`, the page is on the stock that those orders would have left.
     """
     if not isinstance(model, Forecaster) or not hasattr(model, "model_"):
         raise CoverfitError(f"Pass a fitted Forecaster; got {model!r:.60}.")
@@ -55,15 +60,19 @@ def write_forecast(
     given = LongTable.of(X, y, censored, reading)
     panel = reading.panel(given)
     periods, noun = panel.values.shape[1], reading.frequency.noun
-    replayed = max(min(int(REPLAYED * periods), MOST_REPLAYED), reading.horizon)
+    replayed = max(min(int(REPLAYED * periods), MOST_REPLAYED), reading.horizon * (1 if items is None else 2))
     try:
         with warnings.catch_warnings(action="ignore", category=CoverfitWarning):
             start = max(int(np.isfinite(panel.values[:, :-replayed]).sum()), 1)
-            result = backtest_forecaster(model, X, y, censored, Timing(start))
+            result = backtest_forecaster(model, X, y, censored, Timing(start), items, review)
     except TooFewRowsError as error:
         raise TooFewRowsError(
             f"The page replays the last {counted(replayed, noun)}, which leaves too few to fit on. {error}"
         ) from None
+    if result.stock_replay:
+        products = Items.of(items, reading.series, review)
+        write_stock(fitted, given, future, products, result.stock_replay, path, source)
+        return result
     charts = _Charts(fitted, given, panel, fitted.to_forecast(given, future)[0], result)
     title = title_of(fitted.promise, fitted.model.roles.target)
     write_page(

@@ -48,6 +48,8 @@ def backtest(
     sample_weight: Any = None,
     censored: Any = None,
     stock: bool = False,
+    items: Any = None,
+    review: int = 1,
 ) -> Backtest:
     """What `model` would have done on these rows, with updates and without. No bound sees a later outcome.
 
@@ -63,13 +65,17 @@ def backtest(
         start: The share or number of rows that come before the replay.
         censored: As for `fit`. The figures are then estimates.
         stock: Whether updates see each outcome only up to its own bound, as sales are cut by stock.
+        items, review: As for `Forecaster.orders`. The result's `stock_replay` then has the stock and service
+            that its orders would have given, beside those of two usual rules.
     """
     timing = Timing(start, every, update, delay, refit)
     if isinstance(model, Forecaster):
         for name, value in {"delay": delay, "sample_weight": sample_weight, "stock": stock}.items():
             if value is not None and np.any(value):
                 raise CoverfitError(f"A forecaster's backtest takes no {setting(name)}. Leave it out.")
-        return backtest_forecaster(model, X, y, censored, timing)
+        return backtest_forecaster(model, X, y, censored, timing, items, review)
+    if items is not None:
+        raise CoverfitError(f"Only a Forecaster makes orders. Pass one, or leave {setting('items')} out.")
     given = Observed.of(X, y, sample_weight, censored=censored)
     return _backtest_regressor(_settings(model, given), given, timing, stock)
 

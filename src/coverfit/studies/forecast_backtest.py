@@ -13,6 +13,7 @@ from coverfit.errors import CoverfitError
 from coverfit.evaluation.verdict import Verdict
 from coverfit.forecaster import Forecaster
 from coverfit.forecasting.fit import fit_panel, read_history
+from coverfit.forecasting.items import Items
 from coverfit.forecasting.outcomes import MOST_UPDATES, later_forecasts, verdict_of
 from coverfit.forecasting.plan import Plan
 from coverfit.nn.losses import loss_in_own_units
@@ -26,6 +27,7 @@ from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable
 from coverfit.series.values import Panel
 from coverfit.studies.backtest_result import Backtest, Timing, scores
+from coverfit.studies.stock_replay import StockReplay, Stockroom
 from coverfit.wording import counted, listed, percent, setting
 
 PERIODS = 6
@@ -42,9 +44,13 @@ class ForecastBacktest(Backtest):
     verdict: Verdict  # on the updated bounds
     fill_rates: tuple[float, ...]  # by share, for an upper bound on amounts: the part that it would have met
     notes: tuple[str, ...]
+    stock_replay: StockReplay | None  # with items
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"fill_rates": list(self.fill_rates), "status": self.verdict.status}
+        stock = {"stock_replay": self.stock_replay.to_dict()} if self.stock_replay else {}
+        return (
+            super().to_dict() | stock | {"fill_rates": list(self.fill_rates), "status": self.verdict.status}
+        )
 
     def __repr__(self) -> str:
         rates = [
@@ -52,13 +58,14 @@ class ForecastBacktest(Backtest):
             for overall, rate in zip(self.overall, self.fill_rates, strict=False)
             if not self.fill_rate
         ]
-        return "\n".join([super().__repr__(), str(self.verdict), *rates, *self.notes])
+        stock = [str(self.stock_replay)] if self.stock_replay else []
+        return "\n".join([super().__repr__(), str(self.verdict), *rates, *self.notes, *stock])
 
     __str__ = __repr__
 
 
 def backtest_forecaster(
-    forecaster: Forecaster, X: Any, y: Any, censored: Any, timing: Timing
+    forecaster: Forecaster, X: Any, y: Any, censored: Any, timing: Timing, items: Any = None, review: int = 1
 ) -> ForecastBacktest:
     """`coverfit.backtest` for a forecaster: rolling-origin evaluation. Lengths are numbers of periods."""
     plan, given = Plan.of(forecaster.get_params(deep=False)), LongTable.of(X, y, censored)
@@ -71,10 +78,16 @@ def backtest_forecaster(
     replayed = np.argsort(-np.nansum(np.abs(panel.values), 1), kind="stable")
     replayed = np.sort(replayed[:: len(replayed) * left * plan.horizon // MOST_FORECASTS + 1])
 
+    room = None
+    if items is not None:
+        room = Stockroom(Items.of(items, reading.series, review), reading, panel, given, first)
+
     parts = []
     for begin in range(first, periods, renewal):
         early = panel.until(begin)
         model, certificate = fit_panel(plan, reading, early.take(np.isfinite(early.values).any(1)), given)
+        if room:
+            room.order(model, begin, min(begin + renewal, periods), update)
         if found := _replay(model, panel.take(replayed), given, min(renewal, periods - begin), update):
             parts.append(found)
     if not parts:
@@ -117,6 +130,7 @@ def backtest_forecaster(
         verdict=verdict_of(model, certificate, whole),
         fill_rates=tuple(met.tolist()),
         notes=tuple(notes),
+        stock_replay=room.replay(model) if room else None,
     )
 
 
