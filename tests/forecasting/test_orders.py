@@ -205,7 +205,7 @@ def files(shop, tmp_path, monkeypatch):
 
 def test_the_commands_read_the_items_as_they_are_saved(run, files):
     files(changed="077;new;1;0;0;1;0;")
-    result = run(f"{FORECAST} --items items.csv --review 2 --save m.coverfit")
+    result = run(f"{FORECAST} --items items.csv --review 2 --censored false --save m.coverfit")
     assert "not in --items: '001'" in result.stderr and "not in the history: '077'" in result.stderr
     assert result.stdout.splitlines()[2] == "077;new;1;0;0;1;0;;;;"
     assert run("predict m.coverfit sales.csv --items items.csv").stdout == result.stdout

@@ -132,3 +132,75 @@ def test_predict_loads_no_trainer(fitted):
     )
     found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert found.stdout == "set()\n" and pl.read_csv("b.csv").height == 120
+
+
+ORDERS = f"predict {FILES} --items stock.csv -o orders.csv"
+
+
+def write_stock(on_hand, lead_time=1, on_order=0):
+    skus = pl.DataFrame({"sku": [f"s{each:03}" for each in range(len(on_hand))], "on_hand": on_hand})
+    skus.with_columns(lead_time=lead_time, on_order=on_order).write_csv("stock.csv")
+
+
+@pytest.mark.parametrize("promise", ["--cover 90%", "--fill-rate 98%"])
+def test_the_same_monday_twice_changes_nothing(run, write_sales, demand, promise):
+    def monday():
+        run(f"update {FILES} --censored left=0 -o m.coverfit")
+        run(ORDERS)
+        return Path("m.coverfit").read_bytes(), Path("orders.csv").read_bytes()
+
+    left = np.random.default_rng(0).integers(0, 20, demand.shape)
+    write_sales(left=left)
+    write_stock(np.arange(40))
+    run(
+        f"{FORECAST} {promise} --censored left=0 --items stock.csv --review 2 --save m.coverfit -o orders.csv"
+    )
+    first = Path("m.coverfit").read_bytes(), Path("orders.csv").read_bytes()
+    assert monday() == first
+    write_sales(demand[:, :61], left=left)
+    second = monday()
+    assert second[0] != first[0] and second[1] != first[1]
+    assert monday() == second
+
+
+def test_stock_outs_that_are_not_marked_are_refused(run):
+    write_stock(np.arange(40))
+    assert "nothing on hand for 1 product" in run(f"{FORECAST} --items stock.csv", 2).stderr
+    write_stock(np.arange(40) + 1)
+    run(f"{FORECAST} --items stock.csv --save m.coverfit")
+    write_stock(np.arange(40))
+    for command in (ORDERS, f"check {FILES}", f"update {FILES} -o m.coverfit"):
+        assert "does not say which periods sold out" in run(command, 2).stderr
+    run(f"update {FILES} --censored false -o m.coverfit")
+    run(ORDERS)
+
+
+def test_its_own_stock_outs_start_no_spiral(run, write_sales):
+    """A low share, so that many weeks sell out and a spiral would show soon."""
+    products, first, weeks = 60, 50, 70
+    random, means = np.random.default_rng(0), np.geomspace(20, 200, products)[:, None]
+    demand = random.poisson(means * random.gamma(12, 1 / 12, (products, weeks)))
+    sales, left, coming = demand.copy(), np.ones_like(demand), np.zeros(products, int)
+    left[:, :first] = np.ceil(means * 2) + np.arange(first) % 2
+    for week in range(first, weeks):
+        write_sales(sales[:, :week], left=left)
+        write_stock(left[:, week - 1], on_order=coming)
+        if week == first:
+            run(f"{FORECAST} --cover 60% --censored left=0 --items stock.csv --save m.coverfit")
+            Path("first.coverfit").write_bytes(Path("m.coverfit").read_bytes())
+        run(f"update {FILES} -o m.coverfit")
+        run(ORDERS)
+        stock, coming = left[:, week - 1] + coming, pl.read_csv("orders.csv")["order"].to_numpy()
+        sales[:, week] = np.minimum(demand[:, week], stock)
+        left[:, week] = stock - sales[:, week]
+    assert 0.6 <= np.mean(sales[:, -10:] == demand[:, -10:]) < 0.8
+
+    def bounds_without_marks(values):
+        write_sales(values[:, : weeks - 1])
+        run("update first.coverfit sales.csv --censored false -o m.coverfit")
+        run(f"{ORDERS} --censored false")
+        return pl.read_csv("orders.csv")["bound"]
+
+    marked, from_demand = pl.read_csv("orders.csv")["bound"], bounds_without_marks(demand)
+    assert (marked / from_demand).mean() == pytest.approx(1, abs=0.025)
+    assert (bounds_without_marks(sales) / from_demand).mean() < 0.975

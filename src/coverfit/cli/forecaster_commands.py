@@ -58,14 +58,17 @@ class SavedForecaster:
 
     def check(self) -> Any:
         with self._read() as (history, _):
+            self._require_marks(history)
             return self.model.check(history.X, history.y, censored=history.censored)
 
     def update(self, output: Path) -> None:
         model, before = self.model, self.model.outcomes_
         with self._read() as (history, _):
+            self._require_marks(history)
             model.update(history.X, history.y, censored=history.censored)
         # It is said once, and holds from then on. But one week without stock-outs forgets no column.
-        if self.outcomes.censored and (history.roles.censored or not (model.layout_ or {}).get("censored")):
+        marks = (model.layout_ or {}).get("censored")
+        if self.outcomes.censored and (not marks or history.layout["censored"] not in (None, marks)):
             model.layout_ = history.layout
         new = counted(model.outcomes_ - before, "new outcome")
         tell(f"Counted {new}. The model has had {model.outcomes_:,} in all.")
@@ -103,6 +106,12 @@ class SavedForecaster:
         with naming_rows(X=history.table, future=plan):
             yield history, history.plan(plan) if plan else None
 
+    def _require_marks(self, history: HistoryFile) -> None:
+        """The library notices sales that stop at a bound, but not those that stop at stock in packs."""
+        model = self.model
+        if history.censored is None and model.side == "upper" and (model.total or model.fill_rate):
+            raise _unmarked(f"{self.model_file} bounds the stock to hold", history)
+
     def _layout_from_python(self) -> dict[str, Any]:
         """The file must have the columns of the fit's `X` and `y`."""
         model, reading = self.model, self.model.model_.reading
@@ -134,6 +143,8 @@ def read_items(planning: PlanOptions, history: HistoryFile, reading: ReadOptions
     review = history.layout.get("review", 1) if planning.review is None else planning.review
     items = ItemsFile.read(read_second(planning.items, reading), history, review)
     tell_read(items.products.height, items.table, items.table.notes)
+    if history.censored is None and (empty := int((items.products["on_hand"] == 0).sum())):
+        raise _unmarked(f"{items.table.name} has nothing on hand for {counted(empty, 'product')}", history)
     return items
 
 
@@ -143,6 +154,15 @@ def orders_table(
     """The items' own rows, each with its order."""
     X, y, cut = history.X, history.y, history.censored
     return items.with_orders(model.orders(X, y, items.products, planned, items.review, censored=cut))
+
+
+def _unmarked(cause: str, history: HistoryFile) -> CoverfitError:
+    return CoverfitError(
+        f"{cause}, and {history.table.name} does not say which periods sold out. Sales that stop at the "
+        "stock make every bound look large enough, so orders would shrink with each run. Mark those periods: "
+        "--censored left=0 for a column of closing stock, or --censored sold_out=yes for one that you fill "
+        "in from now on. If the file has all demand, also what went unserved, say --censored false."
+    )
 
 
 def write_page(
