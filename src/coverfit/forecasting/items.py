@@ -20,11 +20,12 @@ from coverfit.series.model import ForecastModel
 from coverfit.series.panel import LongTable
 from coverfit.tables.hashing import name_marks
 from coverfit.tables.table import Table, require_columns
-from coverfit.wording import MOST_NAMES, counted, in_full, listed, row_names, setting
+from coverfit.wording import counted, in_full, listed, row_names, setting
 
 NEEDED, AMOUNTS, SHARES = ("lead_time", "on_hand"), ("on_order", "pack", "minimum"), ("cover", "fill_rate")
 COLUMNS = (*NEEDED, *AMOUNTS, *SHARES)
 ADDED = ("expected", "bound", "order")
+MOST_NAMED = 100  # a planner must find each product that gets no order
 
 
 @dataclass(frozen=True)
@@ -124,10 +125,10 @@ def orders_for(model: ForecastModel, given: LongTable, items: Items, future: Any
         (items.table, gone[gone >= 0], "whose sales seem to have ended, with no row in the last periods"),
     ):
         if len(named):
-            names = listed([reading.name_of(table, row) for row in named[:MOST_NAMES]])
+            names = listed([reading.name_of(table, row) for row in named[:MOST_NAMED]], MOST_NAMED)
             warnings.warn(
                 f"No order for {counted(len(named), 'product')} {topic}: {names}"
-                f"{' and more' * (len(named) > MOST_NAMES)}.",
+                f"{' and more' * (len(named) > MOST_NAMED)}.",
                 CoverfitWarning,
                 stacklevel=3,
             )
