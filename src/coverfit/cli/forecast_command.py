@@ -148,4 +148,4 @@ def forecast(
             model.save(save)
             tell(f"Wrote the model to {save}.")
         if report is not None:
-            write_page(model, history, planned, report, paths)
+            write_page(model, history, planned, items, report, paths)

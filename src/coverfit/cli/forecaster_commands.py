@@ -80,16 +80,18 @@ class SavedForecaster:
             given = {name: value != USUAL_TIMING[name] for name, value in timing.items()}
             refuse("The page replays the latest periods, with an update after each", **given)
             return self.report(page)
-        refuse("Only the page of --output looks past the history", self.planning)
+        refuse("Only the page of --output looks past the history", future=self.planning.future)
         timing = {name: int(each) if str(each).isdecimal() else each for name, each in timing.items()}
         with self._read() as (history, _):
+            timing |= _supply(read_items(self.planning, history, self.reading))
             return coverfit.backtest(self.model, history.X, history.y, censored=history.censored, **timing)
 
     def report(self, output: Path) -> Any:
         """Returns the page's backtest."""
         check_output(output, self._inputs, "a page")
         with self._read() as (history, planned):
-            return write_page(self.model, history, planned, output, self.paths)
+            items = read_items(self.planning, history, self.reading)
+            return write_page(self.model, history, planned, items, output, self.paths)
 
     @property
     def _inputs(self) -> list[Path]:
@@ -165,10 +167,23 @@ def _unmarked(cause: str, history: HistoryFile) -> CoverfitError:
     )
 
 
+def _supply(items: ItemsFile | None) -> dict[str, Any]:
+    return {"items": items.products, "review": items.review} if items else {}
+
+
 def write_page(
-    model: coverfit.Forecaster, history: HistoryFile, planned: Any, path: Path, sources: list[Path]
+    model: coverfit.Forecaster,
+    history: HistoryFile,
+    planned: Any,
+    items: ItemsFile | None,
+    path: Path,
+    sources: list[Path],
 ) -> Any:
     X, y, cut, source = history.X, history.y, history.censored, files_name(*sources)
-    result = coverfit.report.write_forecast(model, X, y, planned, censored=cut, path=path, source=source)
+    result = coverfit.report.write_forecast(
+        model, X, y, planned, censored=cut, path=path, source=source, **_supply(items)
+    )
+    if result.stock_replay:
+        tell(result.stock_replay.headline)
     tell(f"Wrote the report to {path}.")
     return result

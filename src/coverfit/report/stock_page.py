@@ -54,11 +54,11 @@ def write_stock(
         ),
         tiles=[
             (_measure(replay), share_text(replay.service), f"for a promise of {promised}"),
-            ("Stock with coverfit", amount(replay.stock), "units on the shelves, on average"),
+            ("coverfit", amount(replay.stock), "units in stock, on average"),
             *(
-                (f"With {name}", NONE, "it never serves as much")
+                (name.capitalize(), NONE, "it never serves as much")
                 if stock is None
-                else (f"With {name}", amount(stock), "units, for the same service")
+                else (name.capitalize(), amount(stock), "units, for the same service")
                 for name, stock in replay.rivals.items()
             ),
         ],
@@ -126,7 +126,7 @@ def _products(
 ) -> Iterator[Section]:
     """Today's stock on hand and on order, against the demand of the lead time and against the level."""
     panel, ended = model.to_forecast(given, future)
-    noun, held = model.reading.frequency.noun, items.on_hand + items.on_order
+    held = items.on_hand + items.on_order
     products, gone = items.among(given.table, panel.rows), items.among(given.table, ended)
     lead_times, here = np.where(products >= 0, items.lead_time[products], -1), products >= 0
     shares, of_units = (each[products] for each in items.shares(model))
@@ -146,12 +146,12 @@ def _products(
         rows = [
             [
                 drawing.clipped(model.reading.name_of(items.table, each), 80) or "The product",
-                *(f"{figure[each]:,.0f}" for figure in (gap, held, against, items.lead_time)),
+                *(f"{figure[each]:,.0f}" for figure in (gap, held, against)),
                 NONE if np.isnan(served[each]) else share_text(served[each]),
             ]
             for each in chosen[:MOST_LISTED]
         ]
-        header = ["Product", headings[0], "On hand and on order", headings[1], f"Lead time, {noun}s"]
+        header = ["Product", headings[0], "In stock or on order", headings[1]]
         return Section(
             title,
             f"{counted(len(chosen), 'product')} {'has' if len(chosen) == 1 else 'have'} {what}: "
