@@ -1,12 +1,11 @@
-"""What keeping the promise costs: intervals for subjects, small tables, and the examination of the rows.
+"""What keeping the promise costs: intervals for subjects, and small tables.
 
-python -m benchmarks.subjects --data FOLDER --earlier SRC [--parts cluster small examination]
+python -m benchmarks.subjects --data FOLDER --earlier SRC [--parts cluster small]
 """
 
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from benchmarks.earlier import with_release
 from benchmarks.promise import FRESH, plain, real_subjects
 from benchmarks.protocol import loss_at_equal_coverage, print_tables
 from coverfit import BoundRegressor
-from coverfit.fitting.examination import examine
-from coverfit.frames.observed import Observed
 
 SMALL_TABLES = {80: 30, 300: 12}  # rows, and seeds
 
@@ -65,22 +62,8 @@ def small_table(options: argparse.Namespace) -> Iterator[str]:
             yield f"| {rows} | {release} | {figures} |"
 
 
-def examination_table(options: argparse.Namespace) -> Iterator[str]:
-    yield "| Rows of `flights` | Examination | Default fit | Share |"
-    yield "| --- " * 4 + "|"
-    flights = pd.read_parquet(options.data / "flights.parquet")
-    for rows in (30_000, 300_000):
-        table = flights.sample(rows, random_state=0)
-        X, y, start = table.iloc[:, :-1], table.iloc[:, -1], time.process_time()
-        examine(Observed.of(X, y), 0)
-        examined = time.process_time()
-        BoundRegressor().fit(X, y)
-        part, whole = examined - start, time.process_time() - examined
-        yield f"| {rows:,} | {part:.2f} s | {whole:.0f} s | {part / whole:.1%} |"
-
-
 def main() -> None:
-    parts = {"cluster": cluster_table, "small": small_table, "examination": examination_table}
+    parts = {"cluster": cluster_table, "small": small_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the sets' Parquet files")
     parser.add_argument(

@@ -1,6 +1,6 @@
 """Rows unlike the fitted ones, on public tables: do they get the share, and what do ordinary rows pay?
 
-python -m benchmarks.unlike_rows --data FOLDER [--parts unlike ordinary] [--only WORD ...]
+python -m benchmarks.unlike_rows --data FOLDER [--parts unlike ordinary] [--untuned] [--only WORD ...]
 """
 
 from __future__ import annotations
@@ -24,10 +24,8 @@ from benchmarks import ordinary
 from benchmarks.promise import Trial, covered
 from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor, CoverfitError
-from coverfit.fitting.examination import Examination
 
 Random = np.random.Generator
-MOST_ROWS = 3000
 
 
 @cache
@@ -44,7 +42,7 @@ def parted(rows: pd.DataFrame, label: str, new: Any, **parameters: Any) -> Trial
 def new_subjects(random: Random, name: str, label: str, subject: str, named: bool, most: int = 600) -> Trial:
     """Up to `most` subjects are fitted, and at least a quarter of all are new."""
     rows = table(name)
-    names = random.permutation(rows[subject].unique())
+    names = random.permutation(np.asarray(rows[subject].unique()))
     new = ~rows[subject].isin(names[: min(most, 3 * len(names) // 4)])
     return parted(rows if named else rows.drop(columns=subject), label, new)
 
@@ -76,6 +74,38 @@ def cigarette_prices(random: Random, dated: bool = True, **parameters: Any) -> T
     return trial
 
 
+# No constant was chosen on these. Panels have their label and their subject.
+UNTUNED_PANELS = [
+    ("datasets::ChickWeight", "weight", "Chick"),
+    ("lme4::sleepstudy", "Reaction", "Subject"),
+    ("Ecdat::Gasoline", "lgaspcar", "country"),
+    ("AER::Fatalities", "beertax", "state"),
+    ("Ecdat::Crime", "crmrte", "county"),
+    ("nlme::Milk", "protein", "Cow"),
+    ("Ecdat::LaborSupply", "lnwg", "id"),
+]
+UNTUNED_TABLES = {
+    "MASS::Boston": "medv",
+    "ISLR::Wage": "logwage",
+    "ggplot2::diamonds": "price",
+    "modeldata::concrete": "compressive_strength",
+    "modeldata::Sacramento": "price",
+    "Ecdat::Computers": "price",
+    "datasets::quakes": "mag",
+    "openintro::births14": "weight",
+}
+
+
+def panel_kinds(panels: list[tuple[str, str, str]]) -> dict[str, Callable[[Random], Trial]]:
+    return {
+        f"New subjects of `{name}`, {'with' if named else 'no'} ID": partial(
+            new_subjects, name=name, label=label, subject=subject, named=named
+        )
+        for name, label, subject in panels
+        for named in (True, False)
+    }
+
+
 def kinds(folder: Path) -> dict[str, Callable[[Random], Trial]]:
     panels = [
         ("AER::PSID7682", "wage", "id"),
@@ -85,13 +115,7 @@ def kinds(folder: Path) -> dict[str, Callable[[Random], Trial]]:
         ("Ecdat::Produc", "unemp", "state"),
     ]
     return {
-        **{
-            f"New subjects of `{name}`, {'with' if named else 'no'} ID": partial(
-                new_subjects, name=name, label=label, subject=subject, named=named
-            )
-            for name, label, subject in panels
-            for named in (True, False)
-        },
+        **panel_kinds(panels),
         "The same of `Ecdat::Cigar`, from 25 numbered states": partial(
             new_subjects, name="Ecdat::Cigar", label="sales", subject="state", named=True, most=25
         ),
@@ -114,7 +138,7 @@ def kinds(folder: Path) -> dict[str, Callable[[Random], Trial]]:
 def unlike_table(options: argparse.Namespace) -> Iterator[str]:
     yield "| New rows | Covered | Least | Most |"
     yield "| --- " * 4 + "|"
-    for name, draw in kinds(options.data).items():
+    for name, draw in (panel_kinds(UNTUNED_PANELS) if options.untuned else kinds(options.data)).items():
         if not any(word in name for word in options.only):
             continue
         found = []
@@ -130,8 +154,8 @@ def priced(rows: ordinary.Split, learner: str, seed: int, guarded: bool) -> tupl
     """An upper bound's coverage and squared loss, and the processor time of its fit."""
     with ExitStack() as stack:
         if not guarded:
-            stack.enter_context(patch("coverfit.fitting.guards.examine", return_value=Examination()))
-            stack.enter_context(patch("coverfit.fitting.split_fit.SplitFit._rooms", return_value=[]))
+            stack.enter_context(patch("coverfit.fitting.guards.copies_among", return_value=None))
+            stack.enter_context(patch("coverfit.fitting.split_fit.SplitFit._rooms", return_value=[()] * 6))
         start, model = time.process_time(), BoundRegressor(learner=learner, random_state=seed, verbose=False)
         model.fit(rows.X, rows.y)
         seconds = time.process_time() - start
@@ -143,8 +167,10 @@ def ordinary_table(options: argparse.Namespace) -> Iterator[str]:
     yield "| Table | Covered | Loss, to no guard | Fit time, to no guard |"
     yield "| --- " * 4 + "|"
     figures = []
-    for name in [name for name in ordinary.LABELS if any(word in name for word in options.only)]:
-        splits = [ordinary.load(name, seed) for seed in range(options.seeds)]
+    for name, label in (UNTUNED_TABLES if options.untuned else ordinary.LABELS).items():
+        if not any(word in name for word in options.only):
+            continue
+        splits = [ordinary.split(table(name), label, seed) for seed in range(options.seeds)]
         try:
             ours, plain = (
                 np.mean([priced(rows, options.learner, *each) for rows, *each in runs], 0)
@@ -164,6 +190,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder with california_housing")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="rows whose name has one")
+    parser.add_argument("--untuned", action="store_true", help="other tables, which no tuning has seen")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--learner", default="auto")
     options = parser.parse_args()

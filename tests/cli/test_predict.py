@@ -19,6 +19,21 @@ def test_cells_pass_through_and_are_read_as_in_fitting(run, folder, model_file):
     assert (result.stdout, result.stderr) == (f"{header};bound\n{row};{bound}\n", "")
 
 
+def test_diagnose_adds_a_word_for_each_row(run, parcels, model_file):
+    pl.concat([parcels[:1], parcels[:1].with_columns(size=None)], how="vertical_relaxed").write_csv("new.csv")
+    found = pl.read_csv(run(f"predict '{model_file}' new.csv --diagnose").stdout_bytes)
+    assert found["diagnosis"].to_list() == ["ordinary", "gap"]
+
+
+def test_the_remedy_for_a_capped_label_works_as_typed(run, parcels):
+    parcels.with_columns(days=pl.min_horizontal("days", cap := pl.col("size") + 6), cap=cap).write_csv(
+        "capped.csv"
+    )
+    line = "fit capped.csv -t days --learner linear -o capped.coverfit"
+    assert "--censored False" in run(line, 2).stderr
+    run(f"{line} --censored False")
+
+
 @pytest.mark.parametrize(("name", "read"), [("out.csv", pl.read_csv), ("out.parquet", pl.read_parquet)])
 def test_parquet_batches_give_the_same_bounds_and_one_warning(
     run, parcels, model_file, monkeypatch, name, read

@@ -6,6 +6,8 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
@@ -13,7 +15,7 @@ from torch import nn
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
-from coverfit.adjustments.newcomers import Newcomers
+from coverfit.frames.tables import as_table
 
 
 class Level(nn.Module):
@@ -55,9 +57,10 @@ def test_new_subjects_get_the_share_and_known_ones_a_tighter_bound(tmp_path, hid
     )
     interval().fit(X, y).save(tmp_path / "model")
     model = coverfit.load(tmp_path / "model")
-    assert 0.86 < coverage(model, *known) < 0.94 and 0.85 < coverage(model, *new) < 0.96
+    assert 0.86 < coverage(model, *known) < 0.94 and 0.86 < coverage(model, *new) < 0.975
     assert "150 subjects" in str(model.certificate_)
     both = pd.concat([known[0], new[0]])
+    assert np.mean(model.diagnose(both) == np.repeat(["ordinary", "new subject"], [1500, len(NEW)])) > 0.97
     with warnings.catch_warnings(action="ignore"):
         bounds = model.predict(both)
     assert np.diff(bounds[:1500]).mean() < 0.6 * np.diff(bounds[1500:]).mean()
@@ -68,19 +71,103 @@ def test_new_subjects_get_the_share_and_known_ones_a_tighter_bound(tmp_path, hid
     np.testing.assert_allclose(exported[0], bounds, atol=1e-9)
 
 
-def test_many_small_subjects_need_no_second_model():
+def test_many_small_subjects_show_what_a_new_one_needs():
     X, y = visits(np.random.default_rng(0).integers(0, 1700, 3000))
     model = interval(learner=KNeighborsRegressor(1), calibration_size=0.3).fit(X[list("abcd")], y)
-    assert model.model_.find(Newcomers).graph is None
     assert 0.85 < coverage(model, *visits(np.arange(1700, 2000), 1)) < 0.96
 
 
-def test_too_few_subjects_for_the_share_refuse_new_ones_and_serve_known_ones():
-    X, y = visits(np.arange(1500) // 50)
-    model = BoundRegressor(0.98, learner="trees").fit(X, y)
-    assert np.isfinite(model.predict(X)).all()
-    with pytest.raises(CoverfitError, match="Fit on more subjects"):
-        model.predict(visits(NEW)[0])
+def test_a_few_numbered_subjects_give_new_ones_the_share():
+    found = []
+    for first in range(0, 100, 25):
+        X, y = visits(first + np.arange(750) // 30)
+        model = interval(learner="trees").fit(X[["patient", "hour"]], y)
+        found.append(coverage(model, *visits(NEW)))
+    assert 0.86 < np.mean(found) < 0.98
+
+
+def drifting(who, seed):
+    """Each subject's two sizes grow together over the years, so only their ratio tells it."""
+    people, random = np.random.default_rng(99), np.random.default_rng(seed)
+    traits, effects, years = people.random((2000, 2)), 3 * people.normal(size=2000), random.random(len(who))
+    X = pd.DataFrame(traits[who] + 0.1 * years[:, None], columns=["a", "b"])
+    return X.assign(year=years, noise=random.random(len(who))), effects[who] + 0.5 * random.normal(
+        size=len(who)
+    )
+
+
+@pytest.fixture(scope="module")
+def panel():
+    return interval().fit(*drifting(np.arange(1200) // 30, 0))
+
+
+def test_subjects_whose_traits_change_slowly_get_room_and_known_ones_none(panel):
+    known, new = drifting(np.arange(1200) // 30, 1), drifting(NEW, 2)
+    assert 0.86 < coverage(panel, *known) < 0.94 and coverage(panel, *new) > 0.8
+    assert (
+        np.mean(panel.diagnose(known[0]) == "ordinary")
+        > 0.9
+        > 0.3
+        > np.mean(panel.diagnose(new[0]) == "ordinary")
+    )
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_export_explain_and_any_batch_agree_on_unfamiliar_rows(panel, tmp_path):
+    X = drifting(np.arange(20, 60), 3)[0]
+    bounds, explained = panel.predict(X), panel.explain(X)
+    panel.export(tmp_path / "model.onnx")
+    exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {name: X[name].to_numpy() for name in X}
+    )
+    np.testing.assert_allclose(exported[0], bounds, atol=1e-8)
+    np.testing.assert_allclose(explained.base + explained.contributions.sum(1), bounds, atol=1e-8)
+    np.testing.assert_allclose([panel.predict(X[row : row + 1])[0] for row in range(40)], bounds, atol=1e-8)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(0, 1999), st.sampled_from(["a", "b", "year"]))
+def test_a_tiny_step_in_a_feature_moves_the_room_only_a_little(panel, who, name):
+    """Trees have steps of their own, so this looks at the room alone."""
+    path = drifting(np.array([who]), who)[0].iloc[np.zeros(2000, int)]
+    table = as_table(path.assign(**{name: path[name] + 1e-5 * np.arange(2000)}))
+    room = panel.model_.raw(table) - panel.model_.predictor.raw(table)
+    assert np.abs(np.diff(room, axis=0)).max() < 0.15  # the subjects' effects have a spread of 3
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_one_row_more_in_the_fit_moves_no_kind_of_row_much():
+    """That row is of a further subject, lacks a value, and is later than all others."""
+
+    def rows(who, seed, later=0):
+        (X, y), day = visits(who, seed), np.arange(len(who)) % 30 + later
+        X = X.drop(columns="patient").assign(day=day)
+        return X, y + 8 * X.hour + 0.2 * day
+
+    who = np.arange(29 * 30) // 30
+    (X, y), known = rows(np.r_[who, 500], 0), rows(who, 1)
+    X.loc[len(who), ["hour", "day"]] = np.nan, 30
+    asked = [known, rows(NEW, 2), rows(who, 3, 8), (known[0].assign(hour=np.nan), known[1])]
+    models = [interval().fit(X[:end], y[:end], calibration=rows(who, 4)) for end in (-1, None)]
+    coverages = [coverage(model, *each) for model in models for each in asked]
+    assert min(coverages) > 0.8, coverages
+    # A gap moves the learner's own centre, so only its coverage is steady.
+    widths = [[np.diff(model.predict(each)).mean() for each, _ in asked[:3]] for model in models]
+    np.testing.assert_allclose(*widths, rtol=0.3)
+
+
+def test_room_keeps_a_monotone_order():
+    X, y = visits(KNOWN)
+    model = BoundRegressor(learner="trees", monotone={"a": 1}).fit(X, y)
+    with warnings.catch_warnings(action="ignore"):
+        bounds = [model.predict(visits(np.arange(100, 200))[0].assign(a=a)) for a in np.linspace(0, 1, 21)]
+    assert (np.diff(bounds, axis=0) >= 0).all() and coverage(model, *visits(NEW)) > 0.85
+
+
+def test_a_streamed_and_recalibrated_fit_gives_new_subjects_room():
+    X, y = visits(KNOWN)
+    model = interval().fit_batches(lambda start, stop: [(X[start:stop], y[start:stop])], 1500)
+    assert coverage(model.recalibrate(*visits(KNOWN, 1)), *visits(NEW, 2)) > 0.85
 
 
 def test_a_cluster_is_no_feature_and_counts_once():
@@ -157,7 +244,7 @@ def test_copies_stay_together(noise):
     )
     model = interval(learner=KNeighborsRegressor(1)).fit(*twice)
     assert 0.84 < coverage(model, *plain(3000, 2)) < 0.96
-    assert "Copies are kept together" in str(model.certificate_) and model.model_.find(Newcomers) is None
+    assert "Copies are kept together" in str(model.certificate_)
 
 
 def test_a_comparison_tests_on_rows_without_a_copy_among_the_fitted_ones():

@@ -231,7 +231,7 @@ CASES = {
     "forecast_totals": lambda: sales(["promo", "aisle", "pack"], horizon=3, total=True, learner="trees"),
     "forecast_intervals": lambda: sales([], horizon=2, cover=[0.9, 0.6], side="both"),
     "cluster": lambda: subjects(cluster="person", says="new subjects"),
-    "found_subjects": lambda: subjects(learner="trees", says="New ones get their own"),
+    "found_subjects": lambda: subjects(learner="trees", says="100 subjects"),
     "censored": censored,
     "monotone": lambda: plain(monotone={"a": 1, "b": -1}, learner="trees"),
     "sizes": lambda: plain(

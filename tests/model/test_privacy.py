@@ -89,6 +89,19 @@ def test_no_label_salary_or_birth_date_is_in_either_file(staff, tmp_path, parame
     assert "Wild labels" in str(coverfit.load(tmp_path / "model").certificate_)
 
 
+def test_the_room_for_new_subjects_holds_no_single_rows_value(tmp_path):
+    random, who = np.random.default_rng(0), np.r_[np.arange(600) // 10, 60:90]
+    salaries = random.uniform(30_000, 120_000, 90).round(2)
+    X = pl.DataFrame({"salary": salaries[who], "hours": random.uniform(20, 60, len(who)).round(4)})
+    y = (500 * random.normal(size=90)[who] + 50 * random.normal(size=len(who))).round(4)
+    model = BoundRegressor(learner="trees").fit(X, y)
+    assert np.mean(model.diagnose(X.with_columns(pl.col("salary") + 777)) == "new subject") > 0.6
+    model.save(tmp_path / "model")
+    model.export(tmp_path / "model.onnx")
+    for path in (tmp_path / "model", tmp_path / "model.onnx"):
+        assert found_in(path, [*y, *X["hours"], *salaries[60:]]) == []
+
+
 def test_one_outcome_leaves_the_same_file_as_others_near_it(staff, tmp_path):
     """So no computation on the file can tell which of those labels it was."""
     X, y = staff

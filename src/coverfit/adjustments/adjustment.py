@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Self
@@ -30,6 +30,11 @@ class Adjustment:
     @property
     def reads(self) -> tuple[str, ...]:
         """The columns that an export needs for it."""
+        return ()
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """The columns that it judges only together, so that a mix of two rows would pass for a new one."""
         return ()
 
     def moved(self, raw: np.ndarray, rows: Inputs) -> np.ndarray:
@@ -120,6 +125,10 @@ class Inputs:
 
     def run(self, graph: Graph) -> np.ndarray:
         return graph(self.encoder.transform(self.table))
+
+    def in_pieces(self, function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+        """For a function of single rows that takes much memory for each."""
+        return np.concatenate([function(values[start : start + 256]) for start in range(0, len(values), 256)])
 
     def is_in(self, values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
         return np.r_[ascending, np.nan][np.searchsorted(ascending, values)] == values

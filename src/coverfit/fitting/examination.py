@@ -1,16 +1,8 @@
-"""Find the rows that belong together although the user has not said so.
-
-Every kind is found in the same way. A cheap search proposes cells of rows, and a small model predicts each
-cell from the others. The cells matter if its errors are alike within them: a model that had seen one row of a
-cell would then flatter itself on the rest.
-"""
+"""Find copies among the rows, and columns that only number them. A small model judges near copies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
@@ -25,19 +17,19 @@ from coverfit.learners.folds import shuffled_places
 from coverfit.learners.task import Sample
 from coverfit.promise.order import spread_of
 from coverfit.tables.encoding import Encoder, Features
-from coverfit.tables.hashing import column_bits, hashed, row_marks
+from coverfit.tables.hashing import column_bits, hashed
 from coverfit.tables.table import Table
 
 ALIKE = 0.2  # the part of the errors' variance that cells must share; at this, a 90% bound covers about 87%
 SURE = 3.5  # standard errors
 FEWEST_CELLS = 18
-FEWEST_VALUES = 30  # of a column that names subjects by itself
+FEWEST_VALUES = 30
 MOST_ROWS = 3_000  # that a small model learns from
 MOST_SEARCHED_ROWS = 20_000
-MOST_COLUMNS = 60  # that the search for joint values and for neighbours looks at
-MOST_KEY_COLUMNS = 6
+MOST_COLUMNS = 60  # that a small model or a search for neighbours looks at
 MOST_COPIES = 32
 PROBES = 150
+SHARED = 0.6  # of all neighbours, those that share the value of a column that names subjects
 GAP = 3.0  # the step in distance that parts a row's near copies from its other neighbours
 
 
@@ -51,11 +43,6 @@ class Subjects:
     @property
     def count(self) -> int:
         return int(self.codes.max()) + 1
-
-
-class Examination(NamedTuple):
-    copies: Subjects | None = None  # new rows are not among these
-    subjects: Subjects | None = None  # new rows may or may not be
 
 
 def label_order_columns(observed: Observed) -> list[str]:
@@ -81,23 +68,13 @@ def label_order_columns(observed: Observed) -> list[str]:
     return found
 
 
-def examine(observed: Observed, seed: int) -> Examination:
+def copies_among(observed: Observed, seed: int) -> Subjects | None:
+    """Rows that repeat each other or one outcome. New rows are not among them."""
     if len(observed) < 2 * FEWEST_CELLS or np.ptp(observed.labels) == 0:
-        return Examination()
+        return None
     # Of a sparse table, that leaves the few dense columns.
-    observed = replace(observed, table=Table.of(list(observed.table.columns.values())))
-    rows = _Rows(observed, seed)
-    copies = rows.exact_copies() or rows.repeated_outcomes()
-    if copies is not None:  # they would pass for subjects
-        rows = _Rows(observed[np.unique(copies.codes, return_index=True)[1]], seed)
-    for some in rows.searches():
-        if (key := rows.subject_key(some)) is not None:
-            return Examination(copies, Subjects(cell_codes(observed.table, key), rows.traits(key)))
-    return Examination(copies or rows.near_copies())
-
-
-def cell_codes(table: Table, columns: Iterable[str]) -> np.ndarray:
-    return _codes(row_marks(table, columns))
+    rows = _Rows(replace(observed, table=Table.of(list(observed.table.columns.values()))), seed)
+    return rows.exact_copies() or rows.repeated_outcomes() or rows.near_copies()
 
 
 def few_rows_of_each(codes: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
@@ -121,7 +98,7 @@ def small_sample(encoder: Encoder, table: Table, labels: np.ndarray) -> Sample:
 
 def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
     """From a booster that costs little beside a fit."""
-    settings = {"num_leaves": 15, "min_data_in_leaf": 5, "max_bin": 63, "learning_rate": 0.25}
+    settings = {"num_leaves": 15, "min_data_in_leaf": 10, "max_bin": 63, "learning_rate": 0.25}
     centre, spread = np.median(fitted.labels), spread_of(fitted.labels) or 1.0
     labels = np.clip((fitted.labels - centre) / spread, -1e3, 1e3)
     return centre + spread * quick_predictions(replace(fitted, labels=labels), features, settings, 30)
@@ -130,13 +107,13 @@ def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
 class _Rows:
     def __init__(self, observed: Observed, seed: int) -> None:
         self.table, self.labels, self.random = observed.table, observed.labels, np.random.default_rng(seed)
-        self.scores = _normal_scores(observed.labels)
+        self.scores = normal_scores(observed.labels)
         self.bits = {name: column_bits(column) for name, column in self.table.columns.items()}
         self.some = self.random.permutation(len(observed))[:MOST_SEARCHED_ROWS]
 
     def exact_copies(self) -> Subjects | None:
         """Equal features, where those nearly always mean an equal label too."""
-        codes = self._cells(self.bits)
+        codes = _codes(hashed(self.bits.values()))
         first, second = _pairs(codes, self.random)
         few_values = len(first) > 0.9 * len(codes) or all(
             column.kind == "text" for column in self.table.columns.values()
@@ -159,54 +136,6 @@ class _Rows:
         regular = 2 <= usual <= MOST_COPIES and np.mean(sizes[codes] == usual) > 0.7
         return Subjects(codes) if regular and len(sizes) >= FEWEST_VALUES else None
 
-    def searches(self) -> Iterator[np.ndarray]:
-        """Rows to search. A random part of a large table would hold few rows of any small subject."""
-        yield self.some
-        if len(self.labels) > 2 * MOST_SEARCHED_ROWS:
-            sizes = {name: len(np.unique(bits)) for name, bits in self.bits.items()}
-            fine = [
-                name for name, size in sizes.items() if len(self.labels) / 100 < size < 0.8 * len(self.labels)
-            ]
-            for name in sorted(fine, key=lambda name: -sizes[name])[:3]:
-                yield np.argsort(hashed([self.bits[name]]))[:MOST_SEARCHED_ROWS]
-
-    def subject_key(self, rows: np.ndarray) -> tuple[str, ...] | None:
-        """The columns whose joint values name the subjects."""
-        rows = self.random.permutation(rows)
-        values = {name: _codes(bits[rows]) for name, bits in self.bits.items()}
-        values = {name: codes for name, codes in values.items() if 0 < codes.max() < 0.8 * len(codes)}
-        if not values or len(rows) < 2 * FEWEST_CELLS:
-            return None
-        errors = self._rough_errors(rows)
-        jumps = {
-            name: self._jumpiness(name, rows, errors)
-            for name, codes in values.items()
-            if codes.max() >= FEWEST_VALUES - 1
-        }
-        keys = [
-            (name,) for name in sorted(jumps, key=lambda name: -jumps[name])[:2] if jumps[name] > ALIKE / 2
-        ]
-        cells = {
-            key: _codes(hashed(self.bits[name][rows] for name in key))
-            for key in [*keys, *_joint_keys(values)]
-        }
-        shared = {key: _shared(codes, errors, self.random) for key, codes in cells.items()}
-        # Of keys that do about as well, the coarsest: a finer one would cut subjects into pieces.
-        good = [key for key in shared if shared[key] >= max(0.85 * max(shared.values()), ALIKE / 2)]
-        key = min(good, key=lambda key: cells[key].max(), default=None)
-        return key if key and self._errors_are_alike(self._cells(key)) else None
-
-    def traits(self, key: tuple[str, ...]) -> tuple[str, ...]:
-        """All columns that hardly vary within a subject. They tell a new one from a known one more surely."""
-        first, second = _pairs(self._cells(key), self.random)
-        others = self.random.permutation(second)
-        steady = [
-            name
-            for name, bits in self.bits.items()
-            if np.mean(bits[first] != bits[second]) < 0.3 * np.mean(bits[first] != bits[others])
-        ]
-        return tuple(name for name in self.bits if name in key or name in steady[:MOST_COLUMNS])
-
     def near_copies(self) -> Subjects | None:
         """Rows that lie far closer to each other than to the rest, and whose labels do too."""
         if (points := self._points()) is None:
@@ -220,6 +149,15 @@ class _Rows:
         nearest, distances = np.take_along_axis(nearest, distances.argsort(1), 1), np.sort(distances, 1)
         counts = _close_counts(distances)
         if len(found := np.flatnonzero(counts)) < 0.1 * len(probes):
+            return None
+        # Neighbours that share one of many values exactly are of one subject, and get room as such.
+        fine = [bits for bits in self.bits.values() if len(np.unique(bits[self.some])) >= FEWEST_VALUES]
+        if any(
+            np.mean(bits[nearest[:, 0]] == bits[nearest[:, 1]])
+            > SHARED
+            > np.mean(bits == self.random.permutation(bits))
+            for bits in fine
+        ):
             return None
         inside, outside = (
             np.mean((self.scores[probes[found]] - self.scores[nearest[found, counts[found] + step]]) ** 2)
@@ -240,10 +178,6 @@ class _Rows:
                 return Subjects(codes) if self._errors_are_alike(codes) else None
         return None
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder.fit(self.table[self.some])
-
     def _points(self) -> np.ndarray | None:
         """The numbers in standard units, turned to at most 12 axes so that a tree can search them."""
         columns = [column.floats() for column in self.table.columns.values() if column.kind == "number"]
@@ -253,74 +187,18 @@ class _Rows:
         points = Scaler.standard(numbers[self.some]).scaled(numbers, 1e3)
         return points if points.shape[1] <= 12 else points @ self.random.normal(size=(points.shape[1], 12))
 
-    def _cells(self, key: Iterable[str]) -> np.ndarray:
-        return _codes(hashed(self.bits[name] for name in key))
-
-    def _sample(self, rows: np.ndarray) -> Sample:
-        return small_sample(self._encoder, self.table[rows], self.scores[rows])
-
-    def _rough_errors(self, rows: np.ndarray) -> np.ndarray:
-        """From a model that is too coarse to learn any one subject."""
-        sample = self._sample(rows)
-        sample = replace(
-            sample,
-            features=replace(sample.features, categories=sample.features.categories[:, :0], cardinalities=()),
-        )
-        fitted = sample[:MOST_ROWS]
-        settings = {
-            "num_leaves": 3,
-            "min_data_in_leaf": len(fitted) // 10,
-            "max_bin": 15,
-            "learning_rate": 0.4,
-        }
-        return _normal_scores(sample.labels - quick_predictions(fitted, sample.features, settings, 25))
-
-    def _jumpiness(self, name: str, rows: np.ndarray, errors: np.ndarray) -> float:
-        """Rows of one value are more alike than rows of neighbouring values only if the value is a name."""
-        column = self.table.column(name)[rows]
-        order = np.argsort(column.values if column.kind == "text" else column.floats(), kind="stable")
-        same = np.diff(self.bits[name][rows][order]) == 0
-        squares = [np.diff(each[order]) ** 2 for each in (errors, self.scores[rows])]
-        chance = 1 + 3 * np.sqrt(2 / np.count_nonzero(~same))
-        return max(1 - chance * each[same].mean() / max(each[~same].mean(), 1e-12) for each in squares)
-
     def _errors_are_alike(self, codes: np.ndarray) -> bool:
         if codes.max() + 1 < FEWEST_CELLS:
             return False
         rows = few_rows_of_each(codes, MOST_ROWS, self.random)
-        sample, errors = self._sample(rows), np.empty(len(rows))
+        sample, errors = (
+            small_sample(Encoder.fit(self.table[rows]), self.table[rows], self.scores[rows]),
+            np.empty(len(rows)),
+        )
         fold_of = shuffled_places(codes[rows], self.random) % 3
         for held in (fold_of == fold for fold in range(3)):
             errors[held] = sample.labels[held] - small_predictions(sample[~held], sample.features[held])
-        return _shared(codes[rows], _normal_scores(errors), self.random) > ALIKE
-
-
-def _joint_keys(values: dict[str, np.ndarray]) -> list[tuple[str, ...]]:
-    """Columns whose joint values repeat far more often than they would if each were shuffled."""
-    names = sorted(values, key=lambda name: -values[name].max())[:MOST_COLUMNS]
-    random, found = np.random.default_rng(0), []
-    chance = {name: np.square(np.bincount(values[name]) / len(values[name])).sum() for name in names}
-    for seed in names[:: max(len(names) // 4, 1)][:5]:
-        key: tuple[str, ...] = (seed,)
-        codes, excess = values[seed], 1.0
-        while len(key) < min(MOST_KEY_COLUMNS, len(names)):
-            first, second = _pairs(codes, random)
-            agreeing = {
-                name: np.mean(values[name][first] == values[name][second])
-                for name in names
-                if name not in key
-            }
-            # Weighed by the pairs that are left, so that a few freak ones do not decide.
-            name = max(
-                agreeing, key=lambda name: agreeing[name] * np.log((agreeing[name] + 1e-9) / chance[name])
-            )
-            excess *= agreeing[name] / chance[name]
-            key, codes = (*key, name), _codes(codes * (values[name].max() + 1) + values[name])
-            if codes.max() >= 0.8 * len(codes):
-                break
-            if excess > 2 and codes.max() >= FEWEST_CELLS - 1:
-                found.append(tuple(sorted(key)))
-    return list(dict.fromkeys(found))
+        return _shared(codes[rows], normal_scores(errors), self.random) > ALIKE
 
 
 def _shared(codes: np.ndarray, errors: np.ndarray, random: np.random.Generator) -> float:
@@ -358,5 +236,5 @@ def _codes(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _normal_scores(values: np.ndarray) -> np.ndarray:
+def normal_scores(values: np.ndarray) -> np.ndarray:
     return special.ndtri(rankdata(values) / (len(values) + 1))

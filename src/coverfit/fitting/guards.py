@@ -10,7 +10,7 @@ import numpy as np
 
 from coverfit.errors import CoverfitError
 from coverfit.fitting.cut_labels import check_showable, check_uncapped, immature_period
-from coverfit.fitting.examination import Examination, examine, label_order_columns
+from coverfit.fitting.examination import Subjects, copies_among, label_order_columns
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source
 from coverfit.fitting.timing import check_times
@@ -83,7 +83,7 @@ def _check_apart(given: Source, held_out: Source) -> None:
 class Examined(NamedTuple):
     settings: Settings
     rows: Source
-    found: Examination = Examination()
+    copies: Subjects | None = None
     findings: tuple[FitFinding, ...] = ()
 
 
@@ -120,13 +120,7 @@ def examined(settings: Settings, given: Source, held_out: Source | None) -> Exam
         findings += (RowNumbers(tuple(ordinal)),)
         settings = replace(settings, ignored=tuple(ordinal))
         sample = replace(sample, table=settings.features(sample.table))
-    if settings.cluster:
+    if settings.cluster or (copies := copies_among(sample, settings.seed)) is None:
         return Examined(settings, given, findings=findings)
-    found = examine(sample, settings.seed)
-    if found.copies is None:
-        return Examined(settings, given, found, findings)
-    if held_out is not None:  # its rows may be copies of fitted ones, and new rows will not be
-        found = found._replace(subjects=found.subjects or (found.copies if found.copies.columns else None))
-    assert found.copies is not None
-    findings += (Copies(len(sample) - found.copies.count, len(sample)),)
-    return Examined(settings, given.keeping_together(found.copies), found, findings)
+    findings += (Copies(len(sample) - copies.count, len(sample)),)
+    return Examined(settings, given.keeping_together(copies), copies, findings)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from coverfit.adjustments.novelty import Unfamiliar
 from coverfit.adjustments.unlike_rows import Trend
 from coverfit.errors import InfeasibleError
 from coverfit.fitting.counting import Counter, Fit, heaviest_weights
 from coverfit.fitting.guards import Examined, check_rows, examined
 from coverfit.fitting.label_shape import label_findings, link_for
 from coverfit.fitting.learning import Learner
-from coverfit.fitting.newcomers import newcomers_of
 from coverfit.fitting.progress import progress_bar
 from coverfit.fitting.settings import Settings
 from coverfit.fitting.sources import InMemory, Source, Split, in_first_process
@@ -21,7 +21,7 @@ from coverfit.frames.observed import Observed
 from coverfit.learners.task import Progress
 from coverfit.model.model import Roles
 from coverfit.nn import processes
-from coverfit.promise.findings import RegressorSetAside, SteadyTrend
+from coverfit.promise.findings import FoundSubjects, RegressorSetAside, SteadyTrend
 from coverfit.promise.grid import NO_LIMITS
 from coverfit.promise.promise import Promise
 from coverfit.tables.encoding import Encoder
@@ -43,7 +43,7 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
     survey = given.survey if held_out is None else given.survey + held_out.survey
     settings.promise.check_labels(survey.lowest_label)
     groups, for_new_rows = Groups.of(survey.groups), settings.promise.holds_on == "new"
-    settings, given, found, findings = (
+    settings, given, copies, findings = (
         examined(settings, given, held_out) if for_new_rows else Examined(settings, given)
     )
     splits = (
@@ -59,17 +59,17 @@ def fit_rows(settings: Settings, given: Source, held_out: Source | None, progres
     fitting = SplitFit(learner, counter, given, splits, progress)
     model, certificate = fitting.fit()
 
-    if (subjects := found.subjects) is not None:
-        newcomers, finding = in_first_process(lambda: newcomers_of(model, fitting, subjects))
-        model, findings = model.adjusted(newcomers), (*findings, finding)
+    subject = settings.cluster or (copies.columns if copies else ())
+    if named := [each for each in model.adjustments if isinstance(each, Unfamiliar) and each.subjects]:
+        finest = max(named, key=lambda each: each.subjects)
+        subject, findings = finest.reads, (*findings, FoundSubjects(finest.subjects, finest.reads))
     if model.predictor.own is not None and not model.predictor.graph.reads_own:
         findings += (RegressorSetAside(),)
     if trend := model.find(Trend):
         findings += (SteadyTrend(trend.column),)
     findings += tuple(label_findings(settings, model, given.sample))
 
-    together, sample = found.subjects or found.copies, given.sample
-    subject = settings.cluster or (together.columns if together else ())
+    sample = given.sample
     roles = Roles(
         tuple(sample.table.names), sample.named, sample.target, settings.time, subject, settings.row_id
     )

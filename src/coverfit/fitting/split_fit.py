@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from coverfit.adjustments.adjustment import Room
 from coverfit.fitting.counting import Counter, Fit
 from coverfit.fitting.counting_in_time import count_in_time
 from coverfit.fitting.gaps import gaps_of
 from coverfit.fitting.learning import Learner
+from coverfit.fitting.novelty import unfamiliar_of
 from coverfit.fitting.sources import Source, Split, in_first_process
 from coverfit.fitting.timing import later_of
 from coverfit.graphs.graph import Graph
@@ -37,22 +40,32 @@ class SplitFit:
             models = [replace(model, predictor=model.predictor.without_rungs()) for model in models]
         self.progress("Counting", 0)
         for_new_rows, learning = settings.promise.holds_on == "new", settings.learning
-        if for_new_rows:
-            rooms = in_first_process(partial(self._rooms, models))
-            models = [model.adjusted(*rooms) for model in models]
+        rooms = in_first_process(partial(self._rooms, models)) if for_new_rows else [()] * (len(models) + 1)
+        models = [model.adjusted(*each) for model, each in zip(models, rooms, strict=False)]
         if for_new_rows and settings.time is not None:
             fit = count_in_time(self.counter, models[0], splits[0].fitted.sample, learning)
         else:
             fit = self.counter.count(models, learning.loss)
-        return fit._replace(model=replace(fit.model, predictor=self._joined(models)))
+        model = fit.model.adjusted(*rooms[-1]) if models[1:] else fit.model
+        return fit._replace(model=replace(model, predictor=self._joined(models)))
 
-    def _rooms(self, models: Sequence[Model]) -> list[Room | None]:
-        """They come before the count, so that no row pays for what the counted rows got as room."""
-        settings, given = self.learner.settings, self.given.sample
-        held = [(model, split.counted.sample) for model, split in zip(models, self.splits, strict=True)]
-        dated = given if settings.time is None else self.splits[0].fitted.sample
-        later = later_of(models[0], dated, settings.learning.monotone, settings.seed)
-        return [gaps_of(held, given.table), later]
+    def _rooms(self, models: Sequence[Model]) -> list[tuple[Room | None, ...]]:
+        """For each model, and last for their join. The count includes them, so nothing is paid twice."""
+        settings, splits, given = self.learner.settings, self.splits, self.given
+        held = [(model, split.counted.sample) for model, split in zip(models, splits, strict=True)]
+        fixed, known = settings.learning.monotone, [split.fitted.sample for split in splits]
+        later = later_of(models[0], known[0] if settings.time else given.sample, fixed, settings.seed)
+        rooms = gaps_of(held, given.sample.table), later
+        if settings.time is not None or settings.cluster:  # the counted rows already differ as new ones will
+            return [rooms] * (len(models) + 1)
+        source = given if splits[1:] else splits[0].fitted
+        fitted = source.sample
+        if source.subjects is not None and splits[0].fitted is not given:  # no copy was counted either
+            fitted = fitted[np.unique(source.subjects, return_index=True)[1]]
+        found = list(
+            unfamiliar_of(held, fitted, [*known, given.sample] if splits[1:] else known, fixed, settings.seed)
+        )
+        return [(*rooms, *each) for each in zip(*found, strict=True)] or [rooms] * (len(models) + 1)
 
     def _joined(self, models: Sequence[Model]) -> Predictor:
         """One predictor for all folds."""

@@ -137,11 +137,17 @@ def _room_ahead(model: Model, sample: Sample, times: np.ndarray) -> np.ndarray:
         errors = sample.labels - small_predictions(dated[learns], dated.features)
         sizes, growths = np.outer(errors, signs).max(1), growth(times[later] - origin)
         reach = USUAL_REACH * spread_of(errors[usual])
-        sizes[later] -= 1.5 * reach / np.sqrt(fewest)  # about the standard error of the quantiles' difference
-        rooms = [
+        # About the standard error of two quantiles' difference. With `time`, level and trend are followed.
+        chance = 3 * np.ptp(np.quantile(sizes[usual], [0.8, 0.95])) / np.sqrt(fewest)
+        chance *= 2.5 if model.roles.time else 1
+        sizes[later] -= chance
+        beyond = [
             np.quantile((sizes[later] - np.quantile(sizes[usual], share)) / growths, share)
             for share in model.shares
         ]
+        # The small model's own noise hides a shift of the level, which a better model feels in full.
+        shift = max(np.multiply(signs, np.median(errors[later]) - np.median(errors[usual]))) - chance
+        rooms = np.maximum(beyond, shift / np.median(growths))
         found = np.maximum(found, FORESIGHT * np.r_[rooms, rooms[-1] / (reach or np.inf)])
     return found
 

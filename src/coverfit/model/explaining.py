@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coverfit.adjustments.newcomers import Newcomers
 from coverfit.errors import CoverfitError
 from coverfit.model.model import Model
 from coverfit.model.predictor import CELLS_AT_ONCE
@@ -43,15 +42,13 @@ class Explanation:
 def explain(model: Model, table: Table) -> Explanation:
     if isinstance(table, SparseTable):
         raise CoverfitError("A wide sparse matrix is not explained. Pass a few of its rows with .toarray().")
-    inputs, newcomers = model.inputs(table), model.find(Newcomers)
-    model.refuse(inputs)
-    base, contributions = _shapley_values(_for_known_subjects(model), table)
-    if newcomers and newcomers.known and len(new := np.flatnonzero(newcomers.among(inputs))):
-        # What being new adds goes to the columns that tell subjects apart.
-        all_new = model.adjusted(replace(newcomers, known=None))
-        other_base, contributions[new] = _shapley_values(all_new, table[new])
-        traits = np.flatnonzero(np.isin(model.encoder.columns, newcomers.known.columns))
-        contributions[np.ix_(new, traits)] += (other_base - base) / len(traits)
+    model.refuse(model.inputs(table))
+    base, contributions = _shapley_values(familiar := _for_known_subjects(model), table)
+    if traits := [name for each in model.adjustments for name in each.traits]:
+        # What being new adds goes to the columns that show it.
+        shown = np.isin(model.encoder.columns, traits)
+        shown |= not shown.any()
+        contributions[:, shown] += (_bounds(model, table) - _bounds(familiar, table))[:, None] / shown.sum()
     contributions = _on_every_column(model, contributions.swapaxes(0, 1)).swapaxes(0, 1)
     shaped = model.promise.as_asked(contributions.reshape(-1, *base.shape))
     return Explanation(
@@ -106,9 +103,8 @@ def line_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _for_known_subjects(model: Model) -> Model:
-    """Mixed rows would all pass for new subjects, so a walk must stay with one of a model's two bounds."""
-    newcomers = model.find(Newcomers)
-    return model if newcomers and newcomers.known is None else model.without(Newcomers)
+    """Mixed rows would all pass for new subjects, so a walk leaves out what those get."""
+    return replace(model, adjustments=tuple(each for each in model.adjustments if not each.traits))
 
 
 def _on_every_column(model: Model, values: np.ndarray) -> np.ndarray:

@@ -42,6 +42,9 @@ class _TracedInputs(Inputs):
         features = traced_features(self.encoder, self.table)
         return features["numbers"].tape.inline(graph.proto(), features)
 
+    def in_pieces(self, function: Any, values: Any) -> Any:
+        return function(values)
+
     def is_in(self, values: Any, ascending: np.ndarray) -> Any:
         return traced_codes(values, dict.fromkeys(ascending.tolist(), 1) or {0.0: 0}, 0) > 0
 
@@ -87,7 +90,7 @@ def export_model(
 
 
 def _check_exportable(model: Model, read: Sequence[FittedColumn]) -> None:
-    if model.predictor.graph.reads_own or WHOLE_ROW in model.roles.subject:
+    if model.predictor.graph.reads_own or any(WHOLE_ROW in each.reads for each in model.adjustments):
         raise CoverfitError(
             "This model runs your own module or regressor, or reads a wide sparse matrix, which an exported "
             "file cannot hold. Fit dense columns with a built-in learner, or use save and load."

@@ -115,11 +115,10 @@ class Model:
         )
 
     def adjusted(self, *adjustments: Adjustment | None) -> Model:
-        """With these as its last adjustments, each in place of any of its kind."""
-        model = self
-        for each in filter(None, adjustments):
-            model = replace(model, adjustments=(*model.without(type(each)).adjustments, each))
-        return model
+        """With these as its last adjustments, in place of any of their kinds."""
+        added = tuple(filter(None, adjustments))
+        kept = (each for each in self.adjustments if not isinstance(each, tuple(map(type, added))))
+        return replace(self, adjustments=(*kept, *added))
 
     def bounds(self, table: Table) -> np.ndarray:
         """Final bounds `(rows, ends, shares)`, shares ascending."""
@@ -232,6 +231,8 @@ class Model:
         for name, codes in zip(self.groups.by, inputs.groups.T, strict=True):
             pooled = "They get the pooled offset, and no promise of their own."
             topics[name] = (codes < 0).sum(), f"have a value of {name!r} not seen in fitting. {pooled}"
+        if any(rows for name, (rows, _) in topics.items() if name):  # a column says more than the whole row
+            topics.pop("", None)
         for rows, topic in topics.values():
             if rows:
                 warnings.warn(RowsWarning(int(rows), len(inputs.table), topic), stacklevel=4)

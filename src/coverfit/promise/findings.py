@@ -62,17 +62,12 @@ class Copies(FitFinding):
 class FoundSubjects(FitFinding):
     subjects: int
     columns: tuple[str, ...]
-    held_out: int = 0
-    shortage: str = ""  # why they are too few, if they are
 
     def __str__(self) -> str:
-        found = f"{self.subjects:,} subjects, told apart by {listed(self.columns, 6)}"
-        if self.shortage:
-            return f"The rows share {found}, which is too few for a promise about new ones. {self.shortage}"
         return (
-            f"The rows share about {found}. Known subjects get the bound above. New ones get their own, "
-            f"estimated from {self.held_out:,} subjects held out whole. If every row to come is of a new "
-            f"subject, name the subjects with {setting('cluster')} for a tighter bound."
+            f"The rows share about {self.subjects:,} subjects, told apart by {listed(self.columns, 6)}. New "
+            "ones get the room that whole subjects needed when held out, which is an estimate. If every row "
+            f"to come is of a new subject, name the subjects with {setting('cluster')} for a tighter bound."
         )
 
 

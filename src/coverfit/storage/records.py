@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from coverfit.adjustments import correction, history, ledger, newcomers, tracking, unlike_rows
+from coverfit.adjustments import correction, history, ledger, novelty, tracking, unlike_rows
 from coverfit.frames import native
 from coverfit.graphs import graph
 from coverfit.graphs.formulas import scalers
@@ -75,9 +75,12 @@ RECORDS: dict[str, tuple[type, str]] = {
     "gaps": (unlike_rows.Gaps, "columns codes alone among_others usual surprises"),
     "later": (unlike_rows.Later, "columns lasts horizons rooms"),
     "margins": (unlike_rows.Margins, "column edges amounts stretches"),
+    "unfamiliar": (novelty.Unfamiliar, "novelty ramp full usual subjects"),
+    "novelty": (novelty.Novelty, "ranks axes shifts multipliers occupied"),
+    "ranks": (novelty.Ranks, "columns starts lengths slopes"),
     "drift": (retired.Drift, "column last"),
-    "newcomers": (newcomers.Newcomers, "columns known offsets usual_offsets graph gaps too_few spread"),
-    "known subjects": (newcomers.KnownSubjects, "columns steps modulus marks"),
+    "newcomers": (retired.Newcomers, "columns known offsets usual_offsets graph gaps too_few"),
+    "known subjects": (retired.KnownSubjects, "columns steps modulus marks"),
     "history": (history.History, "column current ledger dependence longest_ties past"),
     "snapshot": (history.Snapshot, "tracker correction lags ties update rows"),
     "lag margins": (history.LagMargins, "amounts usual bands tolerance rooms"),
@@ -134,7 +137,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "immature rows": (findings.ImmatureRows, "rows first unit time"),
     "row numbers": (findings.RowNumbers, "columns"),
     "copies": (findings.Copies, "copies rows"),
-    "found subjects": (findings.FoundSubjects, "subjects columns held_out shortage"),
+    "found subjects": (findings.FoundSubjects, "subjects columns"),
     "regressor set aside": (findings.RegressorSetAside, ""),
     "steady trend": (findings.SteadyTrend, "column"),
     "labels on limit": (findings.LabelsOnLimit, "limit"),

@@ -9,11 +9,11 @@ from dataclasses import replace
 from types import MappingProxyType
 from weakref import WeakKeyDictionary
 
-from coverfit.adjustments.newcomers import Newcomers
 from coverfit.errors import ModelFileError
 from coverfit.model.model import Model
 from coverfit.storage.file import FORMAT_VERSION, read_state, write_state
 from coverfit.storage.records import Saved, from_record, to_record
+from coverfit.storage.retired import Newcomers
 
 _LOCKS: WeakKeyDictionary[Saving, threading.RLock] = WeakKeyDictionary()  # a lock cannot be pickled
 

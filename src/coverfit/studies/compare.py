@@ -14,7 +14,7 @@ from coverfit.errors import CoverfitError, InfeasibleError, TooFewRowsError
 from coverfit.estimator import BoundRegressor
 from coverfit.evaluation.coverage import RISK, STRETCHES, stretches
 from coverfit.evaluation.measuring import room_of
-from coverfit.fitting.examination import examine
+from coverfit.fitting.examination import copies_among
 from coverfit.fitting.pipeline import fit_in_memory
 from coverfit.fitting.settings import Settings
 from coverfit.frames.observed import Observed
@@ -108,7 +108,7 @@ def _subjects(rows: Observed, settings: Settings) -> np.ndarray | None:
     """The user's clusters, or else any copies."""
     if settings.cluster or settings.time is not None:
         return settings.subjects(rows.table)
-    copies = examine(replace(rows, table=settings.features(rows.table)), settings.seed).copies
+    copies = copies_among(replace(rows, table=settings.features(rows.table)), settings.seed)
     return None if copies is None else copies.codes
 
 

@@ -78,18 +78,18 @@ def calendar(moments: np.ndarray, part: str) -> np.ndarray:
     if part == "hour":
         return (moments - days * DAY) / (DAY / 24)
     if part == "weekday":
-        return _remainder(days + 3, 7) + 1
+        return remainder(days + 3, 7) + 1
     # Howard Hinnant's civil_from_days, whose years start in March and repeat after 400.
-    day = _remainder(days + 719_468, 146_097)
+    day = remainder(days + 719_468, 146_097)
     year = np.floor((day - np.floor(day / 1460) + np.floor(day / 36_524) - np.floor(day / 146_096)) / 365)
     since_march = day - (365 * year + np.floor(year / 4) - np.floor(year / 100))
     if part == "day of month":
         return since_march - np.floor((153 * np.floor((5 * since_march + 2) / 153) + 2) / 5) + 1
-    is_leap = (_remainder(year, 4) == 0) & ((_remainder(year, 100) > 0) | (year == 0))
+    is_leap = (remainder(year, 4) == 0) & ((remainder(year, 100) > 0) | (year == 0))
     return np.where(since_march >= 306, since_march - 305, since_march + 60 + is_leap)
 
 
-def _remainder(values: np.ndarray, period: int) -> np.ndarray:
+def remainder(values: np.ndarray, period: int) -> np.ndarray:
     return values - period * np.floor(values / period)
 
 
