@@ -68,7 +68,7 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Le
     ledger = Ledger.start(column.floats())
     closed = max(ledger.closed, float(model.encoder.times(fitted.table, name).floats().max()))
     # Distances now run from the latest outcome, which the history knows.
-    rooms = later and later.rooms[0] * growth(span / later.horizons[0])
+    rooms = None if later is None else later.rooms[0] * growth(span / later.horizons[0])
     current = Snapshot(tracker, correction, replace(LagMargins.zeros(promise.shape[1]), rooms=rooms))
     history = History(name, current, replace(ledger, closed=closed), dependence, longest_ties(final))
     certificate = replace(counter.certify(calibration, [final]), censored=counter.cut_labels([given]))
