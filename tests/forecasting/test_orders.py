@@ -97,7 +97,7 @@ def test_a_fill_rate_is_counted_on_outcomes_that_the_learner_has_not_seen(fits, 
     X, y = shop.rows(Poisson.values)
     assert coverfit.load(tmp_path / "m.coverfit").orders(X, y, items).equals(model.orders(X, y, items))
     with pytest.raises(TooFewRowsError, match=r"at least 49 past cycles.*has 0"):
-        model.orders(*shop.rows(Poisson.values[:, :90]), items)
+        model.orders(X.filter(latest := X["week"] == X["week"].max()), y.filter(latest), items)
 
 
 def test_sold_out_weeks_do_not_flatter_a_fill_rate(fits, shop):

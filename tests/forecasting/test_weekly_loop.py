@@ -123,15 +123,16 @@ def test_a_model_of_rows_refuses_a_forecasters_options(run):
     assert "holds no forecaster" in run(f"backtest {FILES}", 2).stderr
 
 
-def test_predict_loads_no_trainer(fitted):
-    fitted.save("m.coverfit")
+def test_predict_loads_no_trainer(run):
+    write_stock(np.arange(40) + 1)
+    run(f"{FORECAST} --fill-rate 95% --items stock.csv --save m.coverfit")
     code = (
         f"import sys; from coverfit.cli import app\n"
-        f"app('predict {FILES} -o b.csv'.split(), standalone_mode=False)\n"
+        f"app('{ORDERS}'.split(), standalone_mode=False)\n"
         "print({'torch', 'lightgbm', 'matplotlib', 'coverfit.fitting'} & set(sys.modules))"
     )
     found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert found.stdout == "set()\n" and pl.read_csv("b.csv").height == 120
+    assert found.stdout == "set()\n" and pl.read_csv("orders.csv").height == 40
 
 
 ORDERS = f"predict {FILES} --items stock.csv -o orders.csv"
@@ -161,6 +162,10 @@ def test_the_same_monday_twice_changes_nothing(run, write_sales, demand, promise
     second = monday()
     assert second[0] != first[0] and second[1] != first[1]
     assert monday() == second
+    write_sales(left=left)
+    assert (
+        "ends with 2023-02-20, and the model has counted the weeks up to 2023-02-27" in run(ORDERS, 2).stderr
+    )
 
 
 def test_stock_outs_that_are_not_marked_are_refused(run):

@@ -11,13 +11,12 @@ import numpy as np
 
 from coverfit.errors import CoverfitError, CoverfitWarning
 from coverfit.forecasting.orders import check_serves, order_sizes, order_up_to
-from coverfit.forecasting.plan import MOST_STEPS
 from coverfit.frames.series import as_array, is_from
 from coverfit.frames.tables import as_table
 from coverfit.promise.arguments import is_count
 from coverfit.promise.promise import MOST_SHARES
 from coverfit.series.model import ForecastModel
-from coverfit.series.panel import LongTable
+from coverfit.series.panel import MOST_STEPS, LongTable
 from coverfit.tables.hashing import name_marks
 from coverfit.tables.table import Table, require_columns
 from coverfit.wording import counted, in_full, listed, row_names, setting
@@ -105,6 +104,12 @@ def orders_for(model: ForecastModel, given: LongTable, items: Items, future: Any
     check_serves(model, items.horizon)
     (shares, of_units), reading = items.shares(model), model.reading
     panel, ended = model.to_forecast(given, future)
+    if len(panel.rows) and (last := int(panel.first[0]) + panel.values.shape[1] - 1) < model.closed:
+        frequency = reading.frequency
+        raise CoverfitError(
+            f"This history ends with {frequency.text(last)}, and the model has counted the {frequency.noun}s "
+            f"up to {frequency.text(model.closed)}, so the orders would be for the past. Give the latest one."
+        )
     products, gone = items.among(given.table, panel.rows), items.among(given.table, ended)
     listed_here, rows = products >= 0, np.arange(len(items.table))
     if not listed_here.any():

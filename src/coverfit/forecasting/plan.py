@@ -12,10 +12,9 @@ from coverfit.fitting.settings import Settings
 from coverfit.learners.choose import LEARNERS
 from coverfit.promise.arguments import as_list, is_count, is_word
 from coverfit.series.frequency import PERIODS
-from coverfit.series.panel import GAPS
+from coverfit.series.panel import GAPS, MOST_STEPS
 from coverfit.wording import setting
 
-MOST_STEPS = 1_000
 SHARED = (
     "cover",
     "fill_rate",

@@ -124,7 +124,7 @@ class Examples:
         series, origins, steps = picks
         labels, censored = np.zeros(len(steps)), np.zeros(len(steps), bool)
         for back in range(self.reading.horizon if self.total else 1):
-            rows, places = steps > back, np.minimum(origins + steps - back, panel.values.shape[1] - 1)
+            rows, places = steps > back, np.clip(origins + steps - back, 0, panel.values.shape[1] - 1)
             labels += np.where(rows, panel.values[series, places], 0)
             censored |= rows & panel.censored[series, places]
         # A sum of decimals must not end up just above the multiple of `round_to` that it equals.

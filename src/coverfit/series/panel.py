@@ -27,6 +27,7 @@ from coverfit.wording import MOST_NAMES, counted, listed, row_names, setting
 
 GAPS = ("auto", "zero", "unknown")
 MOST_CELLS = 200_000_000
+MOST_STEPS = 1_000
 
 
 @dataclass(frozen=True)
