@@ -10,6 +10,7 @@ from scipy import stats
 import coverfit
 from coverfit import CoverfitError, CoverfitWarning, TooFewRowsError
 from coverfit.forecasting.orders import order_sizes
+from coverfit.studies.stock_replay import Terms, simulate
 
 PRODUCTS, WEEKS = 150, 150
 MEANS, LEAD_TIMES = np.resize([3.0, 10.0, 30.0], PRODUCTS), np.resize([0, 1, 2, 2], PRODUCTS)
@@ -25,12 +26,6 @@ class Poisson:
     def total(weeks):
         return stats.poisson(MEANS * weeks)
 
-    @classmethod
-    def beyond(cls, levels, weeks):
-        """E[(D - S)+]."""
-        total = cls.total(weeks)
-        return MEANS * weeks * total.sf(levels - 1) - levels * total.sf(levels)
-
 
 class Normal:
     values = np.random.default_rng(1).normal(MEANS[:, None], MEANS[:, None] / 5, (PRODUCTS, WEEKS)).clip(0)
@@ -39,17 +34,13 @@ class Normal:
     def total(weeks):
         return stats.norm(MEANS * weeks, MEANS / 5 * np.sqrt(weeks) + 1e-9)
 
-    @classmethod
-    def beyond(cls, levels, weeks):
-        total = cls.total(weeks)
-        z = (levels - total.mean()) / total.std()
-        return total.std() * (stats.norm.pdf(z) - z * stats.norm.sf(z))
-
 
 def fill_rate(truth, levels, review, among=slice(None)):
-    lead_times = np.minimum(LEAD_TIMES, 4 - review)
-    short = truth.beyond(levels, lead_times + review) - truth.beyond(levels, lead_times)
-    return 1 - short[among].sum() / (review * MEANS[among].sum())
+    """Of these levels on new demand, with lost sales."""
+    demand = truth.total(1).rvs((2000, PRODUCTS), random_state=0).T.astype(float)
+    terms = Terms(LEAD_TIMES, np.zeros(PRODUCTS), np.zeros(PRODUCTS), review)
+    found = simulate(demand, np.broadcast_to(levels[:, None], demand.shape), terms, levels)
+    return 1 - found.lost[among].sum() / found.demand[among].sum()
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,9 @@ from scipy import stats
 
 import coverfit
 from coverfit import report
+from coverfit.forecasting import orders
+from coverfit.series.examples import Picks
+from coverfit.series.panel import LongTable
 from coverfit.studies import stock_replay
 from coverfit.studies.stock_replay import RULES, Shelves, StockReplay, Terms, simulate, stock_for
 
@@ -176,3 +179,33 @@ def test_the_page_names_the_products_at_risk_and_with_stock_to_spare(shop, sales
     assert re.search(r"1 product has .*s000\s+8,99\d\s+9,000", spare, re.DOTALL)
     assert "<script" not in page
     assert not re.search(r"\b(rows?|labels?|series)\b", text)
+
+
+@pytest.mark.parametrize("review", [1, 2])
+def test_a_fill_rate_is_counted_with_the_sales_that_a_plain_loop_loses(shop, sales, review):
+    model = shop.model(total=True, horizon=5).fit(*shop.rows(sales)).model_
+    given = LongTable.of(*shop.rows(sales), None, model.reading)
+    panel, leads = model.examples.read(model.reading.panel(given)), np.arange(40) % 4
+    series, origins = np.divmod(np.arange(40 * 20), 20)
+    past = Picks(series, 10 + review * origins, leads[series] + review)
+    rows = model.forecasts(panel, given.table, past, spans=True)
+    levels = np.random.default_rng(1).uniform(0.3, 1.5, len(series)) * rows.labels // 1
+    levels[::20] = rows.labels[::20]  # the count knows of no loss before its first cycle
+    lost = orders._FillRateCount(model, panel, past, rows, review).unmet(levels).reshape(40, 20)
+    for each, (lead, level) in enumerate(zip(leads, levels.reshape(40, 20), strict=True)):
+        demand, level = sales[each, 11 : 11 + 20 * review + lead], np.r_[level.repeat(review), np.zeros(lead)]
+        assert lost[each, 1:].sum() == by_hand(demand, level, lead, 1, 0, review, level[0])[2]
+
+
+def test_the_commands_replay_the_items(run, shop, sales, items, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = shop.rows(sales[:20, :40])
+    X.with_columns(y).write_csv("sales.csv")
+    items[:20].write_csv("items.csv")
+    options = "-t units --time week --series sku --learner linear --review 2 --save m.coverfit"
+    told = run(f"forecast sales.csv {options} --items items.csv --report page.html").stderr
+    page = html.unescape((tmp_path / "page.html").read_text("utf-8"))
+    assert re.search("At the same service.*", told)[0] in page and "an order every 2 weeks" in page
+    assert (
+        "cycles had no stock-out" in run("backtest m.coverfit sales.csv --items items.csv --start 0.8").stdout
+    )

@@ -27,6 +27,7 @@ from coverfit.tables.table import Table
 from coverfit.wording import counted, percent, setting
 
 MOST_CYCLES = 20_000  # that a fill rate is counted on
+RUN = 50  # cycles in a row, over which stock is carried along; runs are drawn whole
 AMPLE_CYCLES = 500  # with fewer, the series that are not ordered are counted too
 MOST_UNSEEN = 0.15  # of the misses; as in the fit's count
 
@@ -124,18 +125,28 @@ def _past_cycles(model: ForecastModel, panel: Panel, lead_times: np.ndarray, rev
             usable[series, :origins] &= closures.telling(panel.take(series), cycle, total=True)
     if usable[ordered].sum() >= AMPLE_CYCLES:
         usable[~ordered] = False
-    cells = np.flatnonzero(usable)
-    if len(cells) > MOST_CYCLES:
-        cells = np.random.default_rng(0).choice(cells, MOST_CYCLES, replace=False)
-    series, places = np.divmod(cells, usable.shape[1])
-    return Picks(series, places, cycles[series])
+    series, places = np.nonzero(usable)
+    past = Picks(series, places, cycles[series])
+    if len(series) <= MOST_CYCLES:
+        return past
+    runs = _runs(past, review)[1]
+    drawn = np.random.default_rng(0).permutation(runs.max() + 1)[runs]
+    return past.take(np.bincount(drawn).cumsum()[drawn] <= MOST_CYCLES)
+
+
+def _runs(past: Picks, review: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each cycle's place in its run, and that run: a series' cycles that lie `review` periods apart."""
+    turns, phases = np.divmod(past.origins - past.origins.min(initial=np.iinfo(np.int32).max), review)
+    keys = (past.series * (turns.max(initial=0) // RUN + 1) + turns // RUN) * review + phases
+    return turns % RUN, np.unique(keys, return_inverse=True)[1]
 
 
 class _FillRateCount:
     """Conformal risk control on past cycles. The least stock puts all at the same position on their paths.
 
-    What the lead time's demand leaves of a level serves the review period. So the shortfall of a cycle is
-    `(D(L+R) - S)+ - (D(L) - S)+`, and the fill rate sets that against `D(R)`.
+    What the lead time's sales leave of a level serves the review period. So the shortfall of a lone cycle is
+    `(D(L+R) - S)+ - (D(L) - S)+`, and the fill rate sets that against `D(R)`. In a run of cycles it is less:
+    a lost sale takes nothing from the next delivery, and stock stays on the shelf when a level falls.
     """
 
     def __init__(self, model: ForecastModel, panel: Panel, past: Picks, rows: Rows, review: int) -> None:
@@ -144,6 +155,24 @@ class _FillRateCount:
         self.demand = np.maximum(self.rows.labels - self.before, 0)
         self.cluster = float(model.clustering[past.steps - 1].max(initial=1))
         self.levels_at = _along_paths(model.model, self.rows)
+        # A lead time spans so many earlier review periods, and the `tail` of the one before those.
+        self.spanned, rest = np.divmod(past.steps - review, review)
+        self.tail = model.examples.outcomes(panel, past._replace(steps=rest))[0]
+        self.turns, self.runs = _runs(past, review)
+        self.by_turn = [np.flatnonzero(self.turns == turn) for turn in np.unique(self.turns)]
+
+    def unmet(self, levels: np.ndarray) -> np.ndarray:
+        """The sales that each cycle's review period loses."""
+        lost, left = np.zeros((2, self.runs.max() + 1, RUN + 1))  # a turn's are in the next column
+        for cycles in self.by_turn:
+            runs, turn, demand = self.runs[cycles], self.turns[cycles[0]], self.demand[cycles]
+            since, earlier = np.maximum(turn - self.spanned[cycles], 0), lost[runs, : turn + 1]
+            spared = (earlier * (np.arange(turn + 1) > since[:, None])).sum(1)
+            spared += np.minimum(lost[runs, since], self.tail[cycles])
+            shelf = np.maximum(levels[cycles] - self.before[cycles] + spared, left[runs, turn])
+            lost[runs, turn + 1] = np.maximum(demand - shelf, 0)
+            left[runs, turn + 1] = np.maximum(shelf - demand, 0)
+        return lost[self.runs, self.turns + 1]
 
     def levels(self, coming: Rows, share: float) -> np.ndarray:
         """Each value of a `by` column with enough cycles gets the share too."""
@@ -177,7 +206,7 @@ class _FillRateCount:
         low, high = np.full(size, -BEYOND_LIMITS), np.full(size, BEYOND_LIMITS)
         while (low < high).any():
             middle = (low + high) // 2
-            unmet = self.demand - np.clip(self.levels_at(middle[groups]) - self.before, 0, self.demand)
+            unmet = self.unmet(self.levels_at(middle[groups]))
             misses = np.maximum(np.bincount(groups, unmet > 0, size), 1)
             unseen = np.clip(MOST_UNSEEN * misses, 1, self.cluster)
             enough = np.bincount(groups, unmet, size) * (1 + unseen / misses) <= allowed
