@@ -23,10 +23,10 @@ from coverfit.promise.certificate import Certificate, certify
 from coverfit.promise.order import quantile, spread_of
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import AGE, PERIOD, STEP
+from coverfit.series.model import MOST_UNSEEN
 
 # These were chosen on the forecasting benchmark.
 AGES = (1, 2, 4, 8, 16)  # each band of new series has at most so many values
-MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
 WINSORIZED = (-0.25, 10.0)  # in units of a series' usual error
 
 

@@ -21,7 +21,7 @@ from coverfit.promise.promise import Promise
 from coverfit.promise.ranks import rows_needed
 from coverfit.promise.rows import Rows
 from coverfit.series.examples import Picks
-from coverfit.series.model import ForecastModel
+from coverfit.series.model import MOST_UNSEEN, ForecastModel
 from coverfit.series.values import Panel
 from coverfit.tables.table import Table
 from coverfit.wording import counted, percent, setting
@@ -29,7 +29,6 @@ from coverfit.wording import counted, percent, setting
 MOST_CYCLES = 20_000  # that a fill rate is counted on
 RUN = 50  # cycles in a row, over which stock is carried along; runs are drawn whole
 AMPLE_CYCLES = 500  # with fewer, the series that are not ordered are counted too
-MOST_UNSEEN = 0.15  # of the misses; as in the fit's count
 
 
 class Levels(NamedTuple):

@@ -21,6 +21,8 @@ from coverfit.series.values import Panel
 from coverfit.tables.table import Table
 
 WEEKS = 52
+# Chosen on the forecasting benchmark.
+MOST_UNSEEN = 0.15  # of the misses; a larger cluster would give a short history a needless bound
 
 
 @dataclass(frozen=True)
