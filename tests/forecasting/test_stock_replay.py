@@ -201,7 +201,7 @@ def test_the_commands_replay_the_items(run, shop, sales, items, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     X, y = shop.rows(sales[:20, :40])
     X.with_columns(y).write_csv("sales.csv")
-    items[:20].write_csv("items.csv")
+    items[:20].with_columns(on_hand=5).write_csv("items.csv")
     options = "-t units --time week --series sku --learner linear --review 2 --save m.coverfit"
     told = run(f"forecast sales.csv {options} --items items.csv --report page.html").stderr
     page = html.unescape((tmp_path / "page.html").read_text("utf-8"))

@@ -135,9 +135,9 @@ class Stockroom:
             self.notes.append(f"Left out, with no history before the replay: {counted(late, 'product')}.")
         if len(chosen) < len(series):
             self.notes.append(f"Replayed {len(chosen):,} of the {len(series):,} products, of all sizes.")
-        if cut := np.count_nonzero(self.panel.censored[:, first:]):
+        if cut := int(self.panel.censored[:, first:].sum()):
             self.notes.append(
-                f"A product was sold out in {counted(cut, noun)}. Sales stand in for the demand then, which "
+                f"Products were sold out {counted(cut, 'time')}. Sales stand in for the demand then, which "
                 "flatters the service of all three rules."
             )
 
@@ -244,7 +244,7 @@ def moving_average(values: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarr
             found.append([mean, np.nansum((window - mean[:, None]) ** 2, 1) / np.maximum(count - 1, 1)])
         known = np.isfinite(column)
         window[known] = np.column_stack([window[known, 1:], column[known]])
-    means, variances = np.moveaxis(found, 0, 2)
+    means, variances = np.stack(found, 2)
     return means, np.sqrt(variances)
 
 
@@ -265,7 +265,7 @@ def exponential_smoothing(values: np.ndarray, first: int) -> tuple[np.ndarray, n
         squares += (period < first) * telling * errors**2
         level += np.maximum(speeds, 1 / (seen + 1)) * errors
         seen += np.isfinite(column)
-    means, variances = np.moveaxis(found, 0, 2)
+    means, variances = np.stack(found, 2)
     return means, np.sqrt(variances)
 
 
