@@ -44,9 +44,9 @@ def pooled(values: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     distinct, counts = np.unique(known, return_counts=True)
     digits = _digits(known) if (distinct % 1).any() else min(_digits(known), 0)
     rare = ~_is_common(counts, len(known))
-    distinct, counts, pools = distinct[rare], counts[rare], max(np.count_nonzero(rare) // POOLED_VALUES, 1)
+    distinct, counts, pools = distinct[rare], counts[rare], max(int(rare.sum()) // POOLED_VALUES, 1)
     for place in np.flatnonzero(np.isin(found, distinct)):
-        pool = min(np.searchsorted(distinct, found[place]) // POOLED_VALUES, pools - 1)
+        pool = min(int(np.searchsorted(distinct, found[place])) // POOLED_VALUES, pools - 1)
         near = slice(pool * POOLED_VALUES, None if pool == pools - 1 else (pool + 1) * POOLED_VALUES)
         found[place] = round(float(distinct[near] @ (counts[near] / counts[near].sum())), digits)
     return found
