@@ -1,6 +1,6 @@
 """What keeping the promise costs: intervals for subjects, and small tables.
 
-python -m benchmarks.subjects --data FOLDER --earlier SRC [--parts cluster small]
+python -m benchmarks.subjects --data FOLDER [--parts cluster small]
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from lightgbm import LGBMRegressor
 from scipy import stats
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
-from benchmarks.earlier import with_release
 from benchmarks.promise import FRESH, plain, real_subjects
 from benchmarks.protocol import loss_at_equal_coverage, print_tables
 from coverfit import BoundRegressor
@@ -46,29 +45,20 @@ def cluster_table(options: argparse.Namespace) -> Iterator[str]:
 
 
 def small_table(options: argparse.Namespace) -> Iterator[str]:
-    yield "| Rows | Release | Covered | Scatter, in points | Squared loss as delivered |"
-    yield "| --- " * 5 + "|"
+    yield "| Rows | Covered | Scatter, in points | Squared loss as delivered |"
+    yield "| --- " * 4 + "|"
     new, outcomes = plain(np.random.default_rng(1000), FRESH)
     for rows, seeds in SMALL_TABLES.items():
         tables = [plain(np.random.default_rng(seed), rows) for seed in range(seeds)]
-        calls = [{"X": X, "y": y, "new": new} for X, y in tables]
-        for release, bounds in {
-            "This": [BoundRegressor().fit(X, y).predict(new) for X, y in tables],
-            "Earlier": with_release(options.earlier, "BoundRegressor().fit(X, y).predict(new)", calls),
-        }.items():
-            margins = np.array(bounds) - outcomes
-            covered = (margins >= 0).mean(1)
-            figures = f"{covered.mean():.1%} | {100 * covered.std():.1f} | {np.mean(margins**2):.1f}"
-            yield f"| {rows} | {release} | {figures} |"
+        margins = np.array([BoundRegressor().fit(X, y).predict(new) for X, y in tables]) - outcomes
+        covered = (margins >= 0).mean(1)
+        yield f"| {rows} | {covered.mean():.1%} | {100 * covered.std():.1f} | {np.mean(margins**2):.1f} |"
 
 
 def main() -> None:
     parts = {"cluster": cluster_table, "small": small_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the sets' Parquet files")
-    parser.add_argument(
-        "--earlier", required=True, metavar="SRC", help="the src folder of an earlier release"
-    )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     print_tables(parts[part](options) for part in options.parts)

@@ -110,7 +110,9 @@ def test_equally_good_models_are_seldom_told_apart(model):
 
     def erring_by(column):
         predictor = SimpleNamespace(
-            encoder=None, raw=lambda table: table.column(column).values[:, None, None]
+            encoder=None,
+            outputs=lambda table: table.column(column).values[:, None, None],
+            promised=lambda outputs: outputs,
         )
         return replace(model.model_, predictor=predictor, adjustments=())
 
