@@ -77,8 +77,9 @@ def test_a_message_names_a_series_as_it_is_written(run):
 
 def test_a_series_without_a_name_or_with_an_error_for_one_is_pointed_out(run):
     save(rows_of(["#REF!", "b", None]), "rows.csv")
-    told = run(f"forecast rows.csv {FORECAST}", 2).stderr
-    assert "has '#REF!', read as a name" in told and "(the first is row 82)" in told
+    assert "(the first is row 82)" in run(f"forecast rows.csv {FORECAST}", 2).stderr
+    save(rows_of(["#REF!", "b", "c"]), "rows.csv")
+    assert "has '#REF!', read as a name" in run(f"forecast rows.csv {FORECAST}").stderr
 
 
 def test_spaces_do_not_split_a_series_and_come_back(run):
