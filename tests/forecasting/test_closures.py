@@ -29,6 +29,17 @@ def test_a_closure_is_as_a_gap_even_in_the_counted_weeks(shop, fitted, demand, w
     assert "zeros amid busy periods as closed, such as that for 's000'" in str(model.certificate_)
 
 
+def test_a_series_that_was_never_in_stock_is_refused_and_not_given_0(shop, fitted, demand):
+    values = demand[:, :60].copy()
+    values[7] = 0
+    X, y = shop.rows(values)
+    with pytest.raises(coverfit.CoverfitError, match="'s007' has only periods without sales or stock"):
+        fitted.predict(X, y, censored=y == 0)
+    values[7, 50] = 12
+    X, y = shop.rows(values)
+    assert fitted.predict(X, y, censored=y == 0).filter(sku="s007")["bound"].min() > 12
+
+
 def test_a_lower_bound_allows_for_the_next_closure(shop, demand):
     values = demand * (np.random.default_rng(0).random(demand.shape) > 0.06)
     model = shop.model(side="lower").fit(*shop.rows(values[:, :60]))

@@ -222,18 +222,21 @@ class _Grid:
 
     def panel(self) -> Panel:
         reading, rows, labelled = self.reading, self.rows[:, : self.known], np.isfinite(self.values)
-        if not labelled.any(1).all():
-            name = reading.name_of(self.given.table, self.firsts[labelled.any(1).argmin()])
-            raise CoverfitError(
-                f"The series {name!r} has no label at all, so nothing tells its size. Drop its rows until it "
-                "has one."
+        censored = np.zeros_like(labelled)
+        if (cut := self.given.censored) is not None:
+            censored = np.r_[_pooled(cut, self.leaders) > 0, False][rows] & labelled
+        if not (sized := (labelled & ~(censored & (self.values == 0))).any(1)).all():
+            name = reading.name_of(self.given.table, self.firsts[sized.argmin()])
+            lack = (
+                "only periods without sales or stock" if labelled[sized.argmin()].any() else "no label at all"
             )
-        filled, cut = self.absent & (self.meaning_of_gaps() == "zero"), self.given.censored
+            raise CoverfitError(
+                f"The series {name!r} has {lack}, so nothing tells its size. Drop its rows for now."
+            )
+        filled = self.absent & (self.meaning_of_gaps() == "zero")
         panel = Panel(
             np.where(filled, 0.0, self.values),
-            np.zeros_like(labelled)
-            if cut is None
-            else np.r_[_pooled(cut, self.leaders) > 0, False][rows] & labelled,
+            censored,
             np.empty((*self.rows.shape, 0)),
             np.full(len(rows), self.first),
             rows[np.arange(len(rows)), labelled.argmax(1)],
