@@ -181,6 +181,16 @@ def test_the_page_names_the_products_at_risk_and_with_stock_to_spare(shop, sales
     assert not re.search(r"\b(rows?|labels?|series)\b", text)
 
 
+def test_the_page_of_a_fill_rate_asks_for_no_cover_of_that_share(shop, tmp_path):
+    X, y = shop.rows(np.random.default_rng(0).poisson(np.geomspace(20, 900, 8)[:, None], (8, 74)) * 1.0)
+    model = shop.model(None, fill_rate=0.98, total=True).fit(X, y)
+    items = X.select("sku").unique().with_columns(lead_time=2, on_hand=1)
+    with pytest.raises(coverfit.TooFewRowsError):
+        model.orders(X, y, items.with_columns(cover=0.98))
+    report.write_forecast(model, X, y, path=tmp_path / "stock.html", items=items)
+    assert "8 products have less on hand" in (tmp_path / "stock.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize("review", [1, 2])
 def test_a_fill_rate_is_counted_with_the_sales_that_a_plain_loop_loses(shop, sales, review):
     model = shop.model(total=True, horizon=5).fit(*shop.rows(sales)).model_

@@ -101,7 +101,7 @@ def _calibrate(
         if not overall.own[0]:
             raise TooFewRowsError(
                 f"Too few rows to cover {percent(targets.shares[-1])} of the weight: one row weighs too much "
-                "beside the rest. Give more rows or more even weights."
+                "beside the rest. Give more rows or more even weights, or promise less."
             )
         decisions.append([overall, *(step.decide(column, size) for column, size in enumerate(sizes))])
         offsets.tables[0][-1, share] = overall.offsets[0]
