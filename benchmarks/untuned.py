@@ -1,6 +1,6 @@
 """The default beside CatBoost on the 24 ordinary tables, none of which its learners were tuned on.
 
-OMP_NUM_THREADS=1 python -m benchmarks.untuned [--seeds 0 1]
+OMP_NUM_THREADS=1 python -m benchmarks.untuned [--seeds 0]
 """
 
 from __future__ import annotations
@@ -41,12 +41,13 @@ def table(folder: Path, seeds: list[int]) -> Iterator[str]:
         ordinary.table(name).to_parquet(folder / "table.parquet")
         rows.append(means([figures(Split(folder, "table", seed, ordinary.MOST_ROWS)) for seed in seeds]))
         yield line(f"`{name}`", rows[-1])
-    yield line("All", means(rows))
+    yield line("Mean", means(rows))
+    yield line("Median", np.median(rows, 0).tolist())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     seeds = parser.parse_args().seeds
     warm_up()
     with tempfile.TemporaryDirectory() as folder:
