@@ -79,6 +79,10 @@ class Items:
         of_units = np.where(fitted, promise.fill_rate, np.isnan(self.cover))
         return np.where(fitted, promise.shares[0], shares), of_units
 
+    def packs(self, model: ForecastModel) -> np.ndarray:
+        """Each product's own, or else single units where labels are whole, and 0 for none."""
+        return np.where(self.pack > 0, self.pack, model.model.counted_scores().errors.whole)
+
     def among(self, table: Table, rows: np.ndarray) -> np.ndarray:
         """For these rows of a history, the product of each one's series; -1 where there is none."""
         own, wanted = self._marks(self.table), self._marks(table[rows])
@@ -143,8 +147,7 @@ def orders_for(model: ForecastModel, given: LongTable, items: Items, future: Any
     )
     bound, expected = np.full((2, len(rows)), np.nan)
     bound[products[listed_here]], expected[products[listed_here]] = (each[listed_here] for each in levels)
-    pack = np.where(items.pack > 0, items.pack, model.model.counted_scores().errors.whole)
-    order = order_sizes(bound, items.on_hand, items.on_order, pack, items.minimum)
+    order = order_sizes(bound, items.on_hand, items.on_order, items.packs(model), items.minimum)
     return _frame(given.table, items, dict(zip(ADDED, (expected, bound, order), strict=True)))
 
 

@@ -171,8 +171,8 @@ class Stockroom:
         items, products, values = self.items, self.products, self.panel.values
         shares, of_units = (each[products] for each in items.shares(model))
         whole, by_units = model.model.counted_scores().errors.whole, bool(of_units.mean() >= 0.5)
-        packs = np.where(items.pack > 0, items.pack, whole)
-        terms = Terms(items.lead_time[products], packs[products], items.minimum[products], items.review)
+        packs = items.packs(model)[products]
+        terms = Terms(items.lead_time[products], packs, items.minimum[products], items.review)
         demand, cycle = values[:, self.first :], (terms.lead_time + terms.review)[:, None]
         # The usual rules skip closures too, as a planner would.
         values = np.where(model.examples.read(self.panel).closed == CLOSED, np.nan, values)
