@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 import coverfit
 from coverfit.errors import ModelFileError
+from coverfit.graphs import schema
 from coverfit.graphs.graph import Graph
 from coverfit.storage.file import read_state, write_state
 from coverfit.tables.encoding import Features
@@ -40,21 +41,46 @@ def with_outside_attribute(graph):
     [
         (lambda graph: setattr(graph.node[0], "op_type", "Loop"), "the operator 'Loop'"),
         (lambda graph: setattr(graph.node[0], "domain", "com.microsoft"), "the operator"),
-        (lambda graph: graph.node[0].attribute.append(helper.make_attribute("body", graph)), "'body'"),
+        (lambda graph: graph.node[0].attribute.append(helper.make_attribute("body", graph)), "plain op"),
         (lambda graph: graph.node[0].input.append("absent"), "cannot run"),
-        (with_outside_tensor, "outside the file"),
-        (with_outside_attribute, "outside the file"),
+        (with_outside_tensor, "inside the file"),
+        (with_outside_attribute, "inside the file"),
     ],
 )
 def test_a_file_whose_graph_is_more_than_data_is_refused(tmp_path, alter, message):
     state = read_state(FORMATS / "3/linear.coverfit").state
     graph = state["model"]["predictor"]["graph"]
-    model = Graph(graph["packed"]).proto()
+    model = onnx.load_from_string(zlib.decompress(graph["packed"]))
     alter(model.graph)
     graph["packed"] = np.frombuffer(zlib.compress(model.SerializeToString()), np.uint8)
     write_state(tmp_path / "model", state)
     with pytest.raises(ModelFileError, match=message):
         coverfit.load(tmp_path / "model")
+
+
+def test_the_schema_is_a_part_of_onnxs_own():
+    def compare(ours, theirs):
+        for field in ours.fields:
+            same = theirs.fields_by_name[field.name]
+            assert field.number == same.number
+            if field.message_type:
+                compare(field.message_type, same.message_type)
+
+    compare(schema.ModelProto.DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)
+    for name, code in schema.DATA_TYPES.items():
+        assert helper.np_dtype_to_tensor_dtype(np.dtype(name)) == code
+
+
+def test_the_command_imports_only_what_its_files_need(tmp_path):
+    pl.DataFrame([ROW]).write_csv(tmp_path / "row.csv")
+    script = f"""
+import sys
+from coverfit.cli import app
+app(["predict", {str(FORMATS / "3/trees.coverfit")!r}, "row.csv"], standalone_mode=False)
+slow = {{"onnx", "scipy.special", "pyarrow", "xlsxwriter", "joblib", "sklearn", "pandas"}} & set(sys.modules)
+assert not slow, slow
+"""
+    assert b"bound" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
 
 
 def test_a_checkpoint_is_not_taken_for_a_model(tmp_path):
@@ -135,6 +161,15 @@ def test_a_graph_that_asks_for_too_much_is_refused_before_it_runs(tmp_path):
     for size in (407, 700):
         with pytest.raises(ModelFileError, match="within the limits of 134,217,728 numbers"):
             coverfit.load(saved_with(tmp_path, cube(size).packed.tobytes()))
+
+
+def test_a_graph_whose_sizes_depend_on_its_values_is_refused():
+    def formula(features, _):
+        sizes = features.categories.astype(np.int64).sum(0)
+        return features.numbers.tape.node("Reshape", [features.numbers, sizes], np.zeros((2, 1)))
+
+    with pytest.raises(ModelFileError, match="within the limits"):
+        Graph.of(formula, Features(np.zeros((1, 1)), np.zeros((1, 2)), (2, 2))).check(None)
 
 
 def test_a_graph_that_unpacks_to_too_much_is_refused(tmp_path):

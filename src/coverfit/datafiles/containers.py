@@ -9,10 +9,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
 
 from coverfit.datafiles.memory import BYTES_PER_CELL, LONGEST_LINE, check_size, check_unpacked
 from coverfit.errors import CoverfitError
@@ -107,6 +106,6 @@ _UNPACKERS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(str(path), compression="zstd"),
+    rb"\x28\xb5\x2f\xfd": lambda path: import_module("pyarrow").input_stream(str(path), compression="zstd"),
     rb"PK\x03\x04": _only_member,
 }

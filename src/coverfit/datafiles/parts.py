@@ -9,15 +9,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from coverfit.errors import CoverfitError
 from coverfit.wording import counted, listed
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
 
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 BATCH_ROWS = 65_536
@@ -110,6 +111,9 @@ class ParquetParts:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    import pyarrow as pa  # a command that reads only text never pays for it
+    import pyarrow.parquet as pq
+
     try:
         # Without a buffer size, or with pre-buffering, Arrow loads a whole row group however large it is.
         with pq.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file:
@@ -119,6 +123,8 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def _schema(path: Path, file: pq.ParquetFile) -> pl.Schema:
+    import pyarrow as pa
+
     names = file.schema_arrow.names
     if len(set(names)) < len(names):
         repeated = sorted({name for name in names if names.count(name) > 1})

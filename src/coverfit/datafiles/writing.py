@@ -14,9 +14,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import polars as pl
-import pyarrow.parquet as pq
-import xlsxwriter
-from xlsxwriter.exceptions import FileCreateError
 
 from coverfit.datafiles.layout import Layout
 from coverfit.datafiles.parts import PARQUET_SUFFIXES
@@ -114,6 +111,8 @@ def _nested(frame: pl.DataFrame) -> list[str]:
 
 
 def _write_parquet(file: BinaryIO, batches: Iterable[Extended]) -> None:
+    import pyarrow.parquet as pq
+
     tables = (_with_types(batch).to_arrow() for batch in batches)
     first = next(tables)
     with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
@@ -122,6 +121,8 @@ def _write_parquet(file: BinaryIO, batches: Iterable[Extended]) -> None:
 
 
 def _write_excel(file: BinaryIO, batches: Iterable[Extended]) -> None:
+    from xlsxwriter.exceptions import FileCreateError
+
     frame = pl.concat(_within_excel_limits(map(_with_types, batches)))
     # Excel has no time zones, and keeps 15 digits of a number.
     frame = frame.with_columns(pl.col(pl.Datetime(time_zone="*")).dt.replace_time_zone(None))
@@ -144,6 +145,8 @@ class _StaysOpen(io.BytesIO):
 
 
 def _workbook(frame: pl.DataFrame) -> bytes:
+    import xlsxwriter
+
     packed, options = _StaysOpen(), {"constant_memory": True, "nan_inf_to_errors": True}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Not `with`, which would go on to pack the workbook after a failure.

@@ -13,8 +13,6 @@ from functools import reduce
 from pathlib import Path
 from xml.etree import ElementTree
 
-from xlsxwriter.utility import xl_col_to_name
-
 from coverfit.datafiles.memory import check_size, check_unpacked, most_bytes
 from coverfit.errors import CoverfitError
 
@@ -65,6 +63,8 @@ def _check_packing(path: Path, archive: zipfile.ZipFile) -> None:
 
 def _check_extent(path: Path, rows: int, columns: int) -> None:
     if rows > SHEET_ROWS or columns > SHEET_COLUMNS or rows * columns * BYTES_PER_PLACE > most_bytes():
+        from xlsxwriter.utility import xl_col_to_name
+
         raise CoverfitError(
             f"A sheet of {path} has cells as far as column {xl_col_to_name(columns - 1)} and row {rows:,}, "
             "which is more than a sheet or memory holds. Delete any stray cells, or save the table as CSV."

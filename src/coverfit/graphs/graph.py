@@ -15,12 +15,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import joblib
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from coverfit.errors import ModelFileError
+from coverfit.graphs.schema import ModelProto
 from coverfit.graphs.tracing import OPERATORS, Tape
 from coverfit.tables.encoding import Features
 
@@ -82,10 +81,10 @@ class Graph:
 
         return cls.of(formula, like)
 
-    def proto(self) -> onnx.ModelProto:
+    def proto(self) -> Any:
         """The model, if it is only data: listed operators, and tensors that lie inside it."""
         try:
-            model = onnx.ModelProto.FromString(self._unpacked())
+            model = ModelProto.FromString(self._unpacked())
         except (zlib.error, DecodeError) as error:
             raise ModelFileError("The model's graph cannot be read. Fit the model again.") from error
         if fault := next(_faults(model), None):
@@ -105,6 +104,7 @@ class Graph:
         model = self.proto()
         columns = sum(math.prod(size.dim_value for size in _shape(given)[1:]) for given in model.graph.input)
         for size in (size for given in model.graph.input for size in _shape(given)[:1]):
+            size.Clear()
             size.dim_value = _rows_at_once(columns)
         _check_cost(model)
         _ = self.session
@@ -131,16 +131,7 @@ class Graph:
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_pattern = False  # it would keep a plan for every number of rows
-        options.log_severity_level = 4
-        content = self.proto().SerializeToString()
-        try:
-            return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no other base
-            raise ModelFileError(f"ONNX Runtime cannot run the model's graph: {error}") from error
+        return _session(self.proto())
 
     @property
     def width(self) -> int:
@@ -172,35 +163,44 @@ class Graph:
         return {"packed": self.packed}
 
 
-def _faults(model: onnx.ModelProto) -> Iterator[str]:
-    graph = model.graph
-    if model.functions or model.training_info or graph.sparse_initializer:
-        yield "functions or sparse tensors"
-    if len(graph.node) > MOST_NODES or len(graph.output) != 1:
+def _session(model: Any) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # it would keep a plan for every number of rows
+    options.log_severity_level = 4
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise ModelFileError(f"ONNX Runtime cannot run the model's graph: {error}") from error
+
+
+def _faults(model: Any) -> Iterator[str]:
+    size = model.ByteSize()
+    model.DiscardUnknownFields()
+    if model.ByteSize() < size:
+        yield "more than plain operations and tensors inside the file"
+    if len(model.graph.node) > MOST_NODES or len(model.graph.output) != 1:
         yield f"more than {MOST_NODES:,} operations or one output"
-    tensors = list(graph.initializer)
-    for node in graph.node:
+    for node in model.graph.node:
         if (node.domain, node.op_type) not in OPERATORS:
             yield f"the operator {node.op_type!r}"
-        for attribute in node.attribute:
-            if {field.name for field, _ in attribute.ListFields()} - {"name", "type", "i", "ints", "t"}:
-                yield f"the attribute {attribute.name!r} in a form"
-            tensors.append(attribute.t)
-    if any(tensor.external_data or tensor.data_location for tensor in tensors):
-        yield "a tensor from outside the file"
 
 
-def _check_cost(model: onnx.ModelProto) -> None:
-    """The inputs' sizes fix those of all tensors in a graph that coverfit wrote."""
-    del model.graph.value_info[:]
-    model.graph.output[0].type.tensor_type.ClearField("shape")
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        if value.type.tensor_type.HasField("shape"):
-            shapes[value.name] = [
-                size.dim_value if size.HasField("dim_value") else math.inf for size in _shape(value)
-            ]
+def _check_cost(model: Any) -> None:
+    """The inputs' sizes fix those of all tensors in a graph that coverfit wrote.
+
+    ONNX Runtime infers the shapes of a session's outputs without running it, so here every tensor is one.
+    """
+    graph = model.graph
+    del graph.output[:]
+    for name in (name for node in graph.node for name in node.output):
+        graph.output.add(name=name)
+    session = _session(model)
+    shapes: dict[str, list[float]] = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for value in (*session.get_inputs(), *session.get_outputs()):
+        # No tensor of coverfit's has no axes, and one of unknown rank looks the same.
+        shapes[value.name] = [size if isinstance(size, int) else math.inf for size in value.shape or [None]]
     last_use = {name: place for place, node in enumerate(graph.node) for name in node.input}
     live, held, work = dict[str, float](), 0.0, 0.0
     for place, node in enumerate(graph.node):
@@ -219,7 +219,7 @@ def _check_cost(model: onnx.ModelProto) -> None:
                 held -= live.pop(name, 0)
 
 
-def _shape(value: onnx.ValueInfoProto) -> list[Any]:
+def _shape(value: Any) -> list[Any]:
     return list(value.type.tensor_type.shape.dim)
 
 
@@ -232,5 +232,8 @@ def _rows_at_once(columns: int) -> int:
 
 
 def _threads() -> int:
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return int(limit) if limit.isdecimal() and int(limit) else joblib.cpu_count()
+    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
+        return int(limit)
+    import joblib  # it takes a while to import, and knows of affinity and of a container's quota
+
+    return joblib.cpu_count()

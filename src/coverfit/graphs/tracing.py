@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+
+from coverfit.graphs import schema
 
 OPSETS = {"": 21, "ai.onnx.ml": 5}
 IR_VERSION = 10
@@ -55,55 +55,61 @@ class Tape:
     """A graph under construction."""
 
     def __init__(self) -> None:
-        self.graph = helper.make_graph([], "coverfit", [], [])
+        self.graph = schema.ModelProto().graph
         self._names = (f"coverfit/{number}" for number in itertools.count())
 
     def input(self, name: str, dtype: Any, *shape: int) -> Any:
         """An input of shape `(rows, *shape)`."""
         traced = Traced(self, name, np.zeros((EXAMPLE_ROWS, *shape), dtype))
-        self.graph.input.append(_described(name, traced.example))
+        self.graph.input.add(**schema.value(name, traced.example))
         return traced
 
     def constant(self, value: Any, dtype: Any = None) -> Any:
         array, name = np.asarray(value, dtype), next(self._names)
-        self.graph.initializer.append(numpy_helper.from_array(array, name))
+        self.graph.initializer.add(name=name, **schema.tensor(array))
         return Traced(self, name, array)
 
     def node(self, operator: str, inputs: Sequence[Any], example: Any, **attributes: Any) -> Any:
         names = [(each if isinstance(each, Traced) else self.constant(each)).name for each in inputs]
         result = Traced(self, next(self._names), np.asarray(example))
-        node = helper.make_node(operator, names, [result.name], domain=attributes.pop("domain", None))
-        node.attribute.extend(_attribute(name, value) for name, value in sorted(attributes.items()))
-        self.graph.node.append(node)
+        domain = attributes.pop("domain", None)
+        node = self.graph.node.add(op_type=operator, domain=domain, input=names, output=[result.name])
+        for name, value in sorted(attributes.items()):
+            node.attribute.add(**schema.attribute(name, value))
         return result
 
-    def inline(self, model: onnx.ModelProto, inputs: Mapping[str, Any]) -> Any:
-        """The output of another graph on these inputs."""
-        graph = onnx.compose.add_prefix_graph(model.graph, prefix := f"{next(self._names)}/")
-        for given in graph.input:
-            source = inputs[given.name.removeprefix(prefix)].name
-            self.graph.node.append(helper.make_node("Identity", [source], [given.name]))
+    def inline(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        """The output of another graph on these inputs. It renames the values of `model`."""
+        graph, prefix = model.graph, f"{next(self._names)}/"
+        sources = {given.name: inputs[given.name].name for given in graph.input}
+        for node in graph.node:
+            node.input[:] = [sources.get(name, prefix + name) for name in node.input]
+            node.output[:] = [prefix + name for name in node.output]
+        for tensor in graph.initializer:
+            tensor.name = prefix + tensor.name
         self.graph.node.extend(graph.node)
         self.graph.initializer.extend(graph.initializer)
         shape = [size.dim_value for size in graph.output[0].type.tensor_type.shape.dim[1:]]
-        return Traced(self, graph.output[0].name, np.zeros((EXAMPLE_ROWS, *shape)))
+        return Traced(self, prefix + graph.output[0].name, np.zeros((EXAMPLE_ROWS, *shape)))
 
-    def finish(self, name: str, output: Any) -> onnx.ModelProto:
+    def finish(self, name: str, output: Any) -> Any:
         """The model that computes `output`, without the nodes that it does not need."""
-        nodes, needed = [helper.make_node("Identity", [output.name], [name])], {output.name}
+        nodes, needed = [{"op_type": "Identity", "input": [output.name], "output": [name]}], {output.name}
         for node in reversed(self.graph.node):
             if node.output[0] in needed:
                 nodes.append(node)
                 needed.update(node.input)
-        graph = helper.make_graph(
-            nodes[::-1],
-            self.graph.name,
-            self.graph.input,
-            [_described(name, output.example)],
-            [tensor for tensor in self.graph.initializer if tensor.name in needed],
+        graph = {
+            "name": "coverfit",
+            "node": nodes[::-1],
+            "input": self.graph.input,
+            "output": [schema.value(name, output.example)],
+            "initializer": [tensor for tensor in self.graph.initializer if tensor.name in needed],
+        }
+        opsets = [{"domain": domain, "version": version} for domain, version in OPSETS.items()]
+        return schema.ModelProto(
+            graph=graph, opset_import=opsets, ir_version=IR_VERSION, producer_name="coverfit"
         )
-        opsets = [helper.make_opsetid(*opset) for opset in OPSETS.items()]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="coverfit")
 
 
 class Traced(np.lib.mixins.NDArrayOperatorsMixin):
@@ -157,7 +163,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return self
         with np.errstate(all="ignore"):
             example = self.example.astype(dtype)
-        return self.tape.node("Cast", [self], example, to=helper.np_dtype_to_tensor_dtype(example.dtype))
+        return self.tape.node("Cast", [self], example, to=schema.DATA_TYPES[example.dtype.name])
 
     def reshape(self, *shape: int) -> Any:
         """The size that depends on the rows must be -1."""
@@ -209,17 +215,3 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
 def _example(value: Any) -> Any:
     return value.example if isinstance(value, Traced) else value
-
-
-def _attribute(name: str, value: Any) -> onnx.AttributeProto:
-    if isinstance(value, list):  # `make_attribute` would check each of a forest's many numbers in Python
-        return onnx.AttributeProto(name=name, type=onnx.AttributeProto.INTS, ints=value)
-    return helper.make_attribute(
-        name, numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-    )
-
-
-def _described(name: str, example: np.ndarray) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(example.dtype), ["rows", *example.shape[1:]]
-    )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from coverfit.errors import RowsWarning
 from coverfit.model.model import Model
@@ -98,7 +98,11 @@ def paths_of(model: Model, rows: Rows, unit: float) -> Paths:
             found = np.minimum(found, knots[min(larger)])
         knots[share] = found
     shares = sorted(knots)
-    return Paths(ndtri(shares), np.stack([knots[share] for share in shares], 2), unit * rows.spans[:, :, 0])
+    return Paths(
+        scipy.special.ndtri(shares),
+        np.stack([knots[share] for share in shares], 2),
+        unit * rows.spans[:, :, 0],
+    )
 
 
 def needed_positions(model: Model, rows: Rows, unit: float) -> np.ndarray:

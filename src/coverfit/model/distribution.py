@@ -7,7 +7,7 @@ A learner without quantiles gives every row the same distribution of errors, on 
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from coverfit.model.model import Errors, Model, Scores
 from coverfit.promise.paths import STEP, Paths, to_codes, to_positions
@@ -74,7 +74,7 @@ def _paths(model: Model, rows: Rows, errors: Errors) -> Paths:
     scores, stretch, outward = model.predictor.scores, rows.spans[:, :1, 0], np.mean(model.promise.signs)
     bound = rows.bounds[:, :, :1].mean(1, keepdims=True) + outward * errors.offset
     if not scores:
-        return Paths(np.array([outward * ndtri(model.shares[0])]), bound, errors.unit * stretch)
+        return Paths(np.array([outward * scipy.special.ndtri(model.shares[0])]), bound, errors.unit * stretch)
     spans = (
         rows.spans[:, :, -len(scores) :].mean(1, keepdims=True)
         - outward * errors.offset * stretch[:, :, None]
@@ -92,7 +92,7 @@ def _pooled(scores: Scores) -> tuple[np.ndarray, np.ndarray]:
     """Fewer positions with the same mean, and with the tails in more detail than the middle."""
     positions, middles = to_positions(scores.places) - STEP / 2, np.cumsum(scores.masses) - scores.masses / 2
     pools = np.unique(
-        np.floor(ndtri(middles.clip(1e-6, 1 - 1e-6)) * MEAN_POSITIONS / 8), return_inverse=True
+        np.floor(scipy.special.ndtri(middles.clip(1e-6, 1 - 1e-6)) * MEAN_POSITIONS / 8), return_inverse=True
     )[1]
     masses = np.bincount(pools, scores.masses) + 1e-300
     return np.bincount(pools, scores.masses * positions) / masses, masses / masses.sum()

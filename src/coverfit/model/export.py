@@ -7,12 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextvars import Context
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import onnx
 
+from coverfit import __version__
 from coverfit.adjustments.adjustment import Inputs
 from coverfit.errors import CoverfitError
 from coverfit.files import replacing
@@ -77,14 +76,15 @@ def export_model(
         if (refused := adjustment.refused(inputs)) is not None:
             bounds = np.where(refused[:, None, None], np.nan, bounds)
     exported = tape.finish(OUTPUT, promise.as_asked(bounds))
-    exported.producer_version = version("coverfit")
+    exported.producer_version = __version__
     described = {
         "promise": replace(certificate, promise=promise).statement,
         "certificate": Context().run(repr, certificate),  # as Python spells settings, whoever exports
         "bounds": json.dumps(promise.bound_names),
         "runtime": f"onnxruntime>={LEAST_RUNTIME}",
     }
-    onnx.helper.set_model_props(exported, described)
+    for key, value in described.items():
+        exported.metadata_props.add(key=key, value=value)
     with replacing(path) as file:
         file.write(exported.SerializeToString())
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from coverfit.adjustments.adjustment import NOTABLE, Adjustment, Inputs, Room, Widest
 from coverfit.adjustments.history import History
@@ -167,7 +167,7 @@ class Model:
         )
 
     def nearest_share(self, share: float) -> int:
-        return int(np.abs(ndtri(self.shares) - ndtri(share)).argmin())
+        return int(np.abs(scipy.special.ndtri(self.shares) - scipy.special.ndtri(share)).argmin())
 
     def asked(self, table: Table, *, spans: bool = False) -> Rows:
         """`rows` for a user, who is told of those that are refused or unlike the fitted ones."""

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 import numpy as np
-from scipy import special
+import scipy
 
 from coverfit.errors import TooFewRowsError
 from coverfit.promise.arguments import exact
@@ -32,7 +32,7 @@ def rows_to_cover(rows: int, share: float, holds_on: str = "new", risk: float | 
     low, high = 1, rows + 1
     while low < high:
         middle = (low + high) // 2
-        if special.betainc(middle, rows - middle + 1, share) <= risk * (1 + 1e-12):
+        if scipy.special.betainc(middle, rows - middle + 1, share) <= risk * (1 + 1e-12):
             high = middle
         else:
             low = middle + 1

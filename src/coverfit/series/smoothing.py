@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
-from scipy.special import erfcx
 
 from coverfit.series.closures import closings_of, planned_closures
 from coverfit.series.values import SIGNED, Panel
@@ -263,7 +262,9 @@ class _Run:
         """The values, with each censored one at the mean of its normal forecast, truncated there."""
         step = self.first_step()
         centre, spread = (_lagged(each, 1, np.nan) for each in (step.baseline, step.unit))
-        expected = centre + spread * np.sqrt(2 / np.pi) / erfcx((self.values - centre) / spread / np.sqrt(2))
+        expected = centre + spread * np.sqrt(2 / np.pi) / scipy.special.erfcx(
+            (self.values - centre) / spread / np.sqrt(2)
+        )
         return np.where(self.panel.censored & (self.age > 1), np.fmax(expected, self.values), self.values)
 
     def effects(self) -> tuple[float, ...]:
