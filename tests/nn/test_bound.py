@@ -147,3 +147,14 @@ def test_the_count_holds_in_the_models_own_precision_at_any_batch_size(rows, own
     assert bound.model[0].weight.dtype == kept
     for size in (1, 7, 203):
         assert 184 <= (torch.cat([bound(part) for part in x.split(size)]) >= y).sum() <= 186
+
+
+def test_tf32_is_off_inside_a_bound_and_as_it_was_outside(rows):
+    def uses_tf32():
+        convolutions = getattr(torch.backends.cudnn, "conv", None)  # from PyTorch 2.9
+        return convolutions.fp32_precision == "tf32" if convolutions else torch.backends.cudnn.allow_tf32
+
+    model, seen = nn.Linear(3, 1), set()
+    model.register_forward_hook(lambda *_: seen.add(uses_tf32()))
+    calibrate(model, [rows])(rows[0])
+    assert seen == {False} and uses_tf32()

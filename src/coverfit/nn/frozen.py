@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -52,17 +54,38 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def output_of(frozen: torch.nn.Module, inputs: Any, predict: Predict | None = None) -> tuple[Any, Any]:
-    """The prediction in the module's own precision, even under autocast, and `predict`'s label."""
+    """The prediction in the module's own precision, even under autocast or TF32, and `predict`'s label."""
     example = first_float(frozen)
     kind = "cpu" if example is None else example.device.type
     casts = kind != "meta" and torch.is_autocast_enabled(kind)
-    with torch.autocast(kind, enabled=False) if casts else nullcontext():
+    with (
+        torch.autocast(kind, enabled=False) if casts else nullcontext(),
+        nullcontext() if torch.compiler.is_compiling() else _true_float32(),
+    ):
         if predict is None:
             return frozen(like_model(inputs, frozen)), None
         pair = predict(frozen, like_model(inputs, frozen, narrow=False))
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise CoverfitError(f"predict must return (prediction, label); it gave {type(pair).__name__}.")
     return pair[0], pair[1]
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """TF32 keeps 10 bits of a factor, and only at some batch sizes. Convolutions use it by default."""
+    with ExitStack() as restore:
+        if hasattr(torch.backends, "fp32_precision"):  # from PyTorch 2.9
+            read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+            for kernels in product(("cuda", "mkldnn"), ("matmul", "conv", "rnn")):
+                if (given := read(*kernels)) in ("tf32", "bf16"):
+                    restore.callback(write, *kernels, given)
+                    write(*kernels, "ieee")
+        else:
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                if backend.allow_tf32:
+                    restore.callback(setattr, backend, "allow_tf32", True)
+                    setattr(backend, "allow_tf32", False)  # noqa: B010 (untyped)
+        yield
 
 
 def check_detached(frozen: torch.nn.Module, inputs: Any, predict: Predict | None) -> None:
