@@ -14,6 +14,7 @@ from itertools import pairwise, starmap
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from coverfit.learners.plain_network import Head
 from coverfit.learners.task import Task
@@ -31,22 +32,60 @@ BATCH_SIZE = 512
 
 
 def side_by_side(jobs: dict[str, Callable[[], object]], calls: int, turns: int, device: torch.device) -> None:
-    """Print each job's median time, and its median ratio to the first. Taking turns shares out the noise."""
-    seconds = np.empty((turns + 1, len(jobs)))
-    for turn, job_index in np.ndindex(seconds.shape):
-        job, start = list(jobs.values())[job_index], time.perf_counter()
+    """Print each job's median wall and processor time, each with its median ratio to the first job's.
+
+    Taking turns shares out the noise.
+    """
+    seconds = np.empty((turns + 1, len(jobs), 2))
+    for turn, job_index in np.ndindex(seconds.shape[:2]):
+        job, start = list(jobs.values())[job_index], clocks()
         for _ in range(calls):
             job()
         torch.get_device_module(device).synchronize()
-        seconds[turn, job_index] = (time.perf_counter() - start) / calls
-    for name, column in zip(jobs, seconds[1:].T, strict=True):
-        print(f"{name:<44}{np.median(column) * 1e3:9.3f} ms  {np.median(column / seconds[1:, 0]):5.2f} x")
+        seconds[turn, job_index] = (clocks() - start) / calls
+    medians, ratios = np.median(seconds[1:], 0), np.median(seconds[1:] / seconds[1:, :1], 0)
+    for name, times, multiples in zip(jobs, medians, ratios, strict=True):
+        pairs = (f"{each * 1e3:9.3f} ms {ratio:6.3f} x" for each, ratio in zip(times, multiples, strict=True))
+        print(f"{name:<48}{'  '.join(pairs)}")
     print()
 
 
-def stepper(model: nn.Module, criterion: Callable, inputs: tuple, labels: torch.Tensor) -> Callable[[], None]:
+def clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def operator_calls(job: Callable[[], object]) -> int:
+    """PyTorch's alone. On the CPU, `CoverLoss` does most of its work in NumPy."""
+    calls = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+            calls.append(operator)
+            return operator(*arguments, **named or {})
+
+    with Counting():
+        job()
+    return len(calls)
+
+
+def captured(step: Callable[[], None]) -> Callable[[], None]:
+    """`step` as a CUDA graph, after the warm-up on a side stream that PyTorch asks for."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def stepper(
+    model: nn.Module, criterion: Callable, inputs: tuple, labels: torch.Tensor, **options: bool
+) -> Callable[[], None]:
     # A tiny rate: a network that learns one batch by heart fills up with slow denormal numbers.
-    optimizer = torch.optim.Adam(model.to(labels.device).parameters(), 1e-7)
+    optimizer = torch.optim.Adam(model.to(labels.device).parameters(), 1e-7, **options)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -102,8 +141,22 @@ class UNet(nn.Module):
 
 def training(device: torch.device) -> None:
     x, y = torch.randn(BATCH_SIZE, FEATURES, device=device), torch.randn(BATCH_SIZE, device=device)
-    losses = {"3 x 256 MLP, bare loss": nn.MSELoss(), "3 x 256 MLP, CoverLoss": CoverLoss(nn.MSELoss())}
-    side_by_side({name: stepper(mlp(), loss, (x,), y) for name, loss in losses.items()}, 20, 100, device)
+
+    def pair(title: str, network: Callable, inputs: torch.Tensor, **options: bool) -> dict[str, Callable]:
+        losses = {f"{title}, bare loss": nn.MSELoss(), f"{title}, CoverLoss": CoverLoss(nn.MSELoss())}
+        labels = y[: len(inputs)]
+        return {name: stepper(network(), loss, (inputs,), labels, **options) for name, loss in losses.items()}
+
+    steps = pair("3 x 256 MLP", mlp, x)
+    side_by_side(steps, 20, 100, device)
+    print(
+        "Operator calls in a step: {} bare, {} with CoverLoss\n".format(*map(operator_calls, steps.values()))
+    )
+    if device.type == "cuda":
+        images = torch.randn(64, 3, 224, 224, device=device)
+        side_by_side(pair("ResNet-18 on 64 images", resnet_18, images), 5, 15, device)
+        steps = pair("3 x 256 MLP, captured", mlp, x, capturable=True, fused=True)
+        side_by_side({name: captured(step) for name, step in steps.items()}, 20, 100, device)
 
     nothing = torch.zeros(BATCH_SIZE, 0, dtype=torch.int64, device=device)
     batch = Batch((x, nothing, torch.zeros_like(y)), y, nothing, None)
@@ -161,6 +214,7 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     print(torch.cuda.get_device_name(options.device) if on_gpu else f"{torch.get_num_threads()} threads")
+    print(f"{'':<48}{'Wall time':>21}{'Processor time':>23}")
     for part in options.parts:
         parts[part](options.device)
 

@@ -1,10 +1,12 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from coverfit import CoverfitError, CoverfitWarning
 from coverfit.nn import CoverLoss
@@ -317,6 +319,66 @@ def test_the_lines_that_a_gpu_runs_agree_with_those_on_the_cpu(monkeypatch, side
             for mask in (None, label > -1, None)
         ]
     assert torch.allclose(torch.stack(gradients[:3]), torch.stack(gradients[3:]), atol=1e-6)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Like a CUDA graph, a trace holds the operators alone, and refuses to read a value."""
+    monkeypatch.setattr("coverfit.nn.running_offset._HOST_DEVICES", ())
+
+    def record(step, *batch):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "is_cpu", False)
+            patch.setattr("coverfit.nn.alignment.is_captured", lambda tensor: True)
+            trace = make_fx(lambda *batch: step(*batch))(*batch)
+        copied = [each for each in trace.graph.nodes if each.target == torch.ops.aten.lift_fresh_copy.default]
+        assert not any(each.meta["val"].ndim for each in copied)  # from the host; a number is filled in
+        return trace
+
+    return record
+
+
+@pytest.mark.parametrize(
+    ("loss", "promise", "outputs"),
+    [
+        (nn.MSELoss(), {"over": "pooled"}, (2,)),
+        ("pinball", {"cover": [0.5, 0.9]}, (2,)),
+        ("width", {"side": "both", "over": "joint"}, (2, 2)),
+        (lambda p, y: (p - y).abs() ** 1.5, {"side": "lower"}, (2,)),
+    ],
+)
+def test_a_recorded_step_replays_as_it_runs_also_after_loading_a_state(recorded, loss, promise, outputs):
+    def draw():
+        return torch.randn(64, *outputs), torch.randn(64, 2), torch.randint(3, (64,)), torch.rand(64)
+
+    def step(criterion, prediction, label, groups, weight):
+        return slopes_of(criterion, prediction, label, groups, weight=weight, mask=label > -1)
+
+    replayed, plain = (CoverLoss(loss, groups=3, **promise) for _ in range(2))
+    for criterion in (replayed, plain):
+        step(criterion, *draw())
+    replay = recorded(partial(step, replayed), *draw())
+    replayed.load_state_dict(plain.state_dict())
+    for batch in [draw() for _ in range(4)]:
+        assert torch.equal(replay(*batch), step(plain, *batch))
+    assert torch.equal(replayed.running.statistics, plain.running.statistics)
+
+
+def test_what_a_graph_cannot_hold_is_named(recorded):
+    with pytest.raises(CoverfitError, match="warm-up step"):
+        recorded(partial(slopes_of, CoverLoss()), *noise())
+    criterion = settled(CoverLoss(lambda p, y: (p - y).square().mean()), noise, 1)
+    with pytest.raises(CoverfitError, match="masked in a CUDA graph"):
+        recorded(lambda p, y: criterion(p, y, mask=y > 0), *noise())
+
+
+def test_a_warm_up_on_blank_rows_with_any_gradient_is_soon_forgotten():
+    """`make_graphed_callables` warms up on the sample, with uninitialised memory as the loss's gradient."""
+    criterion = CoverLoss()
+    for junk in (0.0, 1e-42, -3e38, torch.nan, 7.0):
+        criterion(torch.zeros(256, requires_grad=True), torch.zeros(256)).backward(torch.tensor(junk))
+    value = settled(criterion, noise, 100)(torch.zeros(20_000), torch.randn(20_000))
+    assert value.item() == pytest.approx(1 + 1.282**2, rel=0.15)
 
 
 def test_a_copy_learns_on_its_own():

@@ -17,24 +17,27 @@ def ranks():
 
 @pytest.fixture(scope="session")
 def launch(tmp_path_factory):
-    """Run a job of ranks.py in two processes that talk over loopback alone."""
+    """Run a job of ranks.py in processes that talk over loopback alone. Only a GPU's job sees the cards."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
-    def run(job, *arguments):
+    def run(job, *arguments, size=2):
         folder = tmp_path_factory.mktemp("ranks")
+        shared = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_IB_DISABLE": "1"}
+        shared |= {} if job.startswith("gpu") else {"CUDA_VISIBLE_DEVICES": ""}
         processes = [
             subprocess.Popen(
-                [sys.executable, RANKS, job, str(rank), "2", folder, *map(str, arguments)],
-                env=os.environ
-                | {"GLOO_SOCKET_IFNAME": loopback, "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+                [sys.executable, RANKS, job, str(rank), str(size), folder, *map(str, arguments)],
+                env=os.environ | shared | {"LOCAL_RANK": str(rank)},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
             )
-            for rank in range(2)
+            for rank in range(size)
         ]
         try:
-            outputs = [process.communicate(timeout=240)[0] for process in processes]
+            outputs = [
+                process.communicate(timeout=90 if job.startswith("gpu") else 240)[0] for process in processes
+            ]
         finally:
             for process in processes:
                 process.kill()

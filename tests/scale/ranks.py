@@ -7,7 +7,9 @@ import sys
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 from torch import nn
@@ -15,10 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from coverfit import BoundRegressor
-from coverfit.nn import CoverLoss, CoverMetric, calibrate, each_row_once
+from coverfit.nn import CoverLoss, CoverMetric, calibrate, each_row_once, processes
 from coverfit.storage.records import to_record
 
 ROWS = 203
+GPU = torch.device("cuda", 0)
 
 
 def counted_rows():
@@ -36,8 +39,9 @@ PROMISES = [
 ]
 
 
-def results(loader_of):
+def results(loader_of, device="cpu"):
     model, *columns = counted_rows()
+    model.to(device)
     found = []
     for promise in PROMISES:
         bound = calibrate(model, loader_of(columns[: 2 + ("groups" in promise)]), **promise)
@@ -45,14 +49,19 @@ def results(loader_of):
     return found
 
 
-def trained(shard, wrap=lambda model: model):
-    model, x, y, groups = counted_rows()
+def trained(shard, wrap=lambda model: model, device="cpu", run=lambda step: step):
+    model, x, y, groups = (each.to(device) for each in counted_rows())
     wrapped, criterion = wrap(model), CoverLoss(nn.MSELoss(), 0.8, groups=3)
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
-    for _ in range(300):
+
+    def step():
         optimizer.zero_grad()
         criterion(wrapped(x[shard]), y[shard], groups[shard]).backward()
         optimizer.step()
+
+    repeated = run(step)
+    for _ in range(300):
+        repeated()
     return torch.cat([model.weight.ravel(), model.bias]).tolist(), criterion.running.statistics.tolist()
 
 
@@ -142,6 +151,51 @@ def jobs(rank, size):
     return {job.__name__: job(rank, size) for job in (lightning, library)}
 
 
+def captured(step):
+    """`step` as a CUDA graph, after the warm-up on a side stream that PyTorch asks for."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def streamed(device):
+    """The rows that a streamed fit covers, of 2,000 that it must cover 1,800 of."""
+    x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    model = BoundRegressor(holds_on="training", device=device)
+    model.fit_batches(lambda start, stop: [(x[start:stop, None], (x + noise)[start:stop])], len(x))
+    return int((model.predict(x[:, None]) >= x + noise).sum())
+
+
+def gpu_shared(rank, size):
+    shard = slice(100 * rank, 100 * rank + 100)
+    if rank == 0:  # on mini-batches; the other process would never answer an all-reduce
+        x, y = np.random.default_rng(0).normal(size=(2, 800))
+        BoundRegressor(solver="implicit", calibration_size=100, device=GPU).fit(x[:, None], y)
+    return {
+        "counted": results(lambda columns: [[column[rank::size] for column in columns]], GPU),
+        "trained": trained(shard, DistributedDataParallel, GPU),
+        "streamed": streamed(GPU),
+    }
+
+
+def gpu_nccl(rank, size):
+    """One process skips every collective, so it is told of a peer that has no rows."""
+    found = {"counted": results(lambda columns: [columns], GPU), "streamed": streamed(GPU)}
+    with patch.object(processes, "size", lambda: 2):
+        return found | {
+            "sent": processes.from_first("weights"),
+            "validated": validated(slice(None)),
+            "trained": trained(slice(200), DistributedDataParallel, GPU),
+            "replayed": trained(slice(200), device=GPU, run=captured),
+        }
+
+
 def command(rank, size, dies_at, *arguments):
     """The command line. The last rank is killed before step `dies_at`."""
     from coverfit.cli import app
@@ -161,6 +215,7 @@ def command(rank, size, dies_at, *arguments):
 
 if __name__ == "__main__":
     job, rank, size, folder, *arguments = sys.argv[1:]
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
+    backend = "nccl" if job == "gpu_nccl" else "gloo"
+    distributed.init_process_group(backend, f"file://{folder}/store", rank=int(rank), world_size=int(size))
     torch.save(globals()[job](int(rank), int(size), *arguments), f"{folder}/{rank}.pt")
     distributed.destroy_process_group()

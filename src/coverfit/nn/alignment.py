@@ -124,6 +124,11 @@ def _per_label(given: Any, label: Tensor, name: str) -> Tensor:
     return values.reshape(shape).expand(label.shape)
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is recording. Its replays run no Python, and can read nothing back."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def looks_padded(labels: Tensor) -> bool:
     """Whether labels pile up at -100, far from all others. Real ones, such as percentages, come near it."""
     piled = int((labels == PADDING).sum())

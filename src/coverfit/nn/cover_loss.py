@@ -83,7 +83,7 @@ class CoverLoss(torch.nn.Module):
             )
         scoring, running = self.scoring, self.running
         # Reading a value back would stall a GPU, so there only the first batch is checked.
-        checked = label.is_cpu or not self._batches["seen"]
+        checked = label.is_cpu or not (self._batches["seen"] or alignment.is_captured(label))
         cells = scoring.cells(prediction, label, groups, mask, weight, checked=checked)
         self._batches["seen"] += 1
         searched = checked and mask is None and self._batches["seen"] <= _PADDING_CHECKS

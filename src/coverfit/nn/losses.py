@@ -91,7 +91,8 @@ def named_loss(name: str, side: str, shares: Sequence[float], huber_delta: float
         if name == "huber":
             return functional.huber_loss(margin, torch.zeros_like(margin), "none", huber_delta)
         if name == "pinball":
-            return margin.relu() - margin.new_tensor(levels) * margin
+            # Filled on the device, since a CUDA graph cannot copy from the host.
+            return margin.relu() - torch.cat([margin.new_full((1,), level) for level in levels]) * margin
         return _BY_MARGIN[name](margin, labels)
 
     def function(bounds: Tensor, labels: Tensor) -> Tensor:

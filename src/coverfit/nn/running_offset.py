@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coverfit.errors import CoverfitError
-from coverfit.nn import processes
+from coverfit.nn import alignment, processes
 from coverfit.nn.counts import Counts, Needs
 from coverfit.nn.scoring import Cells
 
@@ -50,8 +50,9 @@ class RunningOffset(torch.nn.Module):
     the centre, which learns from every row. The count's part grows as the spread nears its past mean.
 
     A small batch says little about a far quantile, so `s`, the kernel's total and `sum(g)` are running
-    means. They change in the backward pass, in training mode, with one all-reduce and no host
-    synchronisation. `s` is `centre + score * spread`, which follows a moving model at once.
+    means. They change in the backward pass, in training mode, with one all-reduce. They change in place and
+    nothing is read back, so a CUDA graph can replay a step. `s` is `centre + score * spread`, which follows
+    a moving model at once.
 
     With `floor`, a loss that is indifferent to a miss may not give up on noisy rows.
     """
@@ -70,14 +71,10 @@ class RunningOffset(torch.nn.Module):
     def forward(self, cells: Cells) -> Step | None:
         """None if nothing is known yet, and this batch does not train."""
         bounds, state = cells.bounds, self.state
+        if state is None or state.kind != (bounds.device, bounds.dtype):
+            state = self._start(cells)
         if state is None:
-            if not (bounds.requires_grad and torch.is_grad_enabled()):
-                return None
-            state = self._first_guess(cells)
-            if self.training and state.statistics.square().isfinite().all():
-                self.state = state
-        elif state.kind != (bounds.device, bounds.dtype):
-            state = self.state = self._running(state.statistics.to(bounds.device, bounds.dtype))
+            return None
         if self.counts.over == "each" and bounds.shape[1:].numel() != state.width:
             raise CoverfitError(
                 "Each output has its own count, but this batch has other outputs than the first: its labels "
@@ -92,7 +89,28 @@ class RunningOffset(torch.nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         # Statistics of another kind are estimated anew, within a few batches.
         fits = state.shape[:2] == (_STATISTICS, self.counts.groups or 1)
-        self.state = self._running(state.clone()) if fits else None
+        if self.statistics is not None and self.statistics.shape == state.shape:
+            self.statistics.copy_(state)  # a captured graph knows only this tensor
+        else:
+            self.state = self._running(state.clone()) if fits else None
+
+    def _start(self, cells: Cells) -> _Running | None:
+        """Statistics on the batch's device, in its precision."""
+        bounds = cells.bounds
+        if alignment.is_captured(bounds):
+            raise CoverfitError(
+                "CoverLoss sets up its offset in its first training step, which a CUDA graph cannot hold. "
+                "Take a warm-up step on finite rows, with a backward pass, before the capture."
+            )
+        if self.statistics is not None:
+            self.state = self._running(self.statistics.to(bounds.device, bounds.dtype))
+            return self.state
+        if not (bounds.requires_grad and torch.is_grad_enabled()):
+            return None
+        state = self._first_guess(cells)
+        if self.training and state.statistics.square().isfinite().all():
+            self.state = state
+        return state
 
     def _running(self, statistics: Tensor) -> _Running:
         return _Running(statistics, self.counts, self.floor)
@@ -155,13 +173,13 @@ class _Running:
         weights = None if cells.weights is None else self.array(cells.weights)
         return self.counts.needs(self.array(cells.bounds), self.array(cells.labels), weights, self.library)
 
-    def update(self, terms: Any, groups: Tensor | None) -> Any:
+    def update(self, terms: Any, groups: Tensor | None, alone: bool) -> Any:
         """Fold in every process's terms `(statistics, units, counts)`. Returns whether all are finite."""
         if groups is None:
             sums = terms.sum(1)[:, None]
         else:
             sums = self.array(torch.zeros_like(self.statistics).index_add_(1, groups, torch.as_tensor(terms)))
-        if processes.size() > 1:
+        if not alone:
             processes.add_up(torch.as_tensor(sums))
         library, values, spread, seen = self.library, self.values, self.views[_SPREAD], self.views[_SEEN]
         added, rows = sums[_SEEN], sums[_PAST_SPREAD]
@@ -193,6 +211,8 @@ class Step:
         self.library, self.groups = state.library, state.counts.unit_groups(cells.groups, cells.labels)
         self.scale: Any = 1.0  # what a caller multiplied the loss by, as `GradScaler` does
         self.value: Any = 0.0
+        # A GPU's backward pass runs in another thread, which does not see `processes.apart`.
+        self.alone = processes.size() == 1
 
     @np.errstate(all="ignore")
     def shift(self) -> Tensor:
@@ -254,7 +274,10 @@ class Step:
         slopes = counts.arranged(state.array(gradient).reshape(rows, counts.ends, -1) / factor)
         blended, penalty, terms = self._gradient(needs, slopes, rows)
         terms[_CENTRE, 0] += 0 * self.value  # a loss that overflowed spoils the batch in every process
-        finite = state.update(terms[:, :, 0], self.groups) if self.updates else library.isfinite(terms.sum())
+        if self.updates:
+            finite = state.update(terms[:, :, 0], self.groups, self.alone)
+        else:
+            finite = library.isfinite(terms.sum())
         # Once the bias is subtracted, the penalty alone sets `s`.
         level = self._statistics()[_BIAS][:, None] + penalty
         blended = library.where(finite, blended - _times(level, needs.part_weights), 0)
@@ -271,7 +294,7 @@ class Step:
         if weights is not None:
             row_shares = library.sign(needs.unit_weights) * row_shares
         # The last step moved the model's level, and only this batch tells how far. One shard of it cannot.
-        if processes.size() == 1:
+        if self.alone:
             centre = centre + _drift(needs.units - centre, needs.unit_weights, row_shares)
         deviations, off_centre = (needs.parts - centre) / spread, needs.units - centre
         if state.floored:

@@ -102,10 +102,10 @@ class Scoring:
             return value.mean() if value.ndim else value
         if value.numel() == labels.numel():
             return self._weighted(value.reshape(labels.shape), weights)
-        if weighted:
+        if weighted or alignment.is_captured(bounds):
             raise CoverfitError(
-                f"To be weighted, the loss {self.name} must return a value for each label. "
-                "Leave out its mean."
+                f"To be {'weighted' if weighted else 'masked in a CUDA graph'}, the loss {self.name} must "
+                "return a value for each label. Leave out its mean."
             )
         real = weights > 0
         return self.loss(bounds[real], labels[real]).mean() if real.any() else 0 * bounds.sum()
