@@ -15,10 +15,14 @@ from onnx import helper, numpy_helper
 
 import coverfit
 from coverfit.errors import ModelFileError
+from coverfit.frames.series import as_column
+from coverfit.frames.tables import as_table
 from coverfit.graphs import schema
+from coverfit.graphs.formulas.networks import Network
+from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.graphs.graph import Graph
 from coverfit.storage.file import read_state, write_state
-from coverfit.tables.encoding import Features
+from coverfit.tables.encoding import Encoder, Features
 
 FORMATS = Path(__file__).parents[1] / "formats"
 ROW = {"sched_dep": "2013-06-01 18:30", "origin": "EWR", "distance": 719, "temp_prev_hour": None}
@@ -94,6 +98,53 @@ def test_a_dict_of_single_values_is_one_row():
     assert model.predict(ROW).shape == (1, 2, 2)
     for frame in (pl.DataFrame([ROW]), pd.DataFrame([ROW])):
         assert np.array_equal(model.predict(ROW), model.predict(frame))
+
+
+@pytest.mark.parametrize("value", [3, -2.5, 10**15 + 1, np.nan, np.inf, True, "", "a", None])
+def test_a_single_value_is_read_as_it_is_among_others(value):
+    alone, first = as_column("x", [value]), as_column("x", [value, value])[:1]
+    assert (alone.kind, alone.values.dtype, alone.texts()) == (first.kind, first.values.dtype, first.texts())
+
+
+def test_a_single_date_has_the_features_that_it_has_among_others():
+    hours = pd.date_range("2011-12-25", "2013-03-12", freq="67h", tz="America/New_York")
+    table = as_table(pd.DataFrame({"when": [*hours, pd.NaT]}))
+    encoder = Encoder.fit(table)
+    alone = [encoder.transform(table[row : row + 1]).numbers[0] for row in range(len(table))]
+    assert np.array_equal(alone, encoder.transform(table).numbers, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("fastest", "has_cosines"), [(0.0, False), (5.0, False), (55.0, False), (65.0, True)]
+)
+def test_polynomials_give_a_networks_periodic_embeddings(fastest, has_cosines):
+    random, members, waves = np.random.default_rng(0), 5, 20
+    frequencies = np.linspace(-fastest, fastest, members * waves).reshape(members, 1, waves, 1)
+    phases, mixes = random.normal(size=frequencies.shape), random.normal(size=(members, 1, 3, waves))
+    layer = {"weights.0": np.tile(2 * np.eye(4), (members, 1, 1)), "biases.0": np.zeros((members, 4, 1))}
+    embedding = {
+        "frequencies": frequencies,
+        "phases": phases,
+        "mixes": mixes,
+        "gains": np.ones((members, 1, 4)),
+    }
+    network = Network(Scaler(np.zeros(1), np.ones(1), np.zeros(0, int)), embedding | layer)
+    numbers = np.r_[-1e9, 1e9, random.standard_cauchy(600)]
+    features = Features(numbers[:, None], np.zeros((len(numbers), 0)), ())
+    graph = Graph.of(lambda given, _: network(given)[:, 1:].transpose(2, 0, 1), features)
+    expected = mixes[:, 0] @ np.cos(frequencies[:, 0] * numbers / np.hypot(1, numbers / 3) + phases[:, 0])
+    np.testing.assert_allclose(graph(features), expected.transpose(2, 0, 1), rtol=0, atol=1e-11)
+    assert any(node.op_type == "Cos" for node in graph.proto().graph.node) == has_cosines
+
+
+def test_the_number_of_threads_changes_no_bound(monkeypatch):
+    model = coverfit.load(FORMATS / "2/default.coverfit")
+    frame = pl.DataFrame([ROW | {"distance": 200 + row, "temp_prev_hour": 60} for row in range(1500)])
+    found = []
+    for threads in ("1", "3"):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        found.append(model.model_.raw(as_table(frame)))
+    assert np.array_equal(*found)
 
 
 def test_serving_imports_no_trainer_and_survives_a_fork():

@@ -31,6 +31,11 @@ _POLARS_KINDS = {
 
 
 def as_column(name: str, values: Any) -> Column:
+    if type(values) is list and len(values) == 1:  # a service's row, whose plain values need no search
+        if type(values[0]) is str:
+            return Column(name, "text", np.zeros(1, np.int32), values[:])
+        if type(values[0]) in (int, float) and abs(values[0]) < _EXACT_WHOLE:
+            return Column(name, "number", np.array(values, np.float64))
     if isinstance(values, Column):
         return replace(values, name=name)
     if is_from("polars", values, "Series"):

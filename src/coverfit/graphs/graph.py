@@ -11,6 +11,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,7 +30,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 # Rows in one run. A layer's output should stay in the processor's cache.
-MOST_ROWS = 512
+MOST_ROWS = 256
 MOST_CELLS = 100_000
 # Limits for a graph in a file. A default model takes a few megabytes and a few million cells.
 MOST_BYTES = 2**28
@@ -107,7 +108,6 @@ class Graph:
             size.Clear()
             size.dim_value = _rows_at_once(columns)
         _check_cost(model)
-        _ = self.session
         if probe is None:
             return
         if not len(probe.features) <= MOST_ROWS or columns != sum(map(_width, probe.inputs)):
@@ -131,7 +131,11 @@ class Graph:
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
-        return _session(self.proto())
+        session = _session(self.proto())
+        # A session plans its memory for the size of its first run, and only a single row gains by that.
+        with _running():
+            session.run(None, {each.name: _zeros(each) for each in session.get_inputs()})
+        return session
 
     @property
     def width(self) -> int:
@@ -146,31 +150,45 @@ class Graph:
         inputs = {"numbers": features.numbers, "categories": features.categories.astype(np.int32, copy=False)}
         if own is not None:
             inputs["own"] = own.astype(np.float64, copy=False)
-        size = _rows_at_once(sum(map(_width, inputs.values())))
-        session, starts = self.session, range(0, len(features), size)
+        session = self.session
 
-        def run(start: int) -> np.ndarray:
-            return session.run(None, {name: values[start : start + size] for name, values in inputs.items()})[
-                0
-            ]
+        def run(rows: slice) -> np.ndarray:
+            return session.run(None, {name: values[rows] for name, values in inputs.items()})[0]
 
-        if len(starts) < 2:
-            return run(0)
-        with ThreadPoolExecutor(_threads()) as pool:
-            return np.concatenate(list(pool.map(run, starts)))
+        return side_by_side(run, len(features), self._size)
+
+    @cached_property
+    def _size(self) -> int:
+        return _rows_at_once(sum(math.prod(given.shape[1:]) for given in self.session.get_inputs()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"packed": self.packed}
+
+
+def side_by_side(function: Callable[[slice], np.ndarray], rows: int, size: int) -> np.ndarray:
+    """The joined results for pieces of `size` rows, which do not depend on the number of threads."""
+    if rows <= size:
+        return function(slice(None))
+    pieces = [slice(start, start + size) for start in range(0, rows, size)]
+    if (threads := _threads()) == 1:
+        return np.concatenate(list(map(function, pieces)))
+    with ThreadPoolExecutor(threads) as pool:
+        return np.concatenate(list(pool.map(function, pieces)))
 
 
 def _session(model: Any) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False  # it would keep a plan for every number of rows
     options.log_severity_level = 4
-    try:
+    with _running():
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # its errors share no other base
         raise ModelFileError(f"ONNX Runtime cannot run the model's graph: {error}") from error
 
@@ -221,6 +239,10 @@ def _check_cost(model: Any) -> None:
 
 def _shape(value: Any) -> list[Any]:
     return list(value.type.tensor_type.shape.dim)
+
+
+def _zeros(given: Any) -> np.ndarray:
+    return np.zeros((1, *given.shape[1:]), np.int32 if given.name == "categories" else np.float64)
 
 
 def _width(values: np.ndarray) -> int:

@@ -13,7 +13,10 @@ DAYS_PER_YEAR = 365.2425
 _EPOCH = datetime.datetime(1970, 1, 1)
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _LONE_DIGIT = re.compile(r"(?<![\d.])\d(?!\d)")
-_PYTHON_DAYS = (-719_000, 2_932_000)  # about the years 1 to 9999, which `datetime` can hold
+_PYTHON_SPAN = (
+    -719_000 * int(DAY),
+    2_932_000 * int(DAY),
+)  # about the years 1 to 9999, which `datetime` can hold
 
 
 def parse_date(text: str) -> datetime.datetime:
@@ -60,7 +63,9 @@ def on_clock(dates: np.ndarray, zone: str | None) -> np.ndarray:
         )
         return np.array([moment.astimezone(clock).utcoffset() for moment in in_utc], "timedelta64[us]")
 
-    moments = dates.view(np.int64).clip(_PYTHON_DAYS[0] * int(DAY), _PYTHON_DAYS[1] * int(DAY))
+    moments = np.minimum(np.maximum(dates.view(np.int64), _PYTHON_SPAN[0]), _PYTHON_SPAN[1])
+    if len(moments) < 3:
+        return dates + offsets(moments)
     days, day_of_row = np.unique(moments // int(DAY), return_inverse=True)
     morning, night = offsets(days * int(DAY)), offsets((days + 1) * int(DAY))
     shifts = morning[day_of_row]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -80,11 +81,15 @@ class FittedColumn:
         if self.kind != "date":
             values = given.as_kind(self.kind).floats()
             # Wide tables and single rows spend most of their time here.
-            return [values] if self.kind == "number" and not np.isinf(values).any() else self.parts_of(values)
+            is_plain = self.kind == "number" and not np.count_nonzero(np.isinf(values))
+            return [values] if is_plain else self.parts_of(values)
         column = self.dates(given)
         clock = dates.as_floats(dates.on_clock(column.values, column.zone))
+        clock = clock[0] if len(clock) == 1 else clock  # NumPy is several times as fast on a scalar
         return [
-            dates.calendar(column.floats(), "year") if part == UTC_YEAR else dates.calendar(clock, part)
+            dates.calendar(column.floats(), "year")
+            if part == UTC_YEAR
+            else dates.calendar(clock, part).reshape(-1)
             for part in self.parts
         ]
 
@@ -259,18 +264,22 @@ class Encoder:
 
     def outside(self, table: Table) -> dict[str, tuple[int, str]]:
         """For each column with numbers clearly beyond the fitted ones: those rows, and what they have."""
+        columns, lows, highs = self._ranges
+        values = np.array([table.column(column.name).as_kind("number").floats() for column in columns])
+        counts = ((values < lows) | (values > highs)).sum(1).tolist() if columns else []
         found = {}
-        for column in self.fitted:
-            if column.margins and column.parts:
-                (low, high), (below, above) = column.extremes, column.margins
-                values = table.column(column.name).as_kind("number").floats()
-                if rows := np.count_nonzero((values < low - below) | (values > high + above)):
-                    fitted = f"{in_full(float(f'{low:.6g}'))} to {in_full(float(f'{high:.6g}'))}"
-                    found[column.name] = (
-                        int(rows),
-                        f"a value of {column.name!r} outside the fitted range, {fitted}",
-                    )
+        for column, rows in compress(zip(columns, counts, strict=True), counts):
+            fitted = " to ".join(in_full(float(f"{end:.6g}")) for end in column.extremes)
+            found[column.name] = rows, f"a value of {column.name!r} outside the fitted range, {fitted}"
         return found
+
+    @cached_property
+    def _ranges(self) -> tuple[list[FittedColumn], np.ndarray, np.ndarray]:
+        """The number columns, and the least and the largest values `(columns, 1)` that chance explains."""
+        columns = [column for column in self.fitted if column.margins and column.parts]
+        lows = [[column.extremes[0] - column.margins[0]] for column in columns]
+        highs = [[column.extremes[1] + column.margins[1]] for column in columns]
+        return columns, np.array(lows), np.array(highs)
 
     def times(self, table: Table, name: str) -> Column:
         """The time column, if it is of the kind that it had in fitting."""

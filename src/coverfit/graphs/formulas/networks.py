@@ -9,12 +9,14 @@ import numpy as np
 
 from coverfit.graphs.formulas.forest import zeros
 from coverfit.graphs.formulas.quantiles import MIDDLE, NO_ATOM, Atom, at_scores, log_gaps, mean_quantiles
-from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.graphs.formulas.scalers import SOFT_LIMIT, Scaler
 from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import Features
 
 CATEGORY_SIZE = 8
 PERIODIC_SIZE = 3
+TERMS_PER_COSINE = 3  # up to which polynomials are the faster in ONNX Runtime
+MOST_TERMS = 256
 POLICY_OUTLINE = (-2.4, -1.2, -0.6, 0.0, 0.6, 1.2, 1.8, 2.6)
 
 
@@ -47,8 +49,7 @@ class Network:
         if self.scaler.width:
             parts.append(self.scaler.squashed(features.numbers).transpose(1, 0))
         if own["frequencies"].size:
-            waves = np.cos(own["frequencies"] * parts[0][:, None] + own["phases"])
-            parts.append((own["mixes"] @ waves).reshape(members, self.scaler.width * PERIODIC_SIZE, -1))
+            parts.append(self._periodic(parts[0]).reshape(members, self.scaler.width * PERIODIC_SIZE, -1))
         if features.cardinalities:
             codes = features.categories + np.cumsum([0, *features.cardinalities[:-1]])
             vectors = entries(own["table"].transpose(1, 0, 2), codes).transpose(2, 1, 3, 0)
@@ -64,6 +65,41 @@ class Network:
             weight, bias = factor * own[f"weights.{layer}"], factor * own[f"biases.{layer}"]
             half = weight @ (half + half * np.tanh(half)) + bias
         return half
+
+    def _periodic(self, numbers: np.ndarray) -> np.ndarray:
+        """From squashed `(columns, rows)` to `(members, columns, PERIODIC_SIZE, rows)`.
+
+        A column's embeddings are smooth functions on a short range. Polynomials give them to 13 digits, and
+        all members share their terms.
+        """
+        frequencies, phases, mixes = (self.parameters[name] for name in ("frequencies", "phases", "mixes"))
+
+        def waves(values: np.ndarray) -> np.ndarray:
+            return mixes @ np.cos(frequencies * values[:, None] + phases)
+
+        members, columns, count, _ = frequencies.shape
+        # From this degree on, the Chebyshev coefficients of the fastest wave are below 1e-14.
+        angle = SOFT_LIMIT * np.abs(frequencies).max()
+        terms = angle + 10 * np.cbrt(angle) + 5
+        if not terms < min(TERMS_PER_COSINE * members * count, MOST_TERMS):
+            return waves(numbers)
+        points = SOFT_LIMIT * np.polynomial.chebyshev.chebpts1(int(terms))[None]
+        values = waves(points).transpose(1, 0, 2, 3).reshape(-1, points.size)
+        weights = np.linalg.solve(_polynomials(points, points.size)[0].T, values.T).T
+        found = weights.reshape(columns, -1, points.size) @ _polynomials(numbers, points.size)
+        return found.reshape(columns, members, PERIODIC_SIZE, -1).transpose(1, 0, 2, 3)
+
+
+def _polynomials(values: np.ndarray, terms: int) -> np.ndarray:
+    """`(columns, terms, rows)`, one of each degree: products of Chebyshev's 2 T1, 2 T2, 2 T4, ..."""
+    factor = 2 / SOFT_LIMIT * values[:, None]
+    found = np.concatenate([0 * factor + 1, factor], 1)
+    while (size := found.shape[1]) < terms:
+        factor = factor * factor - 2
+        found = np.concatenate(
+            [found, factor * (found if 2 * size <= terms else found[:, : terms - size])], 1
+        )
+    return found
 
 
 @dataclass(frozen=True)
