@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
@@ -24,6 +24,7 @@ from coverfit.model.explaining import Explanation, explain, importances, line_of
 from coverfit.model.export import export_model
 from coverfit.model.model import Model
 from coverfit.promise.certificate import Certificate
+from coverfit.promise.rows import Rows
 from coverfit.storage.parameters import save_parameters
 from coverfit.storage.records import Saved, from_record, to_record
 from coverfit.storage.saving import Saving
@@ -32,6 +33,28 @@ from coverfit.tables.encoding import Encoder
 if TYPE_CHECKING:
     from coverfit.evaluation.evaluation import Evaluation
     from coverfit.evaluation.verdict import Verdict
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Answers:
+    """What `predict`, `chance` and `expected` give for the rows of `X`."""
+
+    model: Model
+    X: Any
+    rows: Rows
+
+    def bounds(self, cover: Any = None, as_numbers: bool = False) -> np.ndarray:
+        promise = promise_at(self.model, cover)
+        bounds, notation = promise.as_asked(bounds_at(self.model, self.rows, promise)), promise.grid.notation
+        warn_of_small_groups(self.model, self.rows, promise)
+        return bounds if notation is None or as_numbers else notation.write(bounds)
+
+    def chance(self, values: Any) -> np.ndarray:
+        values = as_values(values, self.X, len(self.rows.bounds), self.model.promise.grid.notation)
+        return chances(self.model, self.rows, values)
+
+    def expected(self) -> np.ndarray:
+        return means(self.model, self.rows)
 
 
 class BoundModel(Saving):
@@ -140,24 +163,20 @@ class BoundModel(Saving):
         A dict of single values is one row. `cover` asks for another share or list of shares than the fitted
         one. Durations and sizes come in the labels' own form, or with `as_numbers` as seconds and bytes.
         """
-        model = self._fitted()
-        promise = promise_at(model, cover)
-        rows = model.asked(table_for(model, X), spans=needs_paths(model, promise))
-        bounds, notation = promise.as_asked(bounds_at(model, rows, promise)), promise.grid.notation
-        warn_of_small_groups(model, rows, promise)
-        return bounds if notation is None or as_numbers else notation.write(bounds)
+        spans = needs_paths(model := self._fitted(), promise_at(model, cover))
+        return self._answers(X, spans).bounds(cover, as_numbers)
 
     def chance(self, X: Any, values: Any) -> np.ndarray:
         """`(n,)`: the chance that each row's label is at most its value. One value serves all rows."""
-        model = self._fitted()
-        table = table_for(model, X)
-        values = as_values(values, X, len(table), model.promise.grid.notation)
-        return chances(model, model.asked(table, spans=True), values)
+        return self._answers(X).chance(values)
 
     def expected(self, X: Any) -> np.ndarray:
         """`(n,)`: each row's mean label. Durations and sizes come as seconds and bytes."""
-        model = self._fitted()
-        return means(model, model.asked(table_for(model, X), spans=True))
+        return self._answers(X).expected()
+
+    def answers(self, X: Any) -> Answers:
+        """Run the model once, for any number of `.bounds(cover)`, `.chance(values)` and `.expected()`."""
+        return self._answers(X)
 
     def diagnose(self, X: Any) -> np.ndarray:
         """`(n,)`: why each row's bound got more room, in a word.
@@ -290,6 +309,10 @@ class BoundModel(Saving):
         if layout is not None:
             encoder = self.encoder_.with_layout(layout)
             self.model_ = replace(self.model_, predictor=replace(self.model_.predictor, encoder=encoder))
+
+    def _answers(self, X: Any, spans: bool = True) -> Answers:
+        model = self._fitted()
+        return Answers(model, X, model.asked(table_for(model, X), spans=spans))
 
     def _adopt(self, model: Model, certificate: Certificate, parameters: dict[str, Any]) -> Self:
         """Take on a finished fit. Later calls to `set_params` do not change what it promises."""

@@ -9,7 +9,8 @@ import signal
 import tempfile
 from pathlib import Path
 
-import numpy as np
+import numpy as npfrom unittest.mock import Mock
+
 import polars as pl
 import pytest
 import typer
@@ -132,6 +133,7 @@ def test_the_guards_see_through_types_and_letter_case(run, parcels, model_file):
 def test_windows_leaves_patterns_to_coverfit(monkeypatch):
     seen = {}
     monkeypatch.setattr(typer.core.TyperGroup, "main", lambda _, **options: seen.update(options))
+    monkeypatch.setattr(cli, "gc", Mock(get_threshold=tuple))  # this process goes on
     cli.main()
     assert seen["windows_expand_args"] is False
 

@@ -147,6 +147,18 @@ def test_the_number_of_threads_changes_no_bound(monkeypatch):
     assert np.array_equal(*found)
 
 
+def test_one_run_gives_bounds_chances_and_means_and_warns_where_it_is_called(monkeypatch):
+    model, runs, run = coverfit.load(FORMATS / "3/trees.coverfit"), [], Graph.__call__
+    row = ROW | {"distance": 10**6}
+    with pytest.warns(coverfit.CoverfitWarning) as told:
+        apart = model.predict(row), model.predict(row, cover=0.6), model.chance(row, 5), model.expected(row)
+        monkeypatch.setattr(Graph, "__call__", lambda *given: runs.append(1) or run(*given))
+        once = model.answers(row)
+    assert {each.filename for each in told} == {__file__}
+    assert all(map(np.array_equal, apart, (once.bounds(), once.bounds(0.6), once.chance(5), once.expected())))
+    assert len(runs) == 1
+
+
 def test_serving_imports_no_trainer_and_survives_a_fork():
     script = f"""
 import multiprocessing, sys

@@ -1,5 +1,7 @@
 """The `coverfit` command. Its modules import the heavy libraries late, so that `--help` is instant."""
 
+import gc
+
 import typer
 
 from coverfit import __version__
@@ -43,5 +45,11 @@ def _overview(
 
 
 def main() -> None:
-    # Typer would expand --test "parts/*.parquet" on Windows, and all but one part would then be DATA.
-    app(prog_name="coverfit", windows_expand_args=False)
+    # PyTorch and SciPy load a million lasting objects. Searching them all for garbage, during the imports and
+    # again at the exit, would take a third of a small fit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        # Typer would expand --test "parts/*.parquet" on Windows, and all but one part would then be DATA.
+        app(prog_name="coverfit", windows_expand_args=False)
+    finally:
+        gc.freeze()

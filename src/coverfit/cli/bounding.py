@@ -84,7 +84,8 @@ class Bounding:
 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CoverfitWarning)
-            bounds = self.model.predict(X, cover=self.cover).reshape(len(X), -1)
+            answers = self.model.answers(X)
+            bounds = answers.bounds(self.cover).reshape(len(X), -1)
         for warning in (each.message for each in caught):
             topic = warning.topic if isinstance(warning, RowsWarning) else str(warning)
             earlier = self.warned.get(topic)
@@ -97,16 +98,15 @@ class Bounding:
             columns += [pl.repeat(base, len(X), eager=True) for base in pl.Series(found.base.ravel())]
             read = [found.columns.index(name) for name in self.model.encoder_.columns]
             columns += list(found.contributions[:, read].reshape(len(X), -1).T)
-        with warnings.catch_warnings(action="ignore", category=CoverfitWarning):  # they are told above
-            if self.chance is not None:
-                columns.append(self._chances(table, X, self.chance))
-            if self.expected:
-                columns.append(self.model.expected(X))
+        if self.chance is not None:
+            columns.append(self._chances(table, answers, self.chance))
+        if self.expected:
+            columns.append(answers.expected())
         if self.diagnoses:
             columns.append(self.model.diagnose(X).tolist())
         return pl.DataFrame(dict(zip(self.names, columns, strict=True)))
 
-    def _chances(self, table: Sheet, X: Any, given: str) -> Any:
+    def _chances(self, table: Sheet, answers: Any, given: str) -> Any:
         """A row whose value is missing gets no chance."""
         import numpy as np
         import polars as pl
@@ -116,10 +116,10 @@ class Bounding:
         value, has_units = number_or_text(given), self.model.certificate_.promise.grid.notation is not None
         is_value = isinstance(value, float) or (has_units and value[:1].isdecimal())
         if is_value and not table.among([given]):
-            return self.model.chance(X, value)
+            return answers.chance(value)
         values = label_values(self.model, table, table.find(given))
         missing = np.isnan(values)
-        chances = self.model.chance(X, np.where(missing, 0, values))
+        chances = answers.chance(np.where(missing, 0, values))
         return pl.Series(np.where(missing, np.nan, chances), nan_to_null=True)
 
     def _check_names(self, table: Sheet) -> None:

@@ -162,7 +162,7 @@ class _Fit:
         """A model with offsets of 0: for each step, and within it for each kind of forecast."""
         horizon, table = self.plan.horizon, self.given.table
         fitted = self._picks(self.countable, 0, cut, MOST_FITTED_ROWS // horizon)
-        rows = list(examples.rows(self.panel, table, fitted))
+        rows = examples.rows(self.panel, table, fitted)
         if len(self.panel.values) > 1:
             rows += self._as_new(examples, fitted, int(NEW_SHARE * len(fitted.steps)))
         steps, cells = (
@@ -182,7 +182,7 @@ class _Fit:
 
     def _count(self, model: Model, examples: Examples, held: Picks) -> tuple[ForecastModel, Certificate]:
         self.progress("Counting", 0)
-        rows = Observed.joined(list(examples.rows(self.panel, self.given.table, held)))
+        rows = Observed.joined(examples.rows(self.panel, self.given.table, held))
         new = self._as_new(examples, held, max(NEW_ROWS, 10 * len(AGES) * rows_needed(model.promise)))
         model, certificate, clustering = count_steps(
             model, rows, Observed.joined(new) if new else None, self.plan.by, self.settings.learning.loss
@@ -264,7 +264,7 @@ class _Fit:
         panel, origin = self._windows(picks, ages), AGES[-1] - 1
         picks = Picks(np.arange(rows), np.full(rows, origin), picks.steps)
         usable = np.isfinite(panel.values[:, origin]) & ~panel.dormant()[:, origin]
-        return list(examples.rows(panel, self.given.table, picks.take(usable)))
+        return examples.rows(panel, self.given.table, picks.take(usable))
 
     def _windows(self, picks: Picks, ages: np.ndarray) -> Panel:
         """A series for each forecast: the `AGES[-1]` periods up to its origin, and the horizon after it.

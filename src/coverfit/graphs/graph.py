@@ -1,7 +1,6 @@
 """A learner's result: one float64 ONNX graph from features to raw bounds, which ONNX Runtime runs.
 
-A session has no threads of its own. Large batches are shared out among threads that end with the call, so a
-process may fork at any time.
+A session has no threads of its own, which would hang after a fork. A batch runs in pieces, side by side.
 """
 
 from __future__ import annotations
@@ -10,7 +9,6 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +21,7 @@ from coverfit.errors import ModelFileError
 from coverfit.graphs.schema import ModelProto
 from coverfit.graphs.tracing import OPERATORS, Tape
 from coverfit.tables.encoding import Features
+from coverfit.threads import in_pieces
 
 # ONNX Runtime reports on its use unless it is told not to, and reads this as it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -155,7 +154,7 @@ class Graph:
         def run(rows: slice) -> np.ndarray:
             return session.run(None, {name: values[rows] for name, values in inputs.items()})[0]
 
-        return side_by_side(run, len(features), self._size)
+        return in_pieces(run, len(features), self._size)
 
     @cached_property
     def _size(self) -> int:
@@ -163,17 +162,6 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"packed": self.packed}
-
-
-def side_by_side(function: Callable[[slice], np.ndarray], rows: int, size: int) -> np.ndarray:
-    """The joined results for pieces of `size` rows, which do not depend on the number of threads."""
-    if rows <= size:
-        return function(slice(None))
-    pieces = [slice(start, start + size) for start in range(0, rows, size)]
-    if (threads := _threads()) == 1:
-        return np.concatenate(list(map(function, pieces)))
-    with ThreadPoolExecutor(threads) as pool:
-        return np.concatenate(list(pool.map(function, pieces)))
 
 
 def _session(model: Any) -> onnxruntime.InferenceSession:
@@ -251,11 +239,3 @@ def _width(values: np.ndarray) -> int:
 
 def _rows_at_once(columns: int) -> int:
     return min(MOST_CELLS // (columns + 1) + 1, MOST_ROWS)
-
-
-def _threads() -> int:
-    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
-        return int(limit)
-    import joblib  # it takes a while to import, and knows of affinity and of a container's quota
-
-    return joblib.cpu_count()

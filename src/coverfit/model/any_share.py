@@ -73,7 +73,7 @@ def warn_of_small_groups(model: Model, rows: Rows, promise: Promise) -> None:
     for name, has_own, codes in zip(model.groups.by, own, rows.groups.T, strict=True):
         if small := np.count_nonzero(~np.r_[has_own, True][codes]):
             topic = f"have a value of {name!r} with too few rows for its own promise at {percent(share)}."
-            warnings.warn(RowsWarning(int(small), len(codes), topic), stacklevel=3)
+            warnings.warn(RowsWarning(int(small), len(codes), topic), stacklevel=4)
 
 
 def paths_of(model: Model, rows: Rows, unit: float) -> Paths:

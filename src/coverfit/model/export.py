@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextvars import Context
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from coverfit import __version__
 from coverfit.adjustments.adjustment import Inputs
 from coverfit.errors import CoverfitError
 from coverfit.files import replacing
@@ -76,7 +76,7 @@ def export_model(
         if (refused := adjustment.refused(inputs)) is not None:
             bounds = np.where(refused[:, None, None], np.nan, bounds)
     exported = tape.finish(OUTPUT, promise.as_asked(bounds))
-    exported.producer_version = __version__
+    exported.producer_version = version("coverfit")
     described = {
         "promise": replace(certificate, promise=promise).statement,
         "certificate": Context().run(repr, certificate),  # as Python spells settings, whoever exports

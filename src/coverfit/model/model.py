@@ -235,4 +235,4 @@ class Model:
             topics.pop("", None)
         for rows, topic in topics.values():
             if rows:
-                warnings.warn(RowsWarning(int(rows), len(inputs.table), topic), stacklevel=4)
+                warnings.warn(RowsWarning(int(rows), len(inputs.table), topic), stacklevel=5)

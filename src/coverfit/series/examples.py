@@ -6,7 +6,6 @@ A learner sees a label as its distance from the series' baseline, in units of th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from coverfit.series.smoothing import Smoother, parts_of
 from coverfit.series.values import Panel
 from coverfit.tables.groups import MISSING_GROUP
 from coverfit.tables.table import Column, Table
+from coverfit.threads import side_by_side
 from coverfit.wording import setting
 
 # Model files name these columns, so they must never change.
@@ -111,13 +111,16 @@ class Examples:
         """With its closures marked, and without the values that are no outcomes at all."""
         return panel if self.closures is None else self.closures.marked(panel)
 
-    def rows(self, panel: Panel, table: Table, picks: Picks) -> Iterator[Observed]:
+    def rows(self, panel: Panel, table: Table, picks: Picks) -> list[Observed]:
         """In parts, with NaN for unknown labels. `picks` are in the order of the series."""
         chosen, codes = np.unique(picks.series, return_inverse=True)
-        for part in parts_of(panel, len(chosen)):
+
+        def of_part(part: slice) -> Observed:
             rows = np.arange(*np.searchsorted(codes, [part.start, part.stop]))
             within = picks.take(rows)._replace(series=codes[rows] - part.start)
-            yield self._part(panel.take(chosen[part]), table, within)
+            return self._part(panel.take(chosen[part]), table, within)
+
+        return side_by_side(of_part, parts_of(panel, len(chosen)))
 
     def outcomes(self, panel: Panel, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
         """The labels, and which are cut short."""

@@ -19,6 +19,7 @@ from coverfit.series.examples import Examples, Picks
 from coverfit.series.panel import LongTable, Reading
 from coverfit.series.values import Panel
 from coverfit.tables.table import Table
+from coverfit.threads import side_by_side
 
 WEEKS = 52
 # Chosen on the forecasting benchmark.
@@ -69,9 +70,8 @@ class ForecastModel:
 
     def forecasts(self, panel: Panel, table: Table, picks: Picks, *, spans: bool = False) -> Rows:
         """As `Model.after` takes them, with NaN for unknown labels. Their times are the periods forecast."""
-        rows = Rows.joined(
-            [part.outcomes(self.model, spans=spans) for part in self.examples.rows(panel, table, picks)]
-        )
+        parts = self.examples.rows(panel, table, picks)
+        rows = Rows.joined(side_by_side(lambda part: part.outcomes(self.model, spans=spans), parts))
         places = picks.origins + picks.steps
         return rows._replace(outcomes=picks.series * (places.max() + 1) + places)
 

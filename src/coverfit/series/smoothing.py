@@ -22,7 +22,8 @@ from coverfit.series.closures import closings_of, planned_closures
 from coverfit.series.values import SIGNED, Panel
 
 SHARED_SPEED = 0.12  # of the pattern that all series share
-CELLS_AT_ONCE = 60_000
+SAMPLE_CELLS = 60_000  # from which all that the series share is estimated
+CELLS_AT_ONCE = 16_000  # so that the smoothers' states stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Smoother:
         repeated = tuple(season for season in seasons if fitted >= 3 * season)
         smoother = cls(tuning, seasons, int(panel.first[0]), (), small, signed, repeated, closings=closings)
         smoother = smoother._with_patterns(panel)
-        sample = early.take(slice(None, None, early.values.size // CELLS_AT_ONCE + 1))
+        sample = early.take(slice(None, None, early.values.size // SAMPLE_CELLS + 1))
         if panel.ahead.shape[2] and np.nanmin(early.values) >= 0:
             smoother = replace(smoother, effects=_Run(smoother, sample).effects())._with_patterns(panel)
         smoother = replace(smoother, pooled=_Run(smoother, sample).pooled())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import count
 from numbers import Integral
 from typing import Any
 
@@ -58,9 +59,9 @@ class Column:
 
     @classmethod
     def of_text(cls, name: str, texts: Sequence[str | None]) -> Column:
-        positions: dict[str | None, int] = {None: -1}
-        codes = np.array([positions.setdefault(text, len(positions) - 1) for text in texts], np.int32)
-        words = [word for word in positions if word is not None]
+        words = [word for word in dict.fromkeys(texts) if word is not None]
+        positions = dict(zip([None, *words], count(-1)))
+        codes = np.fromiter(map(positions.__getitem__, texts), np.int32, len(texts))
         return cls(name, "text", codes, words) if words else cls.empty(name, len(codes))
 
     @classmethod
@@ -293,9 +294,9 @@ def _spell_date(value: np.datetime64) -> str:
 def _spell_duration(seconds: float) -> str:
     sign, left, parts = "-" if seconds < 0 else "", round(abs(seconds) * 1e6), []
     for unit, size in (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1)):
-        count, left = divmod(left, size * 1_000_000)
-        if count:
-            parts.append(f"{sign}{count}{unit}")
+        whole, left = divmod(left, size * 1_000_000)
+        if whole:
+            parts.append(f"{sign}{whole}{unit}")
     if left or not parts:
         parts.append(f"{sign}{left}µs" if left % 1000 or not left else f"{sign}{left // 1000}ms")
     return " ".join(parts)
