@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-Piece, Result = TypeVar("Piece"), TypeVar("Result")
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
 NAME = "coverfit-piece"
 
 

@@ -8,9 +8,9 @@ import os
 import signal
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
-import numpy as npfrom unittest.mock import Mock
-
+import numpy as np
 import polars as pl
 import pytest
 import typer
