@@ -1,9 +1,10 @@
 """`CoverLoss` from a fresh network, against squared loss and a shift: the same network, steps and seeds.
 
-Usage: python -m benchmarks.own_network --data FOLDER [--tasks tables images forecast] [--seeds 0 1 2]
+Usage: python -m benchmarks.own_network [--data FOLDER] [--tasks untuned tuned ...] [--seeds 0 1 2]
 
 Each run takes Adam steps on a cosine schedule, and keeps the iterate that is best on the stopping rows by
 the measure that it is judged on. That measure is the loss once the test rows' bounds cover exactly the share.
+Only the tasks `tables` and `forecast` need the folder.
 """
 
 from __future__ import annotations
@@ -20,12 +21,14 @@ import polars as pl
 import torch
 from torch import Tensor, nn
 
-from benchmarks.protocol import LOSSES, SETS, Part, Split
+from benchmarks import ordinary
+from benchmarks.protocol import LOSSES, SETS, Split
+from coverfit.frames.tables import as_table
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.nn import CoverLoss
+from coverfit.tables.encoding import Encoder, Features
 
 Pair = tuple[Tensor, Tensor]
-CHECKS = 15
 HISTORY, HORIZON = 96, 12
 
 
@@ -39,6 +42,7 @@ class Job:
     covers: tuple[float, ...]
     steps: int
     batch_size: int
+    checks: int = 15
 
 
 def mlp(inputs: int, outputs: int) -> nn.Module:
@@ -51,19 +55,38 @@ def tables(folder: Path, seed: int) -> Iterator[Job]:
     """The loss benchmark's sets and splits."""
     for name in SETS:
         split = Split(folder, name, seed)
-        parts = [one_hot(split, part) for part in (split.fitting, split.stopping, split.test)]
+        parts = one_hot([split.encoded(part) for part in (split.fitting, split.stopping, split.test)])
         yield Job(name, lambda width=parts[0][0].shape[1]: mlp(width, 1), *parts, (0.9,), 1500, 256)
 
 
-def one_hot(split: Split, part: Part) -> Pair:
-    (known, known_labels), (features, labels) = split.encoded(split.fitting), split.encoded(part)
-    flags = [
-        features.categories[:, [at]] == np.arange(1, size) for at, size in enumerate(features.cardinalities)
-    ]
-    inputs = np.hstack([Scaler.robust(known.numbers).squashed(features.numbers), *flags])
-    return torch.tensor(inputs).float(), torch.tensor(
-        (labels - known_labels.mean()) / known_labels.std()
-    ).float()[:, None]
+def untuned(folder: Path, seed: int) -> Iterator[Job]:
+    """The ordinary tables at odd places in their list. No constant of `CoverLoss` was chosen on them."""
+    return (ordinary_job(name, seed) for name in list(ordinary.LABELS)[1::2])
+
+
+def tuned(folder: Path, seed: int) -> Iterator[Job]:
+    return (ordinary_job(name, seed) for name in list(ordinary.LABELS)[::2])
+
+
+def ordinary_job(name: str, seed: int) -> Job:
+    """A small table is overfitted within 100 steps, so every 20th is checked, lest slow learning win."""
+    X, y, *test = ordinary.load(name, seed)
+    encoder, cut = Encoder.fit(as_table(X)), round(0.85 * len(y))
+    pairs = (X[:cut], y[:cut]), (X[cut:], y[cut:]), test
+    parts = one_hot([(encoder.transform(as_table(rows)), labels) for rows, labels in pairs])
+    return Job(name, lambda: mlp(parts[0][0].shape[1], 1), *parts, (0.9,), 1500, 256, checks=75)
+
+
+def one_hot(parts: list[tuple[Features, np.ndarray]]) -> list[Pair]:
+    """Inputs and labels, on the scales of the first part."""
+    scaler, known, pairs = Scaler.robust(parts[0][0].numbers), parts[0][1], []
+    for features, labels in parts:
+        columns = zip(features.categories.T, features.cardinalities, strict=True)
+        flags = [codes[:, None] == np.arange(1, size) for codes, size in columns]
+        inputs = np.hstack([scaler.squashed(features.numbers), *flags])
+        scaled = (labels - known.mean()) / known.std()
+        pairs.append((torch.tensor(inputs).float(), torch.tensor(scaled).float()[:, None]))
+    return pairs
 
 
 def images(folder: Path, seed: int) -> Iterator[Job]:
@@ -114,7 +137,7 @@ def trained(job: Job, criterion: nn.Module, measures: list[tuple[float, str]], s
         optimizer.zero_grad()
         criterion(network(inputs[rows]), labels[rows]).backward()
         optimizer.step()
-        if step % (job.steps // CHECKS) == 0:
+        if step % (job.steps // job.checks) == 0:
             with torch.no_grad():
                 pairs = [(network(x), y) for x, y in (job.stopping, job.test)]
             found = [tuple(at_equal_coverage(*pair, *measure) for pair in pairs) for measure in measures]
@@ -123,12 +146,14 @@ def trained(job: Job, criterion: nn.Module, measures: list[tuple[float, str]], s
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (tables, images, forecast)}
+    tasks = {task.__name__: task for task in (untuned, tuned, tables, images, forecast)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.parquet, label last")
+    parser.add_argument("--data", type=Path, help="a folder of NAME.parquet, label last")
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
+    if options.data is None and {"tables", "forecast"} & {*options.tasks}:
+        parser.error("the tasks tables and forecast need --data")
     torch.set_num_threads(1)
     print("| Task | Cover | Loss | To squared loss and a shift | Worst set |\n" + "| --- " * 5 + "|")
     for task in options.tasks:
