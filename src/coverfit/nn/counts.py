@@ -10,7 +10,6 @@ import torch
 
 from coverfit.errors import CoverfitError, check_choice
 from coverfit.promise.arguments import is_count
-from coverfit.promise.bounds import distances
 from coverfit.promise.promise import SIGNS, listed_shares
 
 OVER = ("each", "pooled", "joint")
@@ -78,12 +77,8 @@ class Counts:
         """Of bounds, labels and weights that are laid out as in `Cells`."""
         rows = bounds.shape[0]
         bounds, labels = bounds.reshape(rows, self.ends, -1), labels.reshape(rows, 1, -1)
-        # Each end is a one-sided bound of its own.
-        ends = [
-            distances((sign,), bounds[:, None, end : end + 1], [labels])
-            for end, sign in enumerate(SIGNS[self.side])
-        ]
-        parts = self.arranged(library.concatenate(ends, 1) if ends[1:] else ends[0])
+        gaps = bounds - labels if self.side == "lower" else labels - bounds
+        parts = self.arranged(library.concatenate([-gaps[:, :1], gaps[:, 1:]], 1) if self.ends > 1 else gaps)
         if weights is None:
             return Needs(parts, parts if parts.shape[1] == 1 else library.amax(parts, 1)[:, None])
         weights = self.arranged(library.broadcast_to(weights.reshape(rows, 1, -1), bounds.shape))
@@ -91,11 +86,11 @@ class Counts:
         units = library.amax(library.where(weights > 0, parts, -torch.inf), 1)[:, None]
         return Needs(parts, library.where(unit_weights > 0, units, 0), weights, unit_weights)
 
-    def shifts(self, offsets: Any, library: Any = torch) -> Any:
+    def shifts(self, offsets: torch.Tensor) -> torch.Tensor:
         """What offsets `(rows, counts)` add to bounds `(rows, ends, counts)`: each end moves outward."""
         offsets = offsets[:, None]
         if self.side == "both":
-            return library.concatenate([-offsets, offsets], 1)
+            return torch.cat([-offsets, offsets], 1)
         return offsets if self.side == "upper" else -offsets
 
 

@@ -58,7 +58,8 @@ class CoverLoss(torch.nn.Module):
         super().__init__()
         self.scoring = Scoring(loss, Counts.of(cover, side, groups, over))
         self.loss = loss  # a module's parameters move and save with this one
-        self.running = RunningOffset(self.scoring.counts)
+        may_ignore_misses = self.scoring.has_domain or self.scoring.name in ("padding", "width")
+        self.running = RunningOffset(self.scoring.counts, floor=may_ignore_misses)
         self._batches = {"seen": 0, "spoiled": 0}  # setting a module's attribute is slow
 
     def forward(

@@ -17,11 +17,12 @@ from coverfit.promise.order import Reduce, alone
 
 Value = TypeVar("Value")
 
+_AVAILABLE = distributed.is_available()
 _APART = ContextVar("apart", default=False)
 
 
 def size() -> int:
-    in_group = distributed.is_available() and distributed.is_initialized()
+    in_group = _AVAILABLE and distributed.is_initialized()
     return distributed.get_world_size() if in_group and not _APART.get() else 1
 
 

@@ -12,11 +12,15 @@ from coverfit.errors import CoverfitError
 from coverfit.nn import alignment, processes
 from coverfit.nn.counts import Counts, Needs
 from coverfit.nn.scoring import Cells
+from coverfit.promise.promise import SIGNS
 
 # Each pair is for stage 0, where the model still learns fast, and stage 1, where only the count matters.
 _BLENDS = (0.4, 1.0)  # the count's part of the gradient; the rest fits the centre
-_BANDWIDTHS = (0.5, 0.25)  # of the logistic kernel, in mean absolute deviations of the needs
 _PENALTIES = (0.04, 0.1)  # on an offset other than 0, in mean absolute slopes; a strong one hinders learning
+# These three were chosen on the tables at even places in benchmarks/ordinary.py.
+_BANDWIDTH = 0.25  # of the logistic kernel, in spreads: mean absolute deviations of the needs
+_REACH = 1.5  # a row's pull on the centre levels off from so many spreads, as under the log-cosh loss
+_PULL = 2  # the most that it reaches, in slopes of the plain squared loss one spread from the centre
 _SATURATION = 3  # the penalty's slope is near its largest from a third of a spread on
 _SHARPNESS = 8  # a spread 8% below the past one counts as half levelled off
 _EARLY_STEPS = 30  # so that the flat start of a run is not taken for its end
@@ -89,8 +93,9 @@ class RunningOffset(torch.nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         # Statistics of another kind are estimated anew, within a few batches.
         fits = state.shape[:2] == (_STATISTICS, self.counts.groups or 1)
-        if self.statistics is not None and self.statistics.shape == state.shape:
-            self.statistics.copy_(state)  # a captured graph knows only this tensor
+        if self.state is not None and self.state.statistics.shape == state.shape:
+            self.state.statistics.copy_(state)  # a captured graph knows only this tensor
+            self.state.place_shifts()
         else:
             self.state = self._running(state.clone()) if fits else None
 
@@ -142,9 +147,10 @@ class _Running:
     """The statistics, and their update.
 
     A step is bound by its number of calls on tiny arrays. NumPy makes those several times faster, so on the
-    CPU the same lines run on NumPy views of the tensors.
+    CPU the same lines run on NumPy views of the tensors, and on its scalars where there is only one count.
     """
 
+    @np.errstate(all="ignore")
     def __init__(self, statistics: Tensor, counts: Counts, floor: bool) -> None:
         self.statistics, self.counts, self.floor = statistics, counts, floor
         self.kind, self.width = (statistics.device, statistics.dtype), counts.ends * statistics.shape[2]
@@ -153,21 +159,38 @@ class _Running:
         tail = allowed * (1 - allowed)
         memory = (_RARE_ROWS / tail).repeat(_STATISTICS, 1, 1)
         memory[_CENTRE], memory[_SPREAD], memory[_BIAS] = _CENTRE_ROWS, _SPREAD_ROWS, _BIAS_ROWS
-        signs = counts.shifts(statistics.new_ones(1, 1))[0]
         # These prices of a miss balance where a row is covered half the time. Small shares stay below that.
         price = 2 * counts.ends - 1 if floor else 0
         prices = [price / share if share**2 >= 0.5 else 0 for share in counts.shares]
         self.floored = any(prices)
-        self.values, self.allowed, self.tail, self.memory, self.signs, self.miss_prices = map(
-            self.array, (statistics, allowed, tail, memory, signs, statistics.new_tensor(prices))
+        self.single = self.library is np and statistics.numel() == _STATISTICS
+        self.values, self.allowed, self.tail, self.memory, self.miss_prices = (
+            self.array(each).squeeze()[()] if self.single else self.array(each)
+            for each in (statistics, allowed, tail, memory, statistics.new_tensor(prices))
         )
-        self.views = tuple(self.values)
+        signs = SIGNS[counts.side]
+        self.signs = self.array(statistics.new_tensor(signs)[:, None]) if signs[1:] else signs[0]
+        self.shifts = statistics.new_empty(statistics.shape[1], counts.ends, statistics.shape[2])
+        self._shifts = self.array(self.shifts)
+        self.place_shifts()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Running, (self.statistics, self.counts, self.floor)  # a copy needs views of its own
 
     def array(self, tensor: Tensor) -> Any:
-        return tensor.detach().numpy() if self.library is np else tensor.detach()
+        return tensor.numpy(force=True) if self.library is np else tensor.detach()
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array) if self.library is np else array
+
+    def kept(self, values: Any, finite: Any) -> Any:
+        """Zeros for a spoiled batch. Only the CPU can branch on that."""
+        return values if self.library is np and finite else self.library.where(finite, values, 0)
+
+    def place_shifts(self) -> None:
+        """Keep `shifts`, which are `(groups, ends, counts)`, in step with the statistics."""
+        offsets = self.values[_CENTRE] + self.values[_SPREAD] * self.values[_SCORE]
+        self._shifts[...] = self.signs * (offsets if self.single else offsets[:, None])
 
     def needs(self, cells: Cells) -> Needs:
         weights = None if cells.weights is None else self.array(cells.weights)
@@ -175,14 +198,15 @@ class _Running:
 
     def update(self, terms: Any, groups: Tensor | None, alone: bool) -> Any:
         """Fold in every process's terms `(statistics, units, counts)`. Returns whether all are finite."""
+        library, values = self.library, self.values
         if groups is None:
-            sums = terms.sum(1)[:, None]
+            sums = terms.sum(1)
         else:
-            sums = self.array(torch.zeros_like(self.statistics).index_add_(1, groups, torch.as_tensor(terms)))
+            sums = self.array(torch.zeros_like(self.statistics).index_add_(1, groups, self.tensor(terms)))
         if not alone:
-            processes.add_up(torch.as_tensor(sums))
-        library, values, spread, seen = self.library, self.values, self.views[_SPREAD], self.views[_SEEN]
-        added, rows = sums[_SEEN], sums[_PAST_SPREAD]
+            processes.add_up(self.tensor(sums))
+        sums = sums.reshape(values.shape)
+        spread, seen, added, rows = values[_SPREAD], values[_SEEN], sums[_SEEN], sums[_PAST_SPREAD]
         weight = added + _TINY
         means = sums / weight
         memory = self.memory * (weight / (rows + _TINY))  # from rows to weight, which may have any scale
@@ -192,11 +216,12 @@ class _Running:
         means[_PAST_SPREAD] = spread
         changes = (means - values) * rates
         # The score takes half a Newton step on the share of misses.
-        newton = (means[_SCORE] - self.allowed) / library.maximum(self.views[_DENSITY], self.tail)
+        newton = (means[_SCORE] - self.allowed) / library.maximum(values[_DENSITY], self.tail)
         changes[_SCORE], changes[_SEEN] = library.tanh(newton * rates[_SCORE]) / 2, added
         finite = library.isfinite(changes.sum())
-        values += library.where(finite, changes, 0)
-        spread += _TINY
+        values += self.kept(changes, finite)
+        values[_SPREAD] += _TINY
+        self.place_shifts()
         return finite
 
 
@@ -214,15 +239,13 @@ class Step:
         # A GPU's backward pass runs in another thread, which does not see `processes.apart`.
         self.alone = processes.size() == 1
 
-    @np.errstate(all="ignore")
     def shift(self) -> Tensor:
         """What to add to the bounds."""
-        counts, views, (bounds, _, groups, *_) = self.state.counts, self.state.views, self.cells
+        counts, (bounds, _, groups, *_) = self.state.counts, self.cells
         sizes: Any = bounds.shape[1:]
         if counts.over != "each":
             sizes = (counts.ends, *[1] * bounds.ndim)[: len(sizes)]
-        offsets = views[_CENTRE] + views[_SPREAD] * views[_SCORE]
-        shifts = torch.as_tensor(counts.shifts(offsets, self.library).reshape(-1, *sizes))
+        shifts = self.state.shifts.view(-1, *sizes)
         return shifts if groups is None else shifts[groups]
 
     def attach(self, moved: Tensor, value: Tensor | None = None) -> Tensor:
@@ -237,15 +260,19 @@ class Step:
     def price_of_misses(self) -> Tensor:
         """To first order, what the loss would gain if the offset moved on to cover these rows' share."""
         state, needs = self.state, self.state.needs(self.cells)
-        centre, spread, score, density, slope, *_ = self._statistics()[:, :, None]
+        centre, spread, score, density, slope, *_ = self._statistics()
         excess = self.library.where(needs.units > centre + spread * score, 1 - state.allowed, -state.allowed)
         prices = excess * slope * spread / self.library.maximum(density, state.tail / 4)
         return torch.as_tensor(_times(prices, needs.unit_weights).sum() / self._total(needs.part_weights))
 
     def _statistics(self) -> Any:
-        """`(statistics, units or 1, counts)`."""
+        """`(statistics, units or 1, 1, counts)`, or a scalar for each."""
         state = self.state
-        return state.values if self.groups is None else state.values[:, state.array(self.groups)]
+        if state.single:
+            return state.values
+        return (state.values if self.groups is None else state.values[:, state.array(self.groups)])[
+            :, :, None
+        ]
 
     def _total(self, weights: Any) -> Any:
         """What the loss divides its sum by."""
@@ -279,16 +306,16 @@ class Step:
         else:
             finite = library.isfinite(terms.sum())
         # Once the bias is subtracted, the penalty alone sets `s`.
-        level = self._statistics()[_BIAS][:, None] + penalty
-        blended = library.where(finite, blended - _times(level, needs.part_weights), 0)
+        level = self._statistics()[_BIAS] + penalty
+        blended = state.kept(blended - _times(level, needs.part_weights), finite)
         restored = counts.restored(blended, rows) * factor
-        return torch.as_tensor(restored.reshape(gradient.shape), dtype=gradient.dtype)
+        return state.tensor(restored.reshape(gradient.shape))
 
     def _gradient(self, needs: Needs, slopes: Any, rows: int) -> tuple[Any, Any, Any]:
         """`blend * (g - w * sum(g)) - (1 - blend) * to_centre`, the penalty's slope, and the new terms."""
         state, library, weights = self.state, self.library, needs.part_weights
-        centre, spread, score, density, slope, steepness, _, past_spread, _ = self._statistics()[:, :, None]
-        blend, bandwidth, strength = self._schedule(spread, past_spread)
+        centre, spread, score, density, slope, steepness, _, past_spread, _ = self._statistics()
+        blend, strength = self._schedule(spread, past_spread)
         sizes, several = abs(slopes), needs.parts.shape[1] > 1
         row_shares = rows / len(needs.units)  # below 1 for pooled cells
         if weights is not None:
@@ -302,15 +329,15 @@ class Step:
             ignored = (deviations > score) & (slopes >= 0) & (prices < 0)
             slopes = library.where(ignored, _times(prices, weights), slopes)
         beyond = (off_centre / spread if several else deviations) - score
-        kernel = (0.25 / bandwidth) / library.cosh(beyond * (0.5 / bandwidth)) ** 2
+        kernel = (1 - library.tanh(beyond * (0.5 / _BANDWIDTH)) ** 2) * (0.25 / _BANDWIDTH)
         through = kernel * (blend * slope / library.maximum(density, state.tail / 4))
         if several:  # a softmax, so that the parts that nearly decide a unit's need move the offset
-            deciding = library.exp((deviations - beyond - score).clip(max=0) / bandwidth) * _evenly(needs)
+            deciding = library.exp((deviations - beyond - score).clip(max=0) / _BANDWIDTH) * _evenly(needs)
             through = through * deciding / (_over_parts(deciding) + _TINY)
-        # For squared loss on normal errors, this is the slope of the plain squared loss.
-        to_centre = self._to_centre(deviations, sizes, weights, steepness / (1 + score**2) ** 0.5)
-        through, to_centre = _times(through, needs.unit_weights), _times((1 - blend) * to_centre, weights)
-        blended = blend * slopes - through - to_centre
+            deviations = deviations - _mean(deviations, weights)  # each part's own level is left to the count
+        pull = (1 - blend) * _PULL * steepness / (1 + score**2) ** 0.5
+        to_centre = pull * library.tanh(deviations / _REACH)
+        blended = blend * slopes - _times(through, needs.unit_weights) - _times(to_centre, weights)
         penalty = strength * steepness * library.tanh(_SATURATION * (score + centre / spread))
 
         terms = self._need_terms(needs, off_centre, beyond > 0, kernel)
@@ -319,19 +346,11 @@ class Step:
         return blended, penalty, terms
 
     def _schedule(self, spread: Any, past_spread: Any) -> list[Any]:
-        """The blend, the bandwidth and the penalty's strength at this stage of the run."""
+        """The blend and the penalty's strength at this stage of the run."""
         stage = self.stage
         if stage is None:
             stage = (spread / self.library.maximum(past_spread, spread)) ** _SHARPNESS
-        return [early + (late - early) * stage for early, late in (_BLENDS, _BANDWIDTHS, _PENALTIES)]
-
-    def _to_centre(self, deviations: Any, sizes: Any, weights: Any, steepness: Any) -> Any:
-        """Huber's slope: it draws each part toward its usual need, and no harder than the loss does there."""
-        library = self.library
-        if deviations.shape[1] > 1:  # each part's own level is left to the count
-            deviations = deviations - _mean(deviations, weights)
-        limits = library.maximum(sizes if weights is None else sizes / (weights + _TINY), steepness)
-        return library.minimum(library.maximum(steepness * deviations, -limits), limits)
+        return [early + (late - early) * stage for early, late in (_BLENDS, _PENALTIES)]
 
     def _need_terms(self, needs: Needs, off_centre: Any, missed: Any, kernel: Any) -> Any:
         """`(statistics, units, 1, counts)`, filled in for the statistics of the needs."""
@@ -357,7 +376,8 @@ def _slope_terms(needs: Needs, slopes: Any, sizes: Any, blended: Any) -> tuple[A
 def _drift(errors: Any, weights: Any, row_shares: Any) -> Any:
     """The batch's mean error, shrunk toward 0 in a small batch."""
     if weights is None:
-        return errors.sum(0) * (row_shares / (row_shares * len(errors) + _CENTRE_ROWS))
+        total = errors.sum(0 if errors.shape[2] > 1 else None)
+        return total * (row_shares / (row_shares * len(errors) + _CENTRE_ROWS))
     rows = row_shares.sum(0)
     return _mean(errors, weights) * rows / (rows + _CENTRE_ROWS)
 
