@@ -242,6 +242,13 @@ def test_a_cell_beyond_a_sheet_is_refused(workbook, rows, place):
         workbook(id, added(rows))
 
 
+def test_a_sheet_is_refused_if_its_columns_alone_would_fill_memory(workbook, monkeypatch):
+    monkeypatch.setattr(xlsx, "most_bytes", lambda: 800 * xlsx.BYTES_PER_COLUMN)
+    assert workbook(lambda sheet: sheet.write(0, 789, "wide")).cells.columns[-1] == "wide"
+    with pytest.raises(CoverfitError, match="more than a sheet or memory holds"):
+        workbook(lambda sheet: sheet.write(0, 799, "wide"))
+
+
 def test_a_cell_in_the_last_row_of_a_sheet_is_read(workbook, monkeypatch):
     monkeypatch.setattr(xlsx, "SHEET_ROWS", 9)
     assert workbook(id, added(b'<row r="9"><c><v>1</v></c></row>')).rows[-1] == 9

@@ -18,6 +18,7 @@ from coverfit.errors import CoverfitError
 
 UNSAVED_FORMULA = "#FORMULA!"
 BYTES_PER_PLACE = 32  # the reader's, for every place in the rectangle around the cells
+BYTES_PER_COLUMN = 2**16  # of address space, which Arrow and Polars reserve however few the rows are
 SHEET_ROWS, SHEET_COLUMNS = 1_048_576, 16_384
 _CELL = re.compile(rb"(?s)<((?:\w+:)?)c (?=[^>]*?\br=\"([A-Z]+)(\d+)\")([^>]*)(?<!/)>(.*?)</\1c>")
 _VALUE = re.compile(rb"<(?:\w+:)?[vt](?: [^>]*)?(?<!/)>([^<]*)")
@@ -62,7 +63,8 @@ def _check_packing(path: Path, archive: zipfile.ZipFile) -> None:
 
 
 def _check_extent(path: Path, rows: int, columns: int) -> None:
-    if rows > SHEET_ROWS or columns > SHEET_COLUMNS or rows * columns * BYTES_PER_PLACE > most_bytes():
+    size = columns * (rows * BYTES_PER_PLACE + BYTES_PER_COLUMN)
+    if rows > SHEET_ROWS or columns > SHEET_COLUMNS or size > most_bytes():
         from xlsxwriter.utility import xl_col_to_name
 
         raise CoverfitError(
