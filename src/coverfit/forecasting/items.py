@@ -146,7 +146,7 @@ def orders_for(model: ForecastModel, given: LongTable, items: Items, future: Any
         model, panel, given.table, lead_times, items.review, shares[products], of_units[products]
     )
     bound, expected = np.full((2, len(rows)), np.nan)
-    bound[products[listed_here]], expected[products[listed_here]] = (each[listed_here] for each in levels)
+    bound[products[listed_here]], expected[products[listed_here]] = (each[listed_here] for each in levels[:2])
     order = order_sizes(bound, items.on_hand, items.on_order, items.packs(model), items.minimum)
     return _frame(given.table, items, dict(zip(ADDED, (expected, bound, order), strict=True)))
 

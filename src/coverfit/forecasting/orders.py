@@ -34,6 +34,7 @@ AMPLE_CYCLES = 500  # with fewer, the series that are not ordered are counted to
 class Levels(NamedTuple):
     bound: np.ndarray  # the order-up-to levels, in the shape of the shares
     expected: np.ndarray  # (series,) the mean demand of a cycle
+    before: np.ndarray  # (series,) that of its lead time; NaN without one
 
 
 def order_sizes(
@@ -77,8 +78,9 @@ def order_up_to(
     order = np.argsort(both.series, kind="stable")
     rows = model.forecasts(panel, table, both.take(order), spans=True).take(np.argsort(order))
     coming, ends = rows.take(slice(len(picks.steps))), picks.steps == cycles[picks.series]
-    expected, levels = np.full(len(cycles), np.nan), np.full(shares.shape, np.nan)
-    expected[ordered] = model.means(coming.take(ends))
+    (expected, before), levels = np.full((2, len(cycles)), np.nan), np.full(shares.shape, np.nan)
+    for means, rows_at in ((expected, ends), (before, picks.steps == lead_times[picks.series])):
+        means[picks.series[rows_at]] = model.means(coming.take(rows_at))
     if past is not None:
         count = _FillRateCount(model, panel, past, rows.take(slice(len(picks.steps), None)), review)
     # A total never falls as it takes in more, unless demand can be negative.
@@ -91,7 +93,7 @@ def order_up_to(
                 np.fmax.at(levels[policy], picks.series[chosen], bounds[:, 0, 0])
             if (chosen := (asked == share) & of_units & ends).any():
                 levels[policy][picks.series[chosen]] = count.levels(coming.take(chosen), share)
-    return Levels(levels, expected)
+    return Levels(levels, expected, before)
 
 
 def check_serves(model: ForecastModel, longest: int) -> None:

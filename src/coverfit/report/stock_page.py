@@ -133,10 +133,7 @@ def _products(
     level, before, served = np.full((3, len(held)), np.nan)
     found = order_up_to(model, panel, given.table, lead_times, items.review, shares, of_units)
     level[products[here]], level[gone[gone >= 0]] = found.bound[here], 0
-    if lead_times.max() > 0:  # the lead time alone is a cycle that is one period shorter
-        no_policy = np.empty((0, 1))  # only the mean is needed, and a level could be refused
-        found = order_up_to(model, panel, given.table, lead_times - 1, 1, no_policy, False)
-        before[products[here]] = found.expected[here]
+    before[products[here]] = found.before[here]
     shelves = replay.shelves
     served[replay.products] = 1 - shelves.lost / np.where(shelves.demand > 0, shelves.demand, np.nan)
 
