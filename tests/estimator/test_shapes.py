@@ -67,6 +67,36 @@ def test_many_ids_do_as_well_as_a_mean_for_each(spell, learner, most, tmp_path):
     np.testing.assert_allclose(bounds, model.predict(X), atol=1e-9)
 
 
+@pytest.mark.parametrize("spell", ["p{}".format, int])
+def test_an_ids_effect_is_found_beside_a_much_stronger_curve(spell):
+    random = np.random.default_rng(0)
+    ids, x = np.tile(np.arange(500), 16), random.random(8000)
+    y = random.normal(size=500)[ids] + 10 * np.sin(12 * x) + 0.3 * random.normal(size=8000)
+    X = pd.DataFrame({"id": [spell(each) for each in ids], "x": x})
+    model = BoundRegressor(learner="trees").fit(X[:4000], y[:4000])
+    assert np.var(model.predict(X[4000:]) - y[4000:]) < 0.4  # the effects alone have 1
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_a_proportion_goes_on_in_proportion_and_not_exponentially():
+    random = np.random.default_rng(0)
+    x = np.exp(random.uniform(0, 7, 1000))
+    model = BoundRegressor(learner="trees").fit({"x": x}, x * np.exp(0.1 * random.normal(size=1000)))
+    new = x.max() * np.array([1.5, 3, 6])
+    assert not model.model_.promise.link.is_linear
+    assert np.all((new < model.predict({"x": new})) & (model.predict({"x": new}) < 2.5 * new))
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_one_far_row_makes_no_trend():
+    random = np.random.default_rng(0)
+    x, y = np.r_[random.exponential(size=599), 25], np.r_[random.normal(size=599), 20]
+    model = BoundRegressor(learner="trees").fit(
+        {"x": x}, y, calibration=({"x": x[:100]}, random.normal(size=100))
+    )
+    assert np.ptp(model.predict({"x": np.array([50.0, 200.0])})) < 0.1
+
+
 @pytest.mark.parametrize(("learner", "side"), [("auto", "upper"), ("trees", "both")])
 def test_a_trend_is_followed_outside_the_fitted_range_with_a_warning(learner, side):
     random = np.random.default_rng(0)

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from coverfit.graphs.formulas.surroundings import Effect, Effects
+from coverfit.learners.boosters import is_wide, quick_predictions
 from coverfit.learners.folds import Fold, fold_numbers
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
@@ -22,18 +23,27 @@ SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only t
 MOST_COLUMNS = 20
 FOLDS = 10
 SWEEPS = 4
-ROUGH = 2.0  # times the noise, by which the means of neighbouring whole numbers must differ to be IDs
+ROUGH = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
+# The trees that take the other columns out. They are too few and too coarse to learn rows by heart.
+SETTINGS = {"learning_rate": 0.3, "num_leaves": 16, "min_data_in_leaf": 30, "max_bin": 63}
+ROWS_PER_ROUND, MOST_ROUNDS, MOST_ROWS = 200, 60, 30_000
 
 
 def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     """Also returns the sample as the learner is to see it."""
-    features, candidates = sample.features, _candidates(sample, task)
-    if not candidates or task.promise.holds_on == "training":
+    features = sample.features
+    candidates = [] if task.promise.holds_on == "training" else _candidates(sample, task)
+    if any(each.keys is not None for each in candidates):
+        residuals = _residuals(sample, candidates)
+        candidates = [
+            each for each in candidates if each.keys is None or _rough(each.codes(features), residuals)
+        ]
+    if not candidates:
         return Effects((), (), ()), sample
 
-    rows = np.arange(len(sample))
+    candidates = candidates[:MOST_COLUMNS]
+    residuals = _residuals(sample, candidates)
     codes = [each.codes(features) for each in candidates]
-    residuals = sample.labels - fit_ridge(sample, [Fold(rows[::2], rows[1::2], kept=True)])[0](features)
     sizes, weights = [len(each.table) for each in candidates], sample.row_weights
     out_of_fold, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
     for fold in np.unique(fold_of):
@@ -55,7 +65,7 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
 
 
 def _candidates(sample: Sample, task: Task) -> list[Effect]:
-    """The columns that act as IDs, with tables that are still empty. Those with most values come first."""
+    """The columns that may be IDs, with tables that are still empty. Those with most values come first."""
     found = [
         Effect(column, None, np.empty((size, 2)))
         for column, size in enumerate(sample.features.cardinalities)
@@ -63,9 +73,23 @@ def _candidates(sample: Sample, task: Task) -> list[Effect]:
     ]
     for column, values in enumerate(sample.features.numbers.T):
         ordered = task.monotone and task.monotone[column]
-        if not ordered and (keys := _keys(values, sample.labels)) is not None:
+        if not ordered and (keys := _keys(values)) is not None:
             found.append(Effect(column, keys, np.empty((len(keys) + 1, 2))))
-    return sorted(found, key=lambda each: -len(each.table))[:MOST_COLUMNS]
+    return sorted(found, key=lambda each: -len(each.table))
+
+
+def _residuals(sample: Sample, candidates: list[Effect]) -> np.ndarray:
+    """What a line, and a few trees on the other columns, leave of the labels. Effects drown in those."""
+    features, rows = sample.features, np.arange(len(sample))
+    left = sample.labels - fit_ridge(sample, [Fold(rows[::2], rows[1::2], kept=True)])[0](features)
+    rounds = min(len(sample) // ROWS_PER_ROUND, MOST_ROUNDS)
+    if not rounds or is_wide(sample):
+        return left
+    others = replace(features, numbers=features.numbers.copy(), categories=features.categories.copy())
+    for each in candidates:
+        (others.categories if each.keys is None else others.numbers)[:, each.column] = 0
+    fitted = replace(sample, features=others, labels=left).thinned(MOST_ROWS)
+    return left - quick_predictions(fitted, others, SETTINGS, rounds)
 
 
 def _backfit(
@@ -96,20 +120,26 @@ def _fold_of(sample: Sample, seed: int) -> np.ndarray:
     return fold_numbers(sample, FOLDS, [seed, FOLDS])
 
 
-def _keys(values: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-    """The repeated values of a column of whole numbers that acts as an ID: neighbours have unlike labels."""
-    known = np.isfinite(values)
-    if known.sum() < FEWEST_VALUES * FEWEST_ID_ROWS or (values[known] % 1).any():
+def _keys(values: np.ndarray) -> np.ndarray | None:
+    """The repeated values of a column of whole numbers, if they are many."""
+    values = values[np.isfinite(values)]
+    if len(values) < FEWEST_VALUES * FEWEST_ID_ROWS or (values % 1).any():
         return None
-    keys, codes, rows = np.unique(values[known], return_inverse=True, return_counts=True)
-    repeated = rows >= FEWEST_ID_ROWS
-    if repeated.sum() < FEWEST_VALUES:
-        return None
-    means = np.bincount(codes, labels[known]) / rows
-    variances = np.bincount(codes, (labels[known] - means[codes]) ** 2) / np.maximum(rows - 1, 1) / rows
-    # Second differences leave a smooth curve out. Noise alone would give them six times a mean's variance.
-    bends = np.diff(means[repeated], 2)
-    return keys[repeated] if np.mean(bends**2) > ROUGH * 6 * variances[repeated].mean() else None
+    keys, rows = np.unique(values, return_counts=True)
+    keys = keys[rows >= FEWEST_ID_ROWS]
+    return keys if len(keys) >= FEWEST_VALUES else None
+
+
+def _rough(codes: np.ndarray, residuals: np.ndarray) -> bool:
+    """Whether whole numbers act as IDs: neighbours have unlike residuals. Code 0 stands for the rare ones."""
+    codes, residuals = codes[codes > 0] - 1, residuals[codes > 0]
+    rows = np.bincount(codes)
+    means = np.bincount(codes, residuals) / rows
+    variances = np.bincount(codes, (residuals - means[codes]) ** 2) / (rows - 1) / rows
+    # Second differences leave a smooth curve out. Noise alone would give them six times a mean's variance,
+    # and their mean square a relative variance of 3.9 over their number.
+    by_chance = 6 * variances.mean() * (1 + ROUGH * np.sqrt(3.9 / len(means)))
+    return bool(np.mean(np.diff(means, 2) ** 2) > by_chance)
 
 
 def _unordered(effect: Effect, sample: Sample) -> bool:

@@ -44,14 +44,21 @@ def fit_extension(sample: Sample, task: Task, lows: np.ndarray, highs: np.ndarra
         directions = np.array([-1, 1])[:, None, None] * np.array(task.monotone)[columns, None]
         moves = np.where(directions * moves < 0, 0, moves)
     kept = moves.any((0, 2))
-    columns = columns[kept]
-    return Extension(columns.tolist(), lows[columns], highs[columns], *moves[:, kept]) if kept.any() else None
+    if not kept.any():
+        return None
+    columns, (below, above) = columns[kept], moves[:, kept]
+    unit = None if task.scale.link.is_linear else task.scale.spread
+    return Extension(columns.tolist(), lows[columns], highs[columns], below, above, unit)
 
 
 def _regression(design: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Slopes and their sandwich standard errors. A slight ridge keeps collinear columns from cancelling."""
+    """Slopes and their standard errors. A slight ridge keeps collinear columns from cancelling.
+
+    The errors are the jackknife's (HC3), since one far row can make a slope and then lie right on it.
+    """
     design = design - design.mean(0)
     gram = design.T @ design
     solver = np.linalg.solve(gram + np.diag(0.01 * gram.diagonal() + 1e-12), design.T)
     slopes = solver @ labels
-    return slopes, np.sqrt(solver**2 @ (labels - design @ slopes) ** 2)
+    left_out = (labels - design @ slopes) / (1 - np.einsum("rc,cr->r", design, solver))
+    return slopes, np.sqrt(solver**2 @ left_out**2)

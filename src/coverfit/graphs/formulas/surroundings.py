@@ -74,12 +74,17 @@ class Extension:
     highs: np.ndarray
     below: np.ndarray  # (columns, ends): how far an end moves for each width of the range that a value is out
     above: np.ndarray
+    # Through a logarithmic link, the size of one unit of a move. A straight rise would be exponential there.
+    logarithmic_unit: float | None = None
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         """`(rows, ends)`."""
         places = (numbers[:, self.columns] - self.lows) / (self.highs - self.lows)
         places = np.where(np.isnan(places), 0.0, places)
-        return np.clip(-places, 0, MOST_REACH) @ self.below + np.clip(places - 1, 0, MOST_REACH) @ self.above
+        moves = np.clip(-places, 0, MOST_REACH) @ self.below + np.clip(places - 1, 0, MOST_REACH) @ self.above
+        if unit := self.logarithmic_unit:
+            return np.minimum(moves, 0) + np.log(1 + unit * np.maximum(moves, 0)) / unit
+        return moves
 
 
 @dataclass(frozen=True)
