@@ -19,7 +19,7 @@ from scipy.special import ndtr, ndtri
 from coverfit.graphs.formulas.networks import POLICY_OUTLINE, Policy, outline_of
 from coverfit.graphs.formulas.quantiles import LEVELS, MASSES, MIDDLE, NO_ATOM, SCORES, STEP, Atom, at_scores
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.tabular_network import Layers, Muon, TabularNetwork, batches, network_inputs
+from coverfit.learners.tabular_network import Layers, Muon, Replayed, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 
 # The weight, in rows, of two priors: that the distributions are right, and that groups share one multiplier.
@@ -56,13 +56,18 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = N
     targets = torch.tensor((scores - usual).reshape(len(rows), -1), dtype=torch.float32, device=task.device)
     network = TabularNetwork(scaler.width, described.cardinalities, usual.size, LAYERS, seed=task.seed)
     network.to(task.device)
-    steps = min(60 + len(rows) // 10, 500 if grouped else 200)
+    steps = min(60 + len(rows) // 10, 500) if grouped else min(30 + len(rows) // 25, 200)
     stream, optimiser = batches(np.arange(len(rows)), min(len(rows), 512), random), Muon(network, steps)
-    with torch.enable_grad():
-        for batch in torch.as_tensor(np.array([next(stream) for _ in range(steps)]), device=task.device):
-            outputs = network(numbers[batch], categories[batch])[0]
-            errors = torch.nn.functional.smooth_l1_loss(outputs, targets[batch], reduction="none", beta=0.2)
-            optimiser.step(errors.mean(0) @ weights)
+
+    @Replayed
+    @torch.enable_grad()
+    def step(batch: torch.Tensor) -> None:
+        outputs = network(numbers[batch], categories[batch])[0]
+        errors = torch.nn.functional.smooth_l1_loss(outputs, targets[batch], reduction="none", beta=0.2)
+        optimiser.step(errors.mean(0) @ weights)
+
+    for batch in torch.as_tensor(np.array([next(stream) for _ in range(steps)]), device=task.device):
+        step(batch)
     task.progress(STAGE, 1.0)
     signs = list(task.promise.signs)
     floors = floor_scores((*task.shares, *task.rungs), len(signs))

@@ -16,7 +16,7 @@ from coverfit.graphs.formulas.networks import Distribution
 from coverfit.graphs.formulas.quantiles import LEVELS, LOG_GAPS, MASSES, SCORES, SHAPE_OUTPUTS, SLOPES, SUMS
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold, in_row_order
-from coverfit.learners.tabular_network import Layers, Muon, TabularNetwork, batches, network_inputs
+from coverfit.learners.tabular_network import Layers, Muon, Replayed, TabularNetwork, batches, network_inputs
 from coverfit.learners.task import Sample, Task
 
 CHECKS = 20  # evaluations on the held rows in a whole run
@@ -148,7 +148,8 @@ def fit_distribution(
         network = _train(network.to(task.device), data, folds, task, recipe)
 
     def in_chunks(output: Callable[[TabularNetwork, Tensor], Tensor], rows: np.ndarray) -> np.ndarray:
-        chunks = torch.as_tensor(rows, device=task.device).split(CHUNK // 4, -1)
+        size = CHUNK // 4 if data.labels.is_cpu else 16 * CHUNK
+        chunks = torch.as_tensor(rows, device=task.device).split(size, -1)
         return torch.cat([output(network, chunk) for chunk in chunks], 1).cpu().double().numpy()
 
     longest = max(len(fold.held) for fold in folds)
@@ -181,21 +182,30 @@ def _train(
 
     optimiser = Muon(network, stride * CHECKS, recipe.pace)
     average = copy.deepcopy(network).requires_grad_(False)
-    pairs = list(zip(average.parameters(), (weight.detach() for weight in network.parameters()), strict=True))
-    best, best_check = copy.deepcopy(average), 0
+    weights = zip(average.parameters(), network.parameters(), strict=True)
+    pairs = [(mean, weight.detach()) for mean, weight in weights if weight.numel()]
+    best, best_check = [mean.clone() for mean, _ in pairs], 0
     least = float(judge(average, held)[judges].mean())
+
+    @Replayed
+    def step(batch: Tensor) -> None:
+        optimiser.step(data.pinball(network, batch).sum())
+        pace = (4 / (optimiser.done + 3)).clamp(min=1 / stride)
+        for mean, weight in pairs:
+            mean.lerp_(weight, pace)
+
     for check in range(CHECKS):
         drawn = np.array([[next(stream) for stream in streams] for _ in range(stride)])
         for batch in torch.as_tensor(drawn, device=task.device):
-            optimiser.step(data.pinball(network, batch).sum())
-            for mean, weight in pairs:
-                mean.lerp_(weight, max(1 / stride, 4 / (optimiser.done + 3)))
+            step(batch)
         loss = float(judge(average, held)[judges].mean())
         # The latest rows may hold a change that no held rows can validate, and that takes time to learn.
         if loss < least or (len(judges) < len(folds) and check < CHECKS // 3):
-            best, least, best_check = copy.deepcopy(average), loss, check
+            best, least, best_check = [mean.clone() for mean, _ in pairs], loss, check
         elif check - best_check >= PATIENCE and loss > 1.003 * least:
             break
         task.progress(recipe.stage, check / CHECKS)
     task.progress(recipe.stage, 1.0)
-    return best
+    for (mean, _), kept in zip(pairs, best, strict=True):
+        mean.copy_(kept)
+    return average

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ ADAM_RATE = 0.015
 MATRIX_RATE = 0.05
 MOMENTUM = 0.9
 WARM_UP = 0.05
+EAGER_STEPS = 2  # they make the optimiser's state, which a captured step must find ready
 
 
 class Layers(NamedTuple):
@@ -115,27 +116,57 @@ class Muon:
     """
 
     def __init__(self, network: TabularNetwork, steps: int, pace: float = 1.0) -> None:
-        self.network, self.steps, self.pace, self.done = network, steps, pace, 0
+        self.network, self.steps, self.pace = network, steps, pace
         *self.matrices, last = network.weights
         self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
         embeddings = network.frequencies, network.phases, network.mixes, network.table
-        others = [*embeddings, network.gains, last, *network.biases]
-        self.adam = torch.optim.Adam(others, betas=(MOMENTUM, 0.95), fused=True)
+        others = [each for each in (*embeddings, network.gains, last, *network.biases) if each.numel()]
+        # On the device, since a replayed step would skip a count in Python.
+        self.done, self.adam_rate = last.new_zeros(()), last.new_zeros(())
+        self.adam = torch.optim.Adam(
+            others, self.adam_rate, (MOMENTUM, 0.95), fused=True, capturable=last.is_cuda
+        )
 
     def step(self, objective: Tensor) -> None:
-        rate = self.pace * min((self.done + 1) / (WARM_UP * self.steps), 1 - self.done / self.steps)
+        rate = torch.minimum((self.done + 1) / WARM_UP, self.steps - self.done) * (self.pace / self.steps)
         self.done += 1
         objective.backward()
-        for group in self.adam.param_groups:
-            group["lr"] = rate * ADAM_RATE
+        torch.mul(rate, ADAM_RATE, out=self.adam_rate)
         self.adam.step()
         with torch.no_grad():
             for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
                 assert matrix.grad is not None
                 momentum.lerp_(matrix.grad, 1 - MOMENTUM)
                 direction = orthogonalise(matrix.grad.lerp_(momentum, MOMENTUM))
-                matrix.sub_(direction, alpha=rate * MATRIX_RATE)
-        self.network.zero_grad()
+                matrix.addcmul_(direction, rate, value=-MATRIX_RATE)
+                matrix.grad = None
+        self.adam.zero_grad()
+
+
+class Replayed:
+    """A training step on a batch of row numbers. On a GPU it is captured once, and replayed as a CUDA graph.
+
+    These networks are so small that launching their kernels one by one would take most of the time.
+    """
+
+    def __init__(self, step: Callable[[Tensor], None]) -> None:
+        self.step, self.calls = step, 0
+
+    def __call__(self, batch: Tensor) -> None:
+        self.calls += 1
+        if not batch.is_cuda or self.calls <= EAGER_STEPS:
+            self.step(batch)
+            return
+        with torch.cuda.device(batch.device):
+            if self.calls == EAGER_STEPS + 1:
+                self.graph, self.batch = torch.cuda.CUDAGraph(), torch.empty_like(batch)
+                # Another thread's own work on the card must not spoil the capture.
+                with torch.cuda.graph(
+                    self.graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
+                ):
+                    self.step(self.batch)
+            self.batch.copy_(batch)
+            self.graph.replay()
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
