@@ -128,8 +128,8 @@ def test_independent_errors_are_blended_by_their_precision():
 def test_the_ridge_finds_a_line_and_ignores_a_constant_column():
     numbers = np.column_stack([np.linspace(0, 50, 90), np.full(90, 0.1)])
     sample = replace(blank_sample(90), features=numbers_only(numbers), labels=1 - numbers[:, 0] / 25)
-    ridge, held = fit_ridge(sample, make_folds(sample, seed=0))
-    np.testing.assert_allclose(held, sample.labels, atol=1e-3)
+    ridge, members = fit_ridge(sample, make_folds(sample, seed=0))
+    np.testing.assert_allclose(members, np.tile(sample.labels, (5, 1)), atol=1e-3)
     np.testing.assert_allclose(ridge(numbers_only(np.array([[75.0, 7.0]]))), -2, atol=1e-3)
 
 

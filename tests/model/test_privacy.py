@@ -60,7 +60,7 @@ def staff():
         }
     )
     y = (X["salary"].to_numpy() / 10 + 1000 * random.normal(size=rows)).round(2)
-    y[7] = 1234567.89
+    y[7] = 23456789.01
     return X, y
 
 
@@ -84,8 +84,8 @@ def test_no_label_salary_or_birth_date_is_in_either_file(staff, tmp_path, parame
     born = X["born"].cast(pl.Datetime("us")).to_numpy().astype(float)
     for path in (tmp_path / "model", tmp_path / "model.onnx"):
         assert found_in(path, [*y, *X["salary"], *born, *born / 1e6]) == []
-        assert found_in(path, [1234567.89, 7654321.98], within=0.02) == []
-    assert "1234567.89 in row 7" in str(model.certificate_)
+        assert found_in(path, [23456789.01, 7654321.98], within=0.02) == []
+    assert "23456789.01 in row 7" in str(model.certificate_)
     assert "Wild labels" in str(coverfit.load(tmp_path / "model").certificate_)
 
 

@@ -1,16 +1,17 @@
 """LightGBM boosters: cross-fitting, and their model text.
 
-Every booster runs on one thread, since LightGBM's own threads can crash beside PyTorch's. It releases the
-GIL, so folds run side by side in Python threads instead.
+LightGBM releases the GIL, so folds run side by side in Python threads. Its own threads are used only where
+cores are left over on a large table, and only on Linux: elsewhere they can crash beside PyTorch's.
 """
 
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
@@ -34,7 +35,8 @@ COMMON_SETTINGS = QUIET_SETTINGS | {
     "cat_smooth": 20,
     "max_cat_threshold": 16,
 }
-PATIENCE = 20
+PATIENCE = 15
+ROWS_PER_THREAD = 10_000
 WIDE = 200  # number columns; with more, and more of them than rows, trees read only screened ones
 _UNREAD = ("tree_sizes", "objective", "split_gain", "leaf_weight", "leaf_count", "internal_")
 CENTRE_SETTINGS = {
@@ -81,47 +83,67 @@ def share_beside_trees(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
 def cross_fit(
     sample: Sample, targets: np.ndarray, folds: list[Fold], task: Task, settings: dict[str, Any], stage: str
 ) -> tuple[Forest, np.ndarray]:
-    """One booster for each fold, stopped on its held rows. Also returns the out-of-fold scores.
+    """One booster for each fold. Also returns the out-of-fold scores.
 
-    `targets`, `(folds, rows)`, stand in for the labels.
+    `targets`, `(folds, rows)`, stand in for the labels. All are cut at the round that is best on all held
+    rows, since a round chosen for each fold would flatter its scores.
     """
-    settings = fitted_to_size(settings, len(sample))
+    settings = fitted_to_size(settings, len(sample)) | {"num_threads": _threads(len(sample), len(folds))}
     shared = None if is_wide(sample) else as_dataset(sample, settings)
 
-    def fit(member: int, rounds: int = settings["num_iterations"]) -> tuple[str, np.ndarray, int]:
-        """The model text, the held rows' scores, and the best round."""
-        fold, table, features = folds[member], shared, sample.features
+    def fit(member: int, rounds: int = settings["num_iterations"]) -> _Grown:
+        fold, table, features, columns = folds[member], shared, sample.features, None
         if table is None:
-            columns = _screened(features.numbers[fold.fitted], targets[member, fold.fitted])
-            features = replace(features, numbers=features.numbers[:, columns])
+            numbers = _screened(features.numbers[fold.fitted], targets[member, fold.fitted])
+            columns = np.r_[numbers, features.numbers.shape[1] + np.arange(len(features.cardinalities))]
+            features = replace(features, numbers=features.numbers[:, numbers])
             table = as_dataset(replace(sample, features=features), settings)
         fitted, *held = (
             table.subset(rows).construct().set_label(targets[member, rows])  # type: ignore[arg-type]
             for rows in (fold.fitted, fold.held)
             if len(rows)
         )
-        booster = lightgbm.train(
-            settings | {"seed": (task.seed + member) % 2**31, "num_iterations": rounds},
-            fitted,
-            valid_sets=held,
-            callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False) for _ in held],
-            keep_training_booster=True,
-        )
-        matrix = as_matrix(features[fold.held])
-        scores = booster.predict(matrix, raw_score=True, num_threads=1) if held else []
-        text = compact_text(booster)
-        if shared is None:
-            texts = sample.features.numbers.shape[1] + np.arange(len(features.cardinalities))
-            text = _renumbered(text, np.r_[columns, texts])
-        return text, np.asarray(scores), booster.best_iteration
+        booster = lightgbm.Booster(settings | {"seed": (task.seed + member) % 2**31}, fitted)
+        losses: list[float] = []
+        for each in held:
+            booster.add_valid(each, "held")
+        for _ in range(rounds):
+            booster.update()
+            losses += [len(fold.held) * found[2] for found in booster.eval_valid()]
+            if losses and len(losses) - np.argmin(losses) > PATIENCE:
+                break
+        return _Grown(booster, losses, as_matrix(features[fold.held]), columns)
 
     members = [member for member, fold in enumerate(folds) if len(fold.held)]
-    results = side_by_side(fit, members, lambda done: task.progress(stage, done))
-    texts, scores, rounds = map(list, zip(*results, strict=True))
+    grown = side_by_side(fit, members, lambda done: task.progress(stage, done))
+    longest = max(len(each.losses) for each in grown)
+    curve = np.sum([np.pad(each.losses, (0, longest - len(each.losses)), "edge") for each in grown], 0)
+    rounds = int(curve.argmin()) + 1
     if len(members) < len(folds):  # the end of a forward chain has nothing later to stop on
-        texts.append(fit(len(members), max(int(np.median(rounds)), 1))[0])
+        grown.append(fit(len(members), rounds))
+    texts, scores = zip(*side_by_side(lambda each: each.cut(rounds), grown), strict=True)
     forest = Forest([text for text, fold in zip(texts, folds, strict=True) if fold.kept])
-    return forest, in_row_order(folds, scores)
+    return forest, in_row_order(folds, list(scores))
+
+
+class _Grown(NamedTuple):
+    booster: lightgbm.Booster
+    losses: list[float]  # on the held rows, after each round
+    held: np.ndarray
+    columns: np.ndarray | None  # those that it read, if not all
+
+    def cut(self, rounds: int) -> tuple[str, np.ndarray]:
+        """The model text and the held rows' scores, after at most so many rounds."""
+        text, scores = compact_text(self.booster, rounds), np.empty(0)
+        if len(self.held):
+            scores = np.asarray(self.booster.predict(self.held, 0, rounds, raw_score=True, num_threads=1))
+        return text if self.columns is None else _renumbered(text, self.columns), scores
+
+
+def _threads(rows: int, boosters: int) -> int:
+    """For each of so many boosters that run side by side."""
+    spare = torch.get_num_threads() // boosters if sys.platform == "linux" else 1
+    return max(min(spare, rows // ROWS_PER_THREAD), 1)
 
 
 def is_wide(sample: Sample) -> bool:
@@ -201,6 +223,6 @@ def side_by_side(
 def quick_predictions(
     fitted: Sample, features: Features, settings: dict[str, Any], rounds: int
 ) -> np.ndarray:
-    settings = QUIET_SETTINGS | settings
+    settings = QUIET_SETTINGS | settings | {"num_threads": _threads(len(fitted), 1)}
     booster = lightgbm.train(settings, as_dataset(fitted, settings), rounds)
-    return np.asarray(booster.predict(as_matrix(features), num_threads=1))
+    return np.asarray(booster.predict(as_matrix(features), num_threads=_threads(len(features), 1)))

@@ -56,6 +56,11 @@ def in_row_order(folds: list[Fold], predictions: list[np.ndarray]) -> np.ndarray
     return np.concatenate(predictions)[np.argsort(np.concatenate([fold.held for fold in folds]))]
 
 
+def out_of_fold(folds: list[Fold], predictions: np.ndarray) -> np.ndarray:
+    """Of each fold's predictions for all rows, `(folds, rows)`, those for its held ones."""
+    return in_row_order(folds, [own[fold.held] for own, fold in zip(predictions, folds, strict=True)])
+
+
 def _forward_chain(times: np.ndarray) -> list[Fold]:
     """Each block of the later rows is predicted from the rows before it. A last model learns from all."""
     rows = np.arange(len(times))

@@ -1,4 +1,4 @@
-"""A cross-fitted ridge regression on the numbers: on few rows, a straight line is hard to beat."""
+"""A cross-fitted ridge regression on the numbers, however many they are."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from coverfit.graphs.formulas.predictions import RIDGE_REACH, Ridge
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.folds import Fold, in_row_order
+from coverfit.learners.folds import Fold
 from coverfit.learners.task import Sample
 
 PENALTIES = np.logspace(-2, 4, 13)
@@ -14,7 +14,7 @@ MOST_ROWS = 20_000
 
 
 def fit_ridge(sample: Sample, folds: list[Fold]) -> tuple[Ridge, np.ndarray]:
-    """Takes the penalty that does best out of fold, and also returns those predictions, `(held rows,)`."""
+    """Takes the penalty that does best out of fold. Also returns each fold's predictions, `(folds, rows)`."""
     numbers, stride = sample.features.numbers, len(sample) // MOST_ROWS + 1
     scaler = Scaler.standard(numbers[::stride])
     weights = sample.row_weights
@@ -37,8 +37,9 @@ def fit_ridge(sample: Sample, folds: list[Fold]) -> tuple[Ridge, np.ndarray]:
         for fold, guesses in zip(folds, held, strict=True)
     ]
     best = np.sum(errors, 0).argmin()
-    coefficients = np.mean([path[:, best] for fold, path in zip(folds, paths, strict=True) if fold.kept], 0)
-    return Ridge(scaler, coefficients), in_row_order(folds, [guesses[:, best] for guesses in held])
+    members = np.array([path[:, best] for path in paths])
+    predictions = members[:, :1] + members[:, 1:] @ scaler.scaled(numbers, RIDGE_REACH).T
+    return Ridge(scaler, members[[fold.kept for fold in folds]].mean(0)), predictions
 
 
 def _solved(gram: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -7,15 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from coverfit.graphs.formulas.predictions import JOIN_OUTLINE, Join, Stack, for_networks, join_inputs
-from coverfit.graphs.formulas.quantiles import NO_ATOM, Atom, mean_of
+from coverfit.graphs.formulas.predictions import (
+    JOIN_OUTLINE,
+    Join,
+    Stack,
+    for_networks,
+    join_inputs,
+)
+from coverfit.graphs.formulas.quantiles import NO_ATOM, Atom
 from coverfit.learners.blend import best_blend, remembers
 from coverfit.learners.boosters import fit_centres, is_wide, share_beside_trees
 from coverfit.learners.cheapest import fit_policy
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distribution
-from coverfit.learners.folds import Fold, held_rows, make_folds
+from coverfit.learners.folds import Fold, held_rows, make_folds, out_of_fold
 from coverfit.learners.ridge import fit_ridge
+from coverfit.learners.splines import MOST_NUMBERS, fit_splines
 from coverfit.learners.tabular_network import Layers
 from coverfit.learners.task import Sample, Task
 
@@ -23,6 +30,9 @@ NETWORK = Recipe("Training networks", Layers(width=64, depth=3, frequencies=16),
 JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=3, pace=0.5)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
+FEWEST_NETWORK_ROWS = 400  # on fewer, networks gained 1% and took most of the time
+# Out of fold the ridge looks too good: its penalties saw all rows, and the others gain more from averaging.
+RIDGE_TRUST = 0.6
 LEAST_ATOM = 0.2  # of the rows
 ATOM_ROWS = 20  # the fewest on an atom, and above it
 QUANTILE_SCORES = (-3.0, -2.0, -1.4, -0.8, -0.4, 0.0, 0.4, 0.8, 1.2, 1.6, 2.0, 2.6, 3.4)
@@ -34,15 +44,17 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
     atom, folds = _atom_of(sample.labels, task), make_folds(sample, task.seed)
     sample = replace(sample, labels=atom.closed(sample.labels))
     # A network learns nothing from more numbers than rows, and would take most of the time and memory.
-    wide = joined and is_wide(sample)
-    contrasts = fit_contrasts(sample)
-    seen = replace(sample, features=for_networks(sample.features, wide, contrasts))
-    networks = fit_distribution(seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
-    join, quantiles, held = None, networks.quantiles, sample[held_rows(folds)]
-    if joined:
+    wide, networks, contrasts, join = joined and is_wide(sample), None, None, None
+    if not joined or len(sample) >= FEWEST_NETWORK_ROWS:
+        contrasts = fit_contrasts(sample)
+        seen = replace(sample, features=for_networks(sample.features, wide, contrasts))
+        networks = fit_distribution(seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
+    if networks is None or joined:
         join, quantiles, held = _fit_join(sample, folds, task, networks, base, atom.value)
+    else:
+        quantiles, held = networks.quantiles, sample[held_rows(folds)]
     policy, scores = fit_policy(quantiles, held, task, atom), QUANTILE_SCORES if task.rungs else ()
-    return Stack(networks.distribution, policy, join, wide, contrasts, scores)
+    return Stack(networks.distribution if networks else None, policy, join, wide, contrasts, scores)
 
 
 def _atom_of(labels: np.ndarray, task: Task) -> Atom:
@@ -60,37 +72,49 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
 
 
 def _fit_join(
-    sample: Sample, folds: list[Fold], task: Task, networks: Fitted, base: np.ndarray | None, atom: float
+    sample: Sample,
+    folds: list[Fold],
+    task: Task,
+    networks: Fitted | None,
+    base: np.ndarray | None,
+    atom: float,
 ) -> tuple[Join, np.ndarray, Sample]:
     """The second level of the stack. Also returns its own out-of-fold quantiles, and their rows."""
-    quantiles, means = networks.quantiles, mean_of(networks.quantiles, atom)[:, 0]
+    narrow = sample.features.numbers.shape[1] <= MOST_NUMBERS
+    ridge, lines = fit_splines(sample, folds, task.seed) if narrow else fit_ridge(sample, folds)
+    firsts = [lines] if networks is None else [networks.means, lines]
     # Trees without a head start best reveal a base of other trees that remembers its rows.
-    head_start = _head_start(networks, sample, folds) if base is None or task.honest_base else 0.0
-    trees, left = fit_centres(sample, folds, task, ROUNDS, RATE, head_start * networks.means)
-    centres = head_start * means + left
-    ridge, line = fit_ridge(sample, folds)
+    head_start = _head_start(firsts[0], sample, folds) if base is None or task.honest_base else 0.0
+    trees, left = fit_centres(sample, folds, task, ROUNDS, RATE, head_start * firsts[0])
+    first, *others = (out_of_fold(folds, each) for each in firsts)
+    centres = head_start * first + left
     # From ordered rows' features the join would learn to repair what the chain's early models had not yet
     # seen. The final models have seen it, so the repair would be made twice.
     held, blind = held_rows(folds), sample.times is not None or is_wide(sample)
-    sample, anchors = sample[held], np.column_stack([means, centres, line])
+    sample, anchors = sample[held], np.column_stack([first, centres, *others])
     references = [centres, anchors @ best_blend(anchors, sample)]
+    uses_base = False
     if base is not None and (task.honest_base or not remembers(base[held], references, sample.labels)):
-        anchors = np.column_stack([anchors, base[held]])
+        anchors, uses_base = np.column_stack([anchors, base[held]]), True
     blend = best_blend(anchors, sample)
-    inputs = replace(sample, features=join_inputs(sample.features, quantiles, anchors, blend, blind))
+    blend[2 if networks else 0] *= RIDGE_TRUST
+    blend /= blend.sum()
+    features = join_inputs(sample.features, networks.quantiles if networks else None, anchors, blend, blind)
     folds = make_folds(sample, task.seed)
-    start = Start(anchors, blend, derived=len(blend) + len(JOIN_OUTLINE))
-    distribution, quantiles, _ = fit_distribution(inputs, folds, task, JOIN, start, atom)
-    join = Join(trees, ridge, distribution, blend, blind, atom, head_start)
+    start = Start(anchors, blend, derived=len(blend) + (len(JOIN_OUTLINE) if networks else 1))
+    distribution, quantiles, _ = fit_distribution(
+        replace(sample, features=features), folds, task, JOIN, start, atom
+    )
+    join = Join(trees, ridge, distribution, blend, blind, atom, head_start, uses_base)
     return join, quantiles, sample[held_rows(folds)]
 
 
-def _head_start(networks: Fitted, sample: Sample, folds: list[Fold]) -> float:
-    """The share of the networks' mean that boosting starts from.
+def _head_start(starts: np.ndarray, sample: Sample, folds: list[Fold]) -> float:
+    """The share of another model's predictions, `(folds, rows)`, that boosting starts from.
 
-    Trees that start from a network spend their splits on what it misses, but they inherit its noise.
+    Trees that start from it spend their splits on what it misses, but they inherit its noise.
     """
     if is_wide(sample):
         return 0.0
     member = max(place for place, fold in enumerate(folds) if len(fold.held))
-    return MOST_HEAD_START * math.sqrt(share_beside_trees(networks.means[member], sample, folds[member]))
+    return MOST_HEAD_START * math.sqrt(share_beside_trees(starts[member], sample, folds[member]))

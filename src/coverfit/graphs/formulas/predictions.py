@@ -6,7 +6,7 @@ A call takes the features and `base`, a user's regressor's predictions `(rows,)`
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from coverfit.promise.link import Link
 from coverfit.tables.encoding import Features
 
 RIDGE_REACH = 4.0  # standard deviations, beyond which a number counts no further
+SPLINE_REACH = 8.0
 PINNED_STEPS = 2.0**14  # in one spread of the labels
 JOIN_OUTLINE = (-1.6, 0.0, 1.0, 2.0)
 
@@ -66,30 +67,45 @@ class Ridge:
 
 
 @dataclass(frozen=True)
+class Splines:
+    """A line, plus the weighted distances from some hyperplanes: linear splines in any direction."""
+
+    scaler: Scaler
+    slopes: np.ndarray  # (number columns + flagged, 1 + hinges), the line first
+    levels: np.ndarray  # (1 + all categories, 1 + hinges), as in `Linear`
+    bends: np.ndarray  # (hinges,)
+
+    def __call__(self, features: Features) -> np.ndarray:
+        sums = Linear(self.scaler, self.slopes[:, None], self.levels[:, None], SPLINE_REACH)(features)[:, 0]
+        hinges = sums[:, 1:]
+        return sums[:, 0] + (np.maximum(hinges, -hinges) @ self.bends[:, None])[:, 0]
+
+
+@dataclass(frozen=True)
 class Join:
-    """A second distribution, around a mix of the first one's mean, trees, a ridge and perhaps a base."""
+    """A distribution around a mix of a ridge, trees, and perhaps the networks' mean and a base."""
 
     trees: Centres
-    ridge: Ridge
+    ridge: Callable[[Features], np.ndarray]
     distribution: Distribution
     blend: np.ndarray  # (models,) their usual shares
     blind: bool  # it reads the other models only, and no column
     atom: float = -np.inf
-    head_start: float = 0.0  # the share of the networks' mean that the trees were boosted from
+    head_start: float = 0.0  # the share of the first model that the trees were boosted from
+    uses_base: bool = False
 
-    @property
-    def uses_base(self) -> bool:
-        return len(self.blend) > 3
-
-    def __call__(self, features: Features, quantiles: np.ndarray, base: np.ndarray | None) -> np.ndarray:
-        mean = mean_of(quantiles, self.atom)[:, 0]
-        models = [mean, self.head_start * mean + self.trees(features), self.ridge(features)]
+    def __call__(
+        self, features: Features, quantiles: np.ndarray | None, base: np.ndarray | None
+    ) -> np.ndarray:
+        models = [] if quantiles is None else [mean_of(quantiles, self.atom)[:, 0]]
+        models.append(self.ridge(features))
+        models.insert(1, self.head_start * models[0] + self.trees(features))
         anchors = np.column_stack(models if base is None else [*models, base])
         return self.distribution(join_inputs(features, quantiles, anchors, self.blend, self.blind), anchors)
 
 
 def join_inputs(
-    features: Features, quantiles: np.ndarray, anchors: np.ndarray, blend: np.ndarray, blind: bool
+    features: Features, quantiles: np.ndarray | None, anchors: np.ndarray, blend: np.ndarray, blind: bool
 ) -> Features:
     """What the joining network reads. Where the models disagree, a row is uncertain."""
     if blind:
@@ -97,14 +113,15 @@ def join_inputs(
     blended = anchors @ blend[:, None]
     deviations = anchors - blended
     log_spread = np.log(np.sqrt((deviations * deviations) @ blend[:, None]) + 1e-3)
-    return features.with_numbers(blended, deviations[:, 1:], log_spread, log_gaps(quantiles, JOIN_OUTLINE))
+    outline = [] if quantiles is None else [log_gaps(quantiles, JOIN_OUTLINE)]
+    return features.with_numbers(blended, deviations[:, 1:], log_spread, *outline)
 
 
 @dataclass(frozen=True)
 class Stack:
     """Estimate each row's distribution, then take its cheapest bound. `learner="network"` has no join."""
 
-    distribution: Distribution
+    distribution: Distribution | None  # None on few rows, where the join needs no networks before it
     policy: Policy
     join: Join | None = None
     wide: bool = False  # so many numbers that only the trees and the ridge read them
@@ -112,7 +129,9 @@ class Stack:
     scores: tuple[float, ...] = ()  # at which the quantiles follow the bounds, the same for each end
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
-        quantiles = self.distribution(for_networks(features, self.wide, self.contrasts))
+        quantiles: Any = self.distribution and self.distribution(
+            for_networks(features, self.wide, self.contrasts)
+        )
         quantiles = quantiles if self.join is None else self.join(features, quantiles, base)
         bounds = self.policy(quantiles, features)
         if not self.scores:
@@ -189,11 +208,14 @@ class Linear:
     scaler: Scaler
     slopes: np.ndarray  # (number columns + flagged, ends, shares)
     levels: np.ndarray  # (1 + all categories, ends, shares): the intercept, then a level for each category
+    reach: float = 1e300  # standard deviations, beyond which a number counts no further
 
     def __call__(self, features: Features, base: None = None) -> np.ndarray:
         raw = zeros(features)[:, None, None] + self.levels[0]
         if len(self.slopes):
-            products = self.scaler.with_flags(features.numbers) @ self.slopes.reshape(len(self.slopes), -1)
+            products = self.scaler.with_flags(features.numbers, self.reach) @ self.slopes.reshape(
+                len(self.slopes), -1
+            )
             raw = raw + products.reshape(-1, *self.slopes.shape[1:])
         if features.cardinalities:
             raw = raw + entries(self.levels, level_codes(features)).sum(1)

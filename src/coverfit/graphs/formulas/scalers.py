@@ -106,9 +106,9 @@ class Scaler:
             scaled = (numbers - self.centres) / self.spreads
         return np.clip(np.where(np.isnan(scaled), 0.0, scaled), -reach, reach)
 
-    def with_flags(self, numbers: np.ndarray) -> np.ndarray:
+    def with_flags(self, numbers: np.ndarray, reach: float = 1e300) -> np.ndarray:
         """`z`, then a 0 or 1 for each flagged column being missing. A line stays a line."""
-        return self._flagged(self.scaled(numbers), numbers)
+        return self._flagged(self.scaled(numbers, reach), numbers)
 
     def squashed(self, numbers: np.ndarray) -> np.ndarray:
         """`z / sqrt(1 + (z / 3)^2)` and the flags, so that a network stays level far outside its data."""
