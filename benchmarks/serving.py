@@ -1,9 +1,14 @@
-"""Time prediction and start-up beside LightGBM: `python -m benchmarks.serving --data FOLDER`."""
+"""Time prediction and start-up beside LightGBM: `python -m benchmarks.serving --data FOLDER`.
+
+The peer is `LGBMRegressor(n_estimators=300, n_jobs=1)`, fitted on the same rows and given a pandas frame
+whose categories and dates are already encoded. All times are the processor's, on one thread.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -11,8 +16,12 @@ import tempfile
 import time
 import timeit
 import warnings
+from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -20,76 +29,94 @@ import polars.selectors as cs
 from lightgbm import LGBMRegressor
 
 import coverfit
+from benchmarks.features import TABLES, command, seconds, untuned
 
-BATCH_ROWS = 100_000
+EXAMPLES = Path(__file__).parents[1] / "examples/data"
+FITTED_ROWS, BATCH_ROWS = 22_500, 50_000
 START = """
 import sys
 {work}
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
-print(peak, "torch" in sys.modules or "lightgbm" in sys.modules)
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
 """
-OURS = "import coverfit, json; coverfit.load('model').predict(json.load(open('row.json')))"
-THEIRS = "import pickle; model, row = pickle.load(open('peer', 'rb')); model.predict(row)"
-BATCH = """
-import timeit, warnings, coverfit, polars as pl
-warnings.simplefilter("ignore")
-rows, batch = pl.read_parquet("fitted.parquet"), pl.read_parquet("batch.parquet")
-model = coverfit.BoundRegressor(verbose=False).fit(rows[:, :-1], rows[:, -1])
-print(min(timeit.repeat(lambda: model.predict(batch), number=1, repeat=3)))
-"""
+STARTS = {
+    "peer": "import pickle; model, row = pickle.load(open('peer', 'rb')); model.predict(row)",
+    "coverfit": "import coverfit, json; coverfit.load('model').predict(json.load(open('row.json')))",
+}
 
 
-def started(work: str, folder: Path) -> tuple[float, float, bool]:
-    """The seconds and peak megabytes of a new process, and whether it imported a library that trains."""
-    start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", START.format(work=work)], cwd=folder, text=True)
-    peak, trains = output.split()
-    return time.perf_counter() - start, int(peak) / 1024, trains == "True"
+def side_by_side(calls: list[Callable[[], Any]], number: int, rounds: int) -> np.ndarray:
+    """The median seconds of each call. They take turns, so that a busy machine slows all alike."""
+    found = [
+        [timeit.timeit(call, timer=time.process_time, number=number) for call in calls] for _ in range(rounds)
+    ]
+    return np.median(found, 0) / number
 
 
-def measure(table: pl.DataFrame, folder: Path) -> None:
-    fitted = table.sample(min(table.height, 22_500), shuffle=True, seed=0)
-    X, y = fitted[:, :-1], fitted[:, -1]
-    model = coverfit.BoundRegressor(verbose=False).fit(X, y)
+def started(work: str) -> tuple[float, float]:
+    """The seconds and peak megabytes of a new process."""
+    arguments, peaks = [sys.executable, "-c", START.format(work=work)], []
+    return seconds(lambda: peaks.append(subprocess.check_output(arguments))), int(peaks[0]) / 1024
+
+
+def show(name: str, ours: float, theirs: float, unit: str) -> None:
+    print(f"  {name:<26}{ours:8.3g} {unit:<3}against {theirs:6.3g}: {ours / theirs:.2f}")
+
+
+def measure(table: pl.DataFrame) -> None:
+    table = table.sample(fraction=1, shuffle=True, seed=0)
+    X, y, first = table[:, :-1], table[:, -1], min(3 * len(table) // 4, FITTED_ROWS)
     numeric = X.with_columns(cs.temporal().cast(pl.Int64), cs.string().cast(pl.Categorical)).to_pandas()
-    peer = LGBMRegressor(n_estimators=300, verbose=-1).fit(numeric, y)
-    row, frame, peer_row = X.row(0, named=True), X[:1].to_pandas(), numeric[:1]
-    calls = {
-        "LightGBM, a pandas row": partial(peer.predict, peer_row),
-        "a dict": partial(model.predict, row),
-        "a pandas row": partial(model.predict, frame),
-        "a Polars row": partial(model.predict, X[:1]),
-    }
-    seconds = np.median(
-        [[timeit.timeit(call, number=50) / 50 for call in calls.values()] for _ in range(9)], 0
-    )
-    for name, each in zip(calls, seconds, strict=True):
-        print(f"  {name:<28}{each * 1e3:8.2f} ms {each / seconds[0]:6.2f} x")
+    model = coverfit.BoundRegressor(verbose=False).fit(X[:first], y[:first])
+    peer = LGBMRegressor(n_estimators=300, n_jobs=1, verbose=-1).fit(numeric[:first], y[:first])
+    rows = {"a dict": X.row(first, named=True), "pandas": X[first].to_pandas(), "Polars": X[first]}
+    peer_row = numeric[first : first + 1]
+    calls = [partial(peer.predict, peer_row), *(partial(model.predict, row) for row in rows.values())]
+    theirs, *ours = 1e3 * side_by_side(calls, 50, 15)
+    for name, each in zip(rows, ours, strict=True):
+        show(f"one row, as {name}", each, theirs, "ms")
 
-    model.save(folder / "model")
-    (folder / "row.json").write_text(json.dumps(row, default=str))
-    (folder / "peer").write_bytes(pickle.dumps((peer, peer_row)))
-    starts = np.median([[started(work, folder) for work in (THEIRS, OURS)] for _ in range(5)], 0)
-    for name, (took, peak, trains) in zip(("LightGBM", "coverfit"), starts, strict=True):
-        ratios = f"{took / starts[0, 0]:.2f} x, {peak / starts[0, 1]:.2f} x"
-        print(f"  {'start of ' + name:<28}{took:8.2f} s, {peak:.0f} MB: {ratios}; trainer: {bool(trains)}")
+    drawn = np.random.default_rng(0).integers(first, len(table), BATCH_ROWS)
+    calls = [partial(model.predict, X[drawn]), partial(peer.predict, numeric.iloc[drawn])]
+    show("a row in a batch", *1e6 / BATCH_ROWS * side_by_side(calls, 1, 3), "µs")
+    one = min(timeit.repeat(calls[0], number=1, repeat=2))
+    with patch.dict(os.environ, OMP_NUM_THREADS=""):
+        show("on all cores, to one", min(timeit.repeat(calls[0], number=1, repeat=2)), one, "s")
 
-    fitted.write_parquet(folder / "fitted.parquet")
-    table[:, :-1].sample(BATCH_ROWS, with_replacement=True, seed=0).write_parquet(folder / "batch.parquet")
-    took = float(subprocess.check_output([sys.executable, "-c", BATCH], cwd=folder))
-    print(f"  {'a row in a batch':<28}{took / BATCH_ROWS * 1e6:8.1f} µs")
+    model.save("model")
+    Path("row.json").write_text(json.dumps(rows["a dict"], default=str))
+    Path("peer").write_bytes(pickle.dumps((peer, peer_row)))
+    theirs, ours = np.median([list(map(started, STARTS.values())) for _ in range(3)], 0)
+    show("start, load and one row", ours[0], theirs[0], "s")
+    show("its peak memory", ours[1], theirs[1], "MB")
+
+
+def measure_command(other: Path | None) -> None:
+    """Each source fits its own model. The first run writes any bytecode."""
+    runs = []
+    for place, variables in enumerate([{}, {"PYTHONPATH": str(other)}] if other else [{}]):
+        command(f"fit {EXAMPLES}/flights.csv --target arr_delay -o {place}.coverfit", **variables)()
+        runs.append(command(f"predict {place}.coverfit {EXAMPLES}/flights_new.csv -o out.csv", **variables))
+    ours, *theirs = np.median([list(map(seconds, runs)) for _ in range(8)][1:], 0)
+    against = f", against {theirs[0]:.2f} with {other}: {ours / theirs[0]:.2f}" if theirs else ""
+    print(f"coverfit predict on 5,000 flights: {ours:.2f} s{against}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.parquet, label last")
-    parser.add_argument("--sets", nargs="+", default=["flights", "california_housing"], metavar="NAME")
+    parser.add_argument("--sets", nargs="*", default=["flights", "california_housing"], metavar="NAME")
+    parser.add_argument("--against", type=Path, help="another checkout's src folder, for the command's time")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", coverfit.CoverfitWarning)
-    for name in arguments.sets:
-        print(name)
-        with tempfile.TemporaryDirectory() as folder:
-            measure(pl.read_parquet(arguments.data / f"{name}.parquet"), Path(folder))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    tables = {name: pl.read_parquet(arguments.data / f"{name}.parquet") for name in arguments.sets}
+    tables |= {f"{name}, not tuned to": untuned(name, label) for name, label, _ in TABLES.values()}
+    other = arguments.against and arguments.against.resolve()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        measure_command(other)
+        for name, table in tables.items():
+            print(name)
+            measure(table)
 
 
 if __name__ == "__main__":
