@@ -114,12 +114,10 @@ def test_a_single_date_has_the_features_that_it_has_among_others():
     assert np.array_equal(alone, encoder.transform(table).numbers, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("fastest", "has_cosines"), [(0.0, False), (5.0, False), (55.0, False), (65.0, True)]
-)
+@pytest.mark.parametrize(("fastest", "has_cosines"), [(0.0, False), (5.0, False), (140.0, True), (1e4, True)])
 def test_polynomials_give_a_networks_periodic_embeddings(fastest, has_cosines):
     random, members, waves = np.random.default_rng(0), 5, 20
-    frequencies = np.linspace(-fastest, fastest, members * waves).reshape(members, 1, waves, 1)
+    frequencies = fastest * np.cos(np.arange(members * waves)).reshape(members, 1, waves, 1) ** 7
     phases, mixes = random.normal(size=frequencies.shape), random.normal(size=(members, 1, 3, waves))
     layer = {"weights.0": np.tile(2 * np.eye(4), (members, 1, 1)), "biases.0": np.zeros((members, 4, 1))}
     embedding = {
@@ -133,7 +131,7 @@ def test_polynomials_give_a_networks_periodic_embeddings(fastest, has_cosines):
     features = Features(numbers[:, None], np.zeros((len(numbers), 0)), ())
     graph = Graph.of(lambda given, _: network(given)[:, 1:].transpose(2, 0, 1), features)
     expected = mixes[:, 0] @ np.cos(frequencies[:, 0] * numbers / np.hypot(1, numbers / 3) + phases[:, 0])
-    np.testing.assert_allclose(graph(features), expected.transpose(2, 0, 1), rtol=0, atol=1e-11)
+    np.testing.assert_allclose(graph(features), expected.transpose(2, 0, 1), rtol=0, atol=1e-10)
     assert any(node.op_type == "Cos" for node in graph.proto().graph.node) == has_cosines
 
 

@@ -15,7 +15,7 @@ from coverfit.tables.encoding import Features
 
 CATEGORY_SIZE = 8
 PERIODIC_SIZE = 3
-TERMS_PER_COSINE = 3  # up to which polynomials are the faster in ONNX Runtime
+TERMS_PER_COSINE = 4  # what takes as long in ONNX Runtime
 MOST_TERMS = 256
 POLICY_OUTLINE = (-2.4, -1.2, -0.6, 0.0, 0.6, 1.2, 1.8, 2.6)
 
@@ -69,24 +69,35 @@ class Network:
     def _periodic(self, numbers: np.ndarray) -> np.ndarray:
         """From squashed `(columns, rows)` to `(members, columns, PERIODIC_SIZE, rows)`.
 
-        A column's embeddings are smooth functions on a short range. Polynomials give them to 13 digits, and
-        all members share their terms.
+        Cosines are slow in float64, so only each column's fastest waves are computed. The sum of its others
+        is a polynomial to 13 digits, and all members share the terms of that.
         """
-        frequencies, phases, mixes = (self.parameters[name] for name in ("frequencies", "phases", "mixes"))
+        own = self.parameters
+        members, columns = own["mixes"].shape[:2]
+        # For each column, the waves of all members, the fastest first.
+        frequencies, phases = (
+            own[name].swapaxes(0, 1).reshape(columns, -1, 1) for name in ("frequencies", "phases")
+        )
+        order = np.argsort(-np.abs(frequencies), 1)
+        frequencies, phases = (np.take_along_axis(each, order, 1) for each in (frequencies, phases))
+        mixes = np.einsum("mcpw,mn->cmpnw", own["mixes"], np.eye(members)).reshape(
+            columns, -1, order.shape[1]
+        )
+        mixes = np.take_along_axis(mixes, order.mT, 2)
 
-        def waves(values: np.ndarray) -> np.ndarray:
-            return mixes @ np.cos(frequencies * values[:, None] + phases)
+        def mixed(values: np.ndarray, waves: slice) -> np.ndarray:
+            return mixes[:, :, waves] @ np.cos(frequencies[:, waves] * values[:, None] + phases[:, waves])
 
-        members, columns, count, _ = frequencies.shape
-        # From this degree on, the Chebyshev coefficients of the fastest wave are below 1e-14.
-        angle = SOFT_LIMIT * np.abs(frequencies).max()
-        terms = angle + 10 * np.cbrt(angle) + 5
-        if not terms < min(TERMS_PER_COSINE * members * count, MOST_TERMS):
-            return waves(numbers)
-        points = SOFT_LIMIT * np.polynomial.chebyshev.chebpts1(int(terms))[None]
-        values = waves(points).transpose(1, 0, 2, 3).reshape(-1, points.size)
-        weights = np.linalg.solve(_polynomials(points, points.size)[0].T, values.T).T
-        found = weights.reshape(columns, -1, points.size) @ _polynomials(numbers, points.size)
+        # From this degree on, the Chebyshev coefficients of a wave are below 1e-14.
+        angles = SOFT_LIMIT * np.r_[np.abs(frequencies).max((0, 2)), 0]
+        terms = angles + 10 * np.cbrt(angles) + 5
+        fast = np.where(terms < MOST_TERMS, terms + TERMS_PER_COSINE * np.arange(len(terms)), np.inf).argmin()
+        points = SOFT_LIMIT * np.polynomial.chebyshev.chebpts1(size := int(terms[fast]))[None]
+        weights = np.linalg.solve(
+            _polynomials(points, size)[0].T, mixed(points, slice(fast, None)).reshape(-1, size).T
+        )
+        found = weights.T.reshape(columns, -1, size) @ _polynomials(numbers, size)
+        found = found + mixed(numbers, slice(fast)) if fast else found
         return found.reshape(columns, members, PERIODIC_SIZE, -1).transpose(1, 0, 2, 3)
 
 
