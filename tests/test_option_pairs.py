@@ -228,8 +228,7 @@ class Trial:
         covered &= (labels >= widest[:, 0]) | (side == "upper")
         if share is None and "fill_rate" in self.parameters:
             met = np.minimum(bounds, labels).sum() / labels.sum()
-            roomy = np.ndim(self.grid) or "time" in self.parameters  # later rows get room until an update
-            assert FILL_RATE - 0.01 < met < (1 if roomy else FILL_RATE + 0.01)
+            assert FILL_RATE - 0.01 < met < (1 if np.ndim(self.grid) else FILL_RATE + 0.01)
         else:
             share = share or SHARE
             assert share - 0.15 < covered.mean() < (1 if np.ndim(self.grid) else share + 0.25)

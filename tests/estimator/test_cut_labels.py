@@ -92,6 +92,17 @@ def test_a_part_that_sometimes_equals_its_whole_is_not_a_cut_label():
         BoundRegressor().fit({"stock": price}, np.minimum(random.normal(95, 20, 1000), price))
 
 
+@pytest.mark.parametrize("cut", [0.04, 0.11])
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_stock_that_follows_demand_and_seldom_runs_out_is_refused(cut, relative):
+    random = np.random.default_rng(0)
+    level = random.uniform(50, 200, 2000)
+    spread = level / 5 if relative else 10
+    stock, demand = level + spread * stats.norm.isf(cut), level + spread * random.normal(size=2000)
+    with pytest.raises(CoverfitError, match="ever exceeds 'stock'"):
+        BoundRegressor().fit({"stock": stock}, np.minimum(demand, stock))
+
+
 def test_a_share_beyond_every_cap_is_refused_with_the_highest_one():
     X, demand, _ = shop(2000)
     demand = pd.Series(demand + 15 * (X.kind == "a"))

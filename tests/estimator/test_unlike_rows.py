@@ -136,7 +136,8 @@ def test_a_tiny_step_in_a_feature_moves_the_room_only_a_little(panel, who, name)
 
 
 @pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
-def test_one_row_more_in_the_fit_moves_no_kind_of_row_much():
+@pytest.mark.parametrize("subjects", [9, 17, 29])
+def test_one_row_more_in_the_fit_moves_no_kind_of_row_much(subjects):
     """That row is of a further subject, lacks a value, and is later than all others."""
 
     def rows(who, seed, later=0):
@@ -144,16 +145,42 @@ def test_one_row_more_in_the_fit_moves_no_kind_of_row_much():
         X = X.drop(columns="patient").assign(day=day)
         return X, y + 8 * X.hour + 0.2 * day
 
-    who = np.arange(29 * 30) // 30
+    who = np.arange(subjects * 30) // 30
     (X, y), known = rows(np.r_[who, 500], 0), rows(who, 1)
     X.loc[len(who), ["hour", "day"]] = np.nan, 30
     asked = [known, rows(NEW, 2), rows(who, 3, 8), (known[0].assign(hour=np.nan), known[1])]
     models = [interval().fit(X[:end], y[:end], calibration=rows(who, 4)) for end in (-1, None)]
     coverages = [coverage(model, *each) for model in models for each in asked]
     assert min(coverages) > 0.8, coverages
-    # A gap moves the learner's own centre, so only its coverage is steady.
-    widths = [[np.diff(model.predict(each)).mean() for each, _ in asked[:3]] for model in models]
-    np.testing.assert_allclose(*widths, rtol=0.3)
+    # The trees' own widths vary more on new subjects, and a gap moves their centre.
+    tables = [as_table(each) for each, _ in asked[:3]]
+    rooms = [
+        [np.diff(each.model_.raw(t) - each.model_.predictor.raw(t), axis=1).mean() for t in tables]
+        for each in models
+    ]
+    widths = [np.diff(models[0].predict(each)).mean() for each, _ in asked[:3]]
+    assert (np.ptp(rooms, axis=0) < 0.1 * np.array(widths)).all(), (rooms, widths)
+
+
+def dated(days, seed, slope):
+    random = np.random.default_rng(seed)
+    X = pd.DataFrame(
+        {"day": pd.Timestamp("2021-01-01") + pd.to_timedelta(days, "D"), "a": random.random(len(days))}
+    )
+    return X, 3 * X.a + slope * days + random.normal(size=len(days))
+
+
+def test_later_rows_get_no_room_without_drift():
+    later = dated(np.arange(600, 700), 99, 0)[0]
+    words = [
+        interval(learner="linear").fit(*dated(np.arange(600), seed, 0)).diagnose(later) for seed in range(8)
+    ]
+    assert np.mean(np.array(words) == "ordinary") > 0.85
+
+
+def test_one_stray_date_in_the_fit_takes_no_room_from_later_rows():
+    model = interval().fit(*dated(np.r_[:600, 5000], 0, 0.03))
+    assert coverage(model, *dated(np.arange(600, 750), 1, 0.03)) > 0.8
 
 
 def test_room_keeps_a_monotone_order():

@@ -72,7 +72,7 @@ class Novelty:
 
     def knowing(self, values: np.ndarray) -> Novelty:
         """With the cells of these rows, and no others."""
-        pieces = np.array_split(values, len(values) // 4096 + 1)
+        pieces = np.array_split(values, len(values) // 256 + 1)
         cells = len(np.unique(np.concatenate([self._cells(each, 2**31 - 1, 1)[0] for each in pieces])))
         bits = np.zeros(WORD * (min(cells * len(self.shifts) * BITS_PER_CELL, MOST_BITS) // WORD + 8), bool)
         for piece in pieces:
@@ -85,11 +85,12 @@ class Novelty:
 
     def _cells(self, values: np.ndarray, hashes: int, grids: int | None = None) -> tuple[Any, Any]:
         """`(rows, grids)` each: the hash of the row's cell, and its distance to the nearest wall."""
-        places = (self.ranks(values) @ self.axes)[:, None] + self.shifts[:grids]
+        places = remainder(self.ranks(values) @ self.axes + 2**15, 2**16)  # so that the hashes are exact
+        places = places[:, :, None] + self.shifts[:grids].T
         cells = np.floor(places)
         off_centre = places - cells - 0.5
-        marks = (remainder(cells, 2**16) * self.multipliers[:grids]).sum(2)
-        return remainder(marks, hashes), 0.25 + 1e-12 - (off_centre * off_centre).max(2)
+        marks = (cells * self.multipliers[:grids].T).sum(1)
+        return remainder(marks, hashes), 0.25 + 1e-12 - (off_centre * off_centre).max(1)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ MOST_COLUMNS = 200
 STRAY = 0.05  # rows above a cap, for each one on it
 # Chosen on `benchmarks.ordinary`, where up to a tenth of net times equal the gross time.
 FOLLOWS, MOST_WHOLE = 0.25, 0.125
+THINNING = 1.3  # 1 for an even spread below a cap, and from 1.4 for a normal tail
 MATURE = 0.985  # a period is mature once this share of its outcomes has had the time to come in
 # Microseconds in the units that a label may give a duration in.
 DURATION_UNITS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": DAY, "weeks": 7 * DAY}
@@ -89,7 +90,11 @@ def check_uncapped(observed: Observed) -> None:
         scaled = Scaler.standard(design).scaled(design, 1e3)
         slope = np.linalg.lstsq(scaled, (labels - labels.mean())[np.isfinite(caps)], rcond=1e-6)[0][0]
         is_part = slope * scaled[:, 0].std() > (at_cap.mean() + FOLLOWS) * design[:, 0].std()
-        if len(np.unique(labels[at_cap])) >= 3 and (at_cap.mean() > MOST_WHOLE or not is_part):
+        # A cap that moves with the label cuts off a tail, so the rows thin out towards it.
+        below = np.stack([room, room / np.maximum(np.abs(caps), step)])[:, room > 0]
+        near, far = np.quantile(below, [0.2, 0.6], axis=1)
+        is_part &= at_cap.mean() <= MOST_WHOLE and (near < THINNING * (far - near) / 2).all()
+        if len(np.unique(labels[at_cap])) >= 3 and not is_part:
             raise CoverfitError(
                 f"The label hardly ever exceeds {name!r}, and equals it in {at_cap.sum():,} of "
                 f"{len(labels):,} rows. If it is cut short there, as sales are by stock, a bound would cover "

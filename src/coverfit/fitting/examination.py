@@ -5,18 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
-from scipy.stats import rankdata
 
+from coverfit.fitting.rooms import (
+    MOST_COLUMNS,
+    MOST_ROWS,
+    codes_of,
+    held_out_errors,
+    likeness,
+    normal_scores,
+    pairs_in,
+    small_sample,
+)
 from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.boosters import quick_predictions
 from coverfit.learners.folds import shuffled_places
-from coverfit.learners.task import Sample
-from coverfit.promise.order import spread_of
-from coverfit.tables.encoding import Encoder, Features
+from coverfit.tables.encoding import Encoder
 from coverfit.tables.hashing import column_bits, hashed
 from coverfit.tables.table import Table
 
@@ -24,9 +30,7 @@ ALIKE = 0.2  # the part of the errors' variance that cells must share; at this, 
 SURE = 3.5  # standard errors
 FEWEST_CELLS = 18
 FEWEST_VALUES = 30
-MOST_ROWS = 3_000  # that a small model learns from
 MOST_SEARCHED_ROWS = 20_000
-MOST_COLUMNS = 60  # that a small model or a search for neighbours looks at
 MOST_COPIES = 32
 PROBES = 150
 SHARED = 0.6  # of all neighbours, those that share the value of a column that names subjects
@@ -87,23 +91,6 @@ def few_rows_of_each(codes: np.ndarray, most: int, random: np.random.Generator) 
     return order[place_in_cell < max(most // len(starts), 4)][:most]
 
 
-def small_sample(encoder: Encoder, table: Table, labels: np.ndarray) -> Sample:
-    """Of many columns, only the best single ones, since time must not grow with more."""
-    features = encoder.transform(table)
-    if features.numbers.shape[1] > MOST_COLUMNS:
-        strength = np.abs(labels @ Scaler.standard(features.numbers).scaled(features.numbers, 3))
-        features = replace(features, numbers=features.numbers[:, np.argsort(-strength)[:MOST_COLUMNS]])
-    return Sample(features, labels, np.zeros((len(labels), 0), np.int64))
-
-
-def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
-    """From a booster that costs little beside a fit."""
-    settings = {"num_leaves": 15, "min_data_in_leaf": 10, "max_bin": 63, "learning_rate": 0.25}
-    centre, spread = np.median(fitted.labels), spread_of(fitted.labels) or 1.0
-    labels = np.clip((fitted.labels - centre) / spread, -1e3, 1e3)
-    return centre + spread * quick_predictions(replace(fitted, labels=labels), features, settings, 30)
-
-
 class _Rows:
     def __init__(self, observed: Observed, seed: int) -> None:
         self.table, self.labels, self.random = observed.table, observed.labels, np.random.default_rng(seed)
@@ -113,8 +100,8 @@ class _Rows:
 
     def exact_copies(self) -> Subjects | None:
         """Equal features, where those nearly always mean an equal label too."""
-        codes = _codes(hashed(self.bits.values()))
-        first, second = _pairs(codes, self.random)
+        codes = codes_of(hashed(self.bits.values()))
+        first, second = pairs_in(codes)
         few_values = len(first) > 0.9 * len(codes) or all(
             column.kind == "text" for column in self.table.columns.values()
         )
@@ -130,7 +117,7 @@ class _Rows:
 
     def repeated_outcomes(self) -> Subjects | None:
         """Most labels occur the same number of times, as when an outcome has a row for each horizon."""
-        codes = _codes(self.labels)
+        codes = codes_of(self.labels)
         sizes = np.bincount(codes)
         usual = int(np.bincount(sizes[codes]).argmax())
         regular = 2 <= usual <= MOST_COPIES and np.mean(sizes[codes] == usual) > 0.7
@@ -191,34 +178,11 @@ class _Rows:
         if codes.max() + 1 < FEWEST_CELLS:
             return False
         rows = few_rows_of_each(codes, MOST_ROWS, self.random)
-        sample, errors = (
-            small_sample(Encoder.fit(self.table[rows]), self.table[rows], self.scores[rows]),
-            np.empty(len(rows)),
-        )
-        fold_of = shuffled_places(codes[rows], self.random) % 3
-        for held in (fold_of == fold for fold in range(3)):
-            errors[held] = sample.labels[held] - small_predictions(sample[~held], sample.features[held])
-        return _shared(codes[rows], normal_scores(errors), self.random) > ALIKE
-
-
-def _shared(codes: np.ndarray, errors: np.ndarray, random: np.random.Generator) -> float:
-    """The part of standard `errors`' variance that rows share with their cell; 0 where it may be chance."""
-    first, second = _pairs(codes, random)
-    if len(first) < 5:
-        return 0.0
-    correlation = 1 - np.mean((errors[first] - errors[second]) ** 2) / max(
-        np.mean(errors[first] ** 2 + errors[second] ** 2), 1e-12
-    )
-    in_company = np.mean(np.bincount(codes)[codes] > 1)
-    return float(correlation * in_company) if correlation * np.sqrt(len(first)) > SURE else 0.0
-
-
-def _pairs(codes: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each row but one of every cell, with another row of that cell."""
-    shuffled = random.permutation(len(codes))
-    order = shuffled[np.argsort(codes[shuffled], kind="stable")]
-    same = codes[order[1:]] == codes[order[:-1]]
-    return order[1:][same], order[:-1][same]
+        sample = small_sample(Encoder.fit(self.table[rows]), self.table[rows], self.scores[rows])
+        errors = held_out_errors(sample, shuffled_places(codes[rows], self.random) % 3)
+        alike = likeness(normal_scores(errors), pairs := pairs_in(codes[rows]))
+        in_company = len(np.unique(pairs)) / len(rows)
+        return alike * np.sqrt(pairs.shape[1]) > SURE and alike * in_company > ALIKE
 
 
 def _close_counts(distances: np.ndarray) -> np.ndarray:
@@ -230,11 +194,3 @@ def _close_counts(distances: np.ndarray) -> np.ndarray:
         where=distances[:, 1:-1] > 0,
     )
     return np.where(steps.max(1, initial=0) > GAP, steps.argmax(1) + 1, 0)
-
-
-def _codes(values: np.ndarray) -> np.ndarray:
-    return np.unique(values, return_inverse=True)[1]
-
-
-def normal_scores(values: np.ndarray) -> np.ndarray:
-    return special.ndtri(rankdata(values) / (len(values) + 1))

@@ -12,13 +12,10 @@ import numpy as np
 
 from coverfit.adjustments.unlike_rows import Gaps, has_gap
 from coverfit.errors import CoverfitError
-from coverfit.frames.observed import Observed
+from coverfit.fitting.rooms import Held, room_between
 from coverfit.frames.series import as_array, is_sparse
 from coverfit.frames.tables import Given
-from coverfit.model.model import Model
 from coverfit.model.predictor import Predictor
-from coverfit.promise.bounds import needs
-from coverfit.promise.order import quantile, spread_of
 from coverfit.promise.ranks import rows_needed
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.sparse import SparseTable
@@ -27,11 +24,10 @@ from coverfit.tables.table import Column, Table
 UNSEEN = "\0"  # a category that no table has
 COMMON = 0.03  # the share of rows from which a gap is no surprise beside others, for learner and count
 MOST_BLOCKS = 24  # of columns that are blanked by themselves
-USUAL_ROWS = 500
+USUAL_ROWS = 400
+SLIGHT = 0.4  # in spreads of the needs; such moves stretch the errors by under a tenth
 MOST_CELLS = 5_000_000  # in which the fitted rows' gaps are counted
 MOST_INFLATION = 0.15  # more would loosen the rows in which such a column is merely missing
-
-Held = Sequence[tuple[Model, Observed]]  # rows, each with a model that has not learned from them
 
 
 class Gap(NamedTuple):
@@ -39,75 +35,42 @@ class Gap(NamedTuple):
     code: int = 0  # as for `Gaps.codes`
 
 
-class Needs(NamedTuple):
-    """Of some held rows."""
-
-    values: np.ndarray  # (rows, shares)
-    weights: np.ndarray
-    shares: tuple[float, ...]
-
-    @classmethod
-    def of(cls, model: Model, raw: np.ndarray, rows: Observed) -> Needs:
-        plain, shares = model.promise.unrounded(), range(len(model.shares))
-        values = np.column_stack([needs(plain, raw[:, :, share], rows.labels) for share in shares])
-        return cls(values, np.ones(len(rows)) if rows.weights is None else rows.weights, model.shares)
-
-    def summary(self, among: Any = 1.0) -> np.ndarray:
-        """Each share's offset, and last the needs' spread. `among` weighs each row from 0 to 1."""
-        among = np.broadcast_to(among, len(self.values))
-        values, weights = self.values[among > 0], (among * self.weights)[among > 0]
-        levels = np.minimum(np.array(self.shares) * (1 + 1 / len(self.values)), 1)
-        found = [
-            quantile(each, level, None, weights)[0] for each, level in zip(values.T, levels, strict=True)
-        ]
-        return np.r_[found, spread_of(self.values[among >= among.max() / 2, 0])]
-
-    def at_most(self, among: np.ndarray, spread: float) -> np.ndarray:
-        """An upper confidence limit for that summary. Few rows are taken to have about this `spread`."""
-        if not (count := among.sum()):
-            return np.full(len(self.shares) + 1, np.inf)
-        found, trust = self.summary(among), count / (count + 3)
-        found[-1] = max(found[-1], spread_of(self.values[:, 0]) / 2, 1e-300) ** trust * spread ** (1 - trust)
-        return found + found[-1] * (2.5 / np.sqrt(count) + 2 / count)
-
-
 def gaps_of(held: Held, given: Table) -> Gaps | None:
     """Blank each column, and see how much more the held rows need than those do that lack nothing."""
-    first, encoder = held[0][0], held[0][0].encoder
+    model, encoder = held.model, held.model.encoder
     gaps = [Gap(column.name) for column in encoder.fitted if column.parts or column.values is not None]
     gaps += [Gap(each.name, code) for each in encoder.categorical if (code := each.code_of.get(None))]
     if not gaps:
         return None
-    total, wanted = sum(len(rows) for _, rows in held), max(USUAL_ROWS, 10 * rows_needed(first.promise))
-    held = [(model, rows[np.arange(0, len(rows), max(total // wanted, 1))]) for model, rows in held]
-    rows = Observed.joined([rows for _, rows in held])
+    wanted = max(USUAL_ROWS, 10 * rows_needed(model.promise))
+    held, few = held.thinned(wanted), held.thinned(wanted // 6)
     inputs, fitted = (
-        first.inputs(rows.table),
-        first.inputs(given[:: len(given) * len(gaps) // MOST_CELLS + 1]),
+        model.inputs(held.rows.table),
+        model.inputs(given[:: len(given) * len(gaps) // MOST_CELLS + 1]),
     )
     shares = {gap: float(has_gap(fitted, *gap).mean()) for gap in gaps}
 
-    def raw(blanked: Sequence[Gap]) -> np.ndarray:
-        parts = [model.raw(_blanked(part.table, blanked, model.predictor)) for model, part in held]
-        return np.concatenate(parts)
+    def raw(some: Held, blanked: Sequence[Gap]) -> np.ndarray:
+        return np.concatenate(
+            [each.raw(_blanked(rows.table, blanked, each.predictor)) for each, rows in some.parts]
+        )
 
     def needed(blanked: Sequence[Gap]) -> np.ndarray:
         try:
-            found = Needs.of(first, raw(blanked), rows).summary()
+            # Most columns move the bounds little, and then a few rows' moves can stand for all.
+            slight = np.sqrt(np.mean((moves := raw(few, blanked) - few.raw) ** 2)) < SLIGHT * usual[-1]
+            moved = held.raw + np.resize(moves, held.raw.shape) if slight else raw(held, blanked)
         except CoverfitError:  # a regressor that refuses such rows here will in prediction too
             return usual
         # A gap may mean something, such as "nothing was spent". The rows that really have it then need less.
         real = np.all([has_gap(inputs, *gap) for gap in blanked], 0)
+        found = held.needs(moved).summary()
         return np.minimum(found, given_needs.at_most(real, found[-1]))
 
     def rooms(found: np.ndarray) -> np.ndarray:
-        # Where a limit alone keeps the share, the offset is minus infinity.
-        extra = np.subtract(
-            found, usual, out=np.zeros_like(found), where=(found > usual) & np.isfinite(usual)
-        )
-        return np.nan_to_num(extra, posinf=0) / np.r_[np.ones(len(usual) - 1), usual[-1] or np.inf]
+        return room_between(usual, found, usual[-1])
 
-    given_needs = Needs.of(first, as_given := raw(()), rows)
+    given_needs = held.needs(held.raw)
     usual, blocks = given_needs.summary(), _blocks(shares)
     alone, inflation = (
         np.array(list(map(needed, blocks))),
@@ -132,7 +95,7 @@ def gaps_of(held: Held, given: Table) -> Gaps | None:
         found = Gaps(
             columns, codes, single.repeat(sizes, 0), several.repeat(sizes, 0), usual_shares, surprises
         )
-        usual[:-1] = Needs.of(first, found.moved(as_given, inputs), rows).summary()[:-1]
+        usual[:-1] = held.needs(found.moved(held.raw, inputs)).summary()[:-1]
     return found
 
 
@@ -159,7 +122,7 @@ def _blanked(table: Table, gaps: Sequence[Gap], predictor: Predictor) -> Table:
 
     blanks = {gap.column: blank(*gap) for gap in gaps}
     blanked, names = replace(table, columns=table.columns | blanks), blanks.keys()
-    if not names or getattr(predictor.own, "scaler", True) is not None:
+    if getattr(predictor.own, "scaler", True) is not None:
         return blanked
     # A user's regressor reads the rows in their own form.
     data, order, rows = table.source

@@ -3,31 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from coverfit.adjustments.novelty import Ranks
-from coverfit.fitting.examination import SHARED
-from coverfit.tables.hashing import hashed
+from coverfit.fitting.rooms import codes_of, likeness, normal_scores, pairs_in
+from coverfit.graphs.formulas.scalers import Scaler
+from coverfit.learners.boosters import quick_predictions
+from coverfit.learners.task import Sample
+from coverfit.tables.encoding import Features
 from coverfit.tables.summaries import pooled
 
-PROBES = 1000  # rows whose nearest neighbours are sought
+PROBES = 500  # rows whose nearest neighbours are sought
 PIECES = 16  # of a column's ranks
 MOST_AXES = 12
-FEWEST_VALUES = 8  # of a column that names subjects
+FEWEST_VALUES = 6  # of a column that names subjects
+MOST_NAMES = 4  # columns that name subjects together
 # Chosen on `benchmarks.unlike_rows` and `benchmarks.promise`.
-LABELS_SAY = 0.25
-JUMP = 0.1  # see `_along`
-NAME_STEP, OTHER_STEP = 0.02, 0.3  # the least unit of a column, in gaps between its values
-NAME_CELL = 0.2  # in those gaps too
-LEAST_CELL = 5.0  # in units
+LEAST_GAIN = 0.05  # the part of the variance that neighbours must share
+SEARCHES = 6
+LEAST_STEP = 0.3  # between neighbours, in gaps between a column's values
+CELL, LEAST_REACH = 1.3, 5.0  # a cell's width, in the reach of nine neighbours in ten; that reach, in steps
 
 
-class Metric(NamedTuple):
+class Neighbours(NamedTuple):
     axes: np.ndarray  # as for `Novelty`
-    names: np.ndarray  # a mask for the columns whose joint values name subjects, if any do
-    nearest: np.ndarray  # for each of the first rows, its neighbour
+    pairs: np.ndarray  # (2, pairs) of rows
+    taken: tuple[np.ndarray, ...]  # the cells of the kinds before this one
+    cells: np.ndarray | None = None  # (rows,) from 0, if shared values name subjects
+
+    def shared(self, rows: np.ndarray, errors: np.ndarray) -> float:
+        """The part of the errors' variance that these neighbours add. The ascending `rows` hold all pairs."""
+        left = normal_scores(errors)
+        for cells in self.taken:
+            left = _unexplained(codes_of(cells[rows]), left)
+        in_company = 1.0 if self.cells is None else _in_company(self.cells)
+        return float(likeness(left, np.searchsorted(rows, self.pairs)) * min(left.var(), 1) * in_company)
 
 
 def ranks_of(names: Sequence[str], values: np.ndarray) -> Ranks:
@@ -47,123 +64,107 @@ def ranks_of(names: Sequence[str], values: np.ndarray) -> Ranks:
     return Ranks(tuple(names), starts, lengths, slopes)
 
 
-def metrics_of(points: np.ndarray, whole: np.ndarray, scores: np.ndarray) -> Iterator[Metric]:
-    """The one under which neighbours have the most alike `scores`: `(2, rows)` of errors and labels.
+def neighbours_of(points: np.ndarray, sample: Sample, amounts: np.ndarray) -> Iterator[Neighbours]:
+    """Each kind of neighbour whose errors are alike. `points` are the ranks of rows in a random order.
 
-    Subjects of one kind, such as days, may hide those of another. So what they leave is searched again.
-    `points` are the ranks of rows in a random order, and `whole` marks the columns of whole numbers.
+    `amounts` marks the columns whose values can be near each other.
     """
-    yield (first := _best_metric(points, whole, scores))
-    if first.names.any():
-        cells = _cells(points, first.names)
-        if cells.max() < len(cells) / FEWEST_VALUES:
-            left = scores - [(np.bincount(cells, each) / np.bincount(cells))[cells] for each in scores]
-            second = _best_metric(points * ~first.names, whole, left)
-            yield second._replace(axes=second.axes * ~first.names[:, None])
+    scores, taken = [_rough_errors(sample), normal_scores(sample.labels)], list[np.ndarray]()
+    # Subjects of one kind, such as days, may hide those of another. So what they leave is searched again.
+    while len(taken) < 2 and (named := _by_name(points, scores)):
+        axes, cells = named
+        pairs = pairs_in(cells)
+        yield Neighbours(axes, pairs[:, np.argsort(pairs.min(0))[:PROBES]], tuple(taken), cells)
+        scores, taken = [_unexplained(cells, each) for each in scores], [*taken, cells]
+    axes, pairs = _by_distance(points * amounts)
+    if amounts.any() and likeness(scores[0], pairs) * scores[0].var() > LEAST_GAIN:
+        yield Neighbours(axes * amounts[:, None], pairs, tuple(taken))
 
 
-def _best_metric(points: np.ndarray, whole: np.ndarray, scores: np.ndarray) -> Metric:
-    def alike(first: Any, second: np.ndarray) -> float:
-        """The labels have a small say, since even a rough model explains a few subjects away."""
-        errors, labels = (correlation(each[first], each[second]) for each in scores)
-        return errors + LABELS_SAY * labels
+def _rough_errors(sample: Sample) -> np.ndarray:
+    """From a line and a few stumps, which are too coarse to learn any one subject."""
+    numbers, sizes = sample.features.numbers, sample.features.cardinalities
+    coarse = np.array(sizes, int) <= FEWEST_VALUES
+    features = Features(numbers, sample.features.categories[:, coarse], tuple(compress(sizes, coarse)))
+    places = rankdata(Scaler.standard(numbers).scaled(numbers), axis=0) / (len(sample) + 1)
+    design, labels = np.column_stack([np.ones(len(sample)), ndtri(places)]), normal_scores(sample.labels)
+    gram = design.T @ design + 0.01 * len(sample) * np.eye(design.shape[1])
+    left = labels - design @ np.linalg.solve(gram, design.T @ labels)
+    fitted = replace(sample, features=features, labels=left)[: 2 * PROBES]
+    settings = {"num_leaves": 3, "min_data_in_leaf": len(fitted) // 10, "max_bin": 15, "learning_rate": 0.4}
+    return normal_scores(left - quick_predictions(fitted, features, settings, 20))
 
-    gaps = [np.diff(np.unique(column)) for column in points.T]
-    distinct = np.array([len(each) + 1 for each in gaps])
-    along = np.array([[_along(column, each) for each in scores] for column in points.T])
-    likeness, jumps = np.array([along[:, :, 0] @ [1, LABELS_SAY], along[:, :, 1].max(1)]) * (
-        distinct >= FEWEST_VALUES
+
+def _by_name(points: np.ndarray, scores: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The axes and the cells of an ID, or of traits that never change. `scores` are errors and labels."""
+    codes = [codes_of(column) for column in points.T]
+    distinct = np.array([each.max() + 1 for each in codes])
+    jumps = np.where(
+        distinct >= FEWEST_VALUES, [sum(_jump(each, one) for one in scores) for each in codes], 0
     )
-    floors = np.where(jumps > JUMP, NAME_STEP, OTHER_STEP) / distinct
-    found = [
-        each
-        for first in (None, *np.argsort(likeness)[-2:])
-        for each in _whitenings(points, floors, jumps > JUMP, first)
-    ]
-    axes, names, nearest = max(found, key=lambda each: alike(slice(len(each.nearest)), each.nearest))
-    if names.any():
-        # Other steady traits tell more subjects apart. A nearest neighbour shares a coarse one anyway.
-        real = np.flatnonzero((points[: len(nearest)] == points[nearest])[:, names].all(1))
-        by_chance, in_cell = _changes(points, np.zeros_like(names)), _changes(points, names)
-        steady = np.mean(points[real] != points[nearest[real]], 0) < 0.03 * by_chance
-        names = names | (steady & ((distinct >= FEWEST_VALUES) | (in_cell < 0.15 * by_chance)))
-        # Where the names alone make rows alike, a known subject's other values may be unusual.
-        if alike(*_pairs(points, names)) > 0.3 * alike(slice(len(nearest)), nearest):
-            # IDs that are whole numbers may lie right beside each other.
-            least = np.where(whole, [each.min(initial=1) / 2 for each in gaps], 1)
-            axes = np.diag(1 / np.clip(least, 0.001 / distinct, NAME_CELL / distinct))[:, names]
-        else:
-            names = np.zeros_like(names)
-    spreads = (points[:PROBES] @ axes).std(0)
-    return Metric(axes[:, np.argsort(-spreads, kind="stable")[:MOST_AXES]], names, nearest)
+    if jumps.max() < LEAST_GAIN:
+        return None
+    names, cells = [jumps.argmax()], codes[jumps.argmax()]
+    # Subjects may share one trait by chance. Others tell them apart, and so explain more or split no cell.
+    for column in np.argsort(-distinct, kind="stable"):
+        finer = codes_of(cells * len(cells) + codes[column])
+        gain = _explained(finer, scores[0]) - max(_explained(cells, scores[0]), 0)
+        steady = finer.max() <= 1.03 * cells.max() and distinct[column] >= FEWEST_VALUES
+        if column not in names and len(names) < MOST_NAMES and (steady or gain > 2 * LEAST_GAIN):
+            names, cells = [*names, column], finer
+    # A cell is so narrow that nearly every subject is far from all others.
+    subjects = points[np.unique(cells, return_index=True)[1]][:, names]
+    nearest = KDTree(subjects).query(subjects[:: len(subjects) // PROBES + 1], [2], p=1)[0]
+    width = max(np.quantile(nearest, 0.1, method="lower") / 2, 1e-3 / len(subjects))
+    return np.eye(len(codes))[:, sorted(names)] / width, cells
 
 
-def correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Of pairs of normal scores."""
-    return float(1 - np.sum((first - second) ** 2) / max(np.sum(first**2 + second**2), 1e-12))
+def _by_distance(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Axes and pairs. Whiten the differences between nearest neighbours, and seek the neighbours again.
 
-
-def _pairs(points: np.ndarray, names: np.ndarray) -> np.ndarray:
-    """`(2, pairs)` of rows that agree in these columns."""
-    cells = _cells(points, names)
-    order = np.argsort(cells, kind="stable")
-    return np.stack([order[1:], order[:-1]])[:, np.diff(cells[order]) == 0]
-
-
-def _changes(points: np.ndarray, names: np.ndarray) -> np.ndarray:
-    """How often each column differs between such rows."""
-    return np.not_equal(*points[_pairs(points, names)]).mean(0)
-
-
-def _cells(points: np.ndarray, names: np.ndarray) -> np.ndarray:
-    marks = hashed([np.zeros(len(points), np.uint64), *points.view(np.uint64).T[names]])
-    return np.unique(marks, return_inverse=True)[1]
-
-
-def _whitenings(
-    points: np.ndarray, floors: np.ndarray, named: np.ndarray, first: int | None
-) -> Iterator[Metric]:
-    """Whiten the differences between nearest neighbours, and seek the neighbours again.
-
-    What hardly changes within a subject soon weighs most, be it one column or a blend of several. The search
-    starts from equal weights, or from the `first` column.
+    What hardly changes within a subject soon weighs most, be it one column or a blend of several.
     """
-    axes = np.diag(np.where(np.arange(len(floors)) == first, 1 / floors, 1.0))
-    for _ in range(5 if first is None else 2):
+    floors = LEAST_STEP / np.array([len(np.unique(column)) for column in points.T])
+    axes = np.eye(len(floors))
+    for _ in range(SEARCHES):
         nearest = _nearest(points @ axes)
         apart = points[: len(nearest)] - points[nearest]
-        names = named & (np.mean(apart == 0, 0) > SHARED)
-        if not (real := ~apart[:, names].any(1)).any():  # a subject's only row has no real neighbour
-            names, real = np.zeros_like(names), ~real
-        distances = np.abs(apart[real] @ axes).sum(1)
-        close = apart[real][distances <= np.quantile(distances, 0.9)]
-        covariance = close.T @ close / len(close) + np.diag(floors**2)
+        covariance = apart.T @ apart / len(apart) + np.diag(floors**2)
         scales = np.sqrt(np.diag(covariance))
         sizes, turns = np.linalg.eigh(covariance / np.outer(scales, scales))
         axes = (turns / np.sqrt(sizes + 0.01)) @ turns.T / scales[:, None]
-        width = max(float(np.quantile(np.abs(apart[real] @ axes).sum(1), 0.9)), LEAST_CELL)
-        yield Metric(axes / width, names, nearest)
+    axes = axes[:, np.argsort(-(points[:PROBES] @ axes).std(0), kind="stable")[:MOST_AXES]]
+    reach = max(float(np.quantile(np.abs(apart @ axes).sum(1), 0.9)), LEAST_REACH)
+    return axes / (CELL * reach), np.stack([np.arange(len(nearest)), nearest])
 
 
-def _along(column: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
-    """How alike the errors of successive rows are, and how much more so where their values are equal.
+def _in_company(cells: np.ndarray) -> float:
+    return float(np.mean(np.bincount(cells)[cells] > 1))
 
-    The second, less its chance, is above 0 only if the values are names.
-    """
-    order = np.argsort(column, kind="stable")
-    first, second, same = errors[order[1:]], errors[order[:-1]], np.diff(column[order]) == 0
-    if (fewest := min(same.sum(), (~same).sum())) < 5:
-        return correlation(first, second), 0.0
-    within, between = (np.mean((first - second)[pairs] ** 2) for pairs in (same, ~same))
-    return correlation(first, second), 1 - within / max(between, 1e-12) * (1 + 2 / np.sqrt(fewest))
+
+def _unexplained(cells: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each score, less about the mean of the others in its cell."""
+    return scores - (np.bincount(cells, scores)[cells] - scores) / (np.bincount(cells)[cells] - 0.5)
+
+
+def _explained(cells: np.ndarray, scores: np.ndarray, rival: Any = 0.0) -> float:
+    """The variance that the cells explain beyond a `rival` guess. Lone rows count against them."""
+    before = min(np.mean(scores**2), np.mean((scores - rival) ** 2))
+    return float(before - np.mean(_unexplained(cells, scores) ** 2)) * _in_company(cells) ** 2
+
+
+def _jump(cells: np.ndarray, scores: np.ndarray) -> float:
+    """What a value tells beyond the two values beside it. That is much for names, and little for amounts."""
+    means = np.pad(np.bincount(cells, scores) / np.bincount(cells), 1, "reflect", reflect_type="odd")
+    return _explained(cells, scores, (means[cells] + means[cells + 2]) / 2)
 
 
 def _nearest(points: np.ndarray) -> np.ndarray:
     """For each of the first rows, the closest other one. A large table gets fewer."""
     points = points - points.mean(0)
     halves, found = np.square(points).sum(1) / 2, []
-    count = min(len(points), int(np.clip(2e7 / len(points), PROBES / 5, PROBES)))
-    for probes in np.array_split(np.arange(count), min(count * len(points) // 1_000_000 + 1, count)):
+    count = min(len(points), int(np.clip(4e6 / len(points), PROBES / 2.5, PROBES)))
+    for probes in np.array_split(np.arange(count), min(count * len(points) // 200_000 + 1, count)):
         closeness = points[probes] @ points.T
         closeness -= halves
         closeness[np.arange(len(probes)), probes] = -np.inf

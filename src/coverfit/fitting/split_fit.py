@@ -14,6 +14,7 @@ from coverfit.fitting.counting_in_time import count_in_time
 from coverfit.fitting.gaps import gaps_of
 from coverfit.fitting.learning import Learner
 from coverfit.fitting.novelty import unfamiliar_of
+from coverfit.fitting.rooms import Held
 from coverfit.fitting.sources import Source, Split, in_first_process
 from coverfit.fitting.timing import later_of
 from coverfit.graphs.graph import Graph
@@ -52,7 +53,7 @@ class SplitFit:
     def _rooms(self, models: Sequence[Model]) -> list[tuple[Room | None, ...]]:
         """For each model, and last for their join. The count includes them, so nothing is paid twice."""
         settings, splits, given = self.learner.settings, self.splits, self.given
-        held = [(model, split.counted.sample) for model, split in zip(models, splits, strict=True)]
+        held = Held([(model, split.counted.sample) for model, split in zip(models, splits, strict=True)])
         fixed, known = settings.learning.monotone, [split.fitted.sample for split in splits]
         later = later_of(models[0], known[0] if settings.time else given.sample, fixed, settings.seed)
         rooms = gaps_of(held, given.sample.table), later

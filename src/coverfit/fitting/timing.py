@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import rankdata, ranksums
 
 from coverfit.adjustments.adjustment import plain_values
 from coverfit.adjustments.unlike_rows import Later, Trend, growth
 from coverfit.errors import CoverfitError
-from coverfit.fitting.examination import MOST_COLUMNS, MOST_ROWS, small_predictions, small_sample
+from coverfit.fitting.rooms import MOST_COLUMNS, MOST_ROWS, small_predictions, small_sample
 from coverfit.frames.observed import Observed
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.task import Sample
@@ -29,7 +29,10 @@ FEWEST_PERIODS = 5
 FEWEST_LATER = 10  # rows, on either side of an origin
 ORIGINS = (0.4, 0.6, 0.8)  # as shares of the rows
 HORIZON = 0.25  # of the fitted times' range
-FORESIGHT = 1.25  # one past understates how futures differ; chosen on `benchmarks.unlike_rows`
+# Chosen on `benchmarks.unlike_rows`, and on series without drift.
+FORESIGHT = 1.3  # one past understates how futures differ
+OWN_NOISE = 0.25  # the stretch that the small model shows on later rows without any drift
+BEYOND_CHANCE = (2.5, 5.0)  # standard errors of a rank-sum test, between which the room fades in
 USUAL_REACH = 1.64  # of a 90% interval, in spreads of the errors
 
 
@@ -113,7 +116,9 @@ def later_of(model: Model, observed: Observed, fixed: Collection[str], seed: int
         names := sorted(filter(clocks.__getitem__, clocks), key=lambda name: -clocks[name])[:MOST_CLOCKS]
     ):
         return None
-    ranges = np.array([outer_range(plain_values(encoder, observed.table, name)) for name in names])
+    ranges = np.array(
+        [outer_range(_without_strays(plain_values(encoder, observed.table, name))) for name in names]
+    )
     horizons, sample = HORIZON * np.ptp(ranges, 1), small_sample(encoder, rows.table, labels)
     horizons[horizons == 0] = 1
     rooms = [
@@ -131,25 +136,33 @@ def _room_ahead(model: Model, sample: Sample, times: np.ndarray) -> np.ndarray:
     for origin in np.unique(np.nanquantile(times, ORIGINS, method="lower")):
         earlier, later = times <= origin, (times > origin) & (times <= origin + 1)
         learns = earlier & (np.arange(len(times)) % 3 > 0)
-        if (fewest := min(np.count_nonzero(usual := earlier & ~learns), later.sum())) < FEWEST_LATER:
+        if min(np.count_nonzero(usual := earlier & ~learns), later.sum()) < FEWEST_LATER:
             continue
         dated = replace(sample, features=sample.features.with_numbers(np.ceil(4 * (times - origin))))
         errors = sample.labels - small_predictions(dated[learns], dated.features)
         sizes, growths = np.outer(errors, signs).max(1), growth(times[later] - origin)
-        reach = USUAL_REACH * spread_of(errors[usual])
-        # About the standard error of two quantiles' difference. With `time`, level and trend are followed.
-        chance = 3 * np.ptp(np.quantile(sizes[usual], [0.8, 0.95])) / np.sqrt(fewest)
-        chance *= 2.5 if model.roles.time else 1
-        sizes[later] -= chance
         beyond = [
             np.quantile((sizes[later] - np.quantile(sizes[usual], share)) / growths, share)
             for share in model.shares
         ]
         # The small model's own noise hides a shift of the level, which a better model feels in full.
-        shift = max(np.multiply(signs, np.median(errors[later]) - np.median(errors[usual]))) - chance
-        rooms = np.maximum(beyond, shift / np.median(growths))
-        found = np.maximum(found, FORESIGHT * np.r_[rooms, rooms[-1] / (reach or np.inf)])
+        shift = max(np.multiply(signs, np.median(errors[later]) - np.median(errors[usual])))
+        reach = USUAL_REACH * spread_of(errors[usual])
+        rooms = np.maximum(beyond, shift / np.median(growths)) - OWN_NOISE * reach
+        surprise = max(
+            ranksums(each[later], each[usual])[0] for each in (np.abs(errors), *np.outer(signs, errors))
+        )
+        stretch = rooms[-1] / (reach or np.inf)
+        found = np.maximum(found, np.interp(surprise, BEYOND_CHANCE, (0, FORESIGHT)) * np.r_[rooms, stretch])
     return found
+
+
+def _without_strays(times: np.ndarray) -> np.ndarray:
+    """The known times. A few beyond all others move to the ends, since they teach a model nothing."""
+    if not len(times := times[np.isfinite(times)]):
+        return times
+    first, early, late, last = np.quantile(times, [0.01, 0.02, 0.98, 0.99], method="nearest")
+    return times.clip(first - 2 * (early - first), last + 2 * (last - late))
 
 
 def _as_clock(encoder: Encoder, table: Table, name: str, labels: np.ndarray) -> float:
@@ -160,12 +173,12 @@ def _as_clock(encoder: Encoder, table: Table, name: str, labels: np.ndarray) -> 
     if (kind := encoder.column(name).kind) not in ("date", "number"):
         return 0.0
     times = plain_values(encoder, table, name)
-    values, codes, counts = np.unique(times[known := np.isfinite(times)], False, True, True)
+    values, codes, counts = np.unique(_without_strays(times), False, True, True)
     if kind == "date" or len(values) < FEWEST_PERIODS:
         return 2.0 * (kind == "date" and len(values) > 1)
     if (values % 1).any() or np.ptp(values) > 2 * len(values):
         return 0.0
-    levels = np.bincount(codes, rankdata(labels[known])) / counts
+    levels = np.bincount(codes, rankdata(labels[np.isfinite(times)])) / counts
     smoothness = 1 - np.mean(np.diff(levels) ** 2) / (2 * levels.var() or np.inf)
     # Where the highest values are rare, as for an age, ordinary rows pass them too.
     return float(np.clip(3 * smoothness - 1.2, 0, 1) * min(4 * counts[-1] / counts.mean(), 1) ** 2)
