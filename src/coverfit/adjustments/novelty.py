@@ -85,11 +85,10 @@ class Novelty:
 
     def _cells(self, values: np.ndarray, hashes: int, grids: int | None = None) -> tuple[Any, Any]:
         """`(rows, grids)` each: the hash of the row's cell, and its distance to the nearest wall."""
-        places = remainder(self.ranks(values) @ self.axes + 2**15, 2**16)  # so that the hashes are exact
-        places = places[:, :, None] + self.shifts[:grids].T
+        places = (self.ranks(values) @ self.axes)[:, :, None] + self.shifts[:grids].T
         cells = np.floor(places)
         off_centre = places - cells - 0.5
-        marks = (cells * self.multipliers[:grids].T).sum(1)
+        marks = (remainder(cells, 2**16) * self.multipliers[:grids].T).sum(1)
         return remainder(marks, hashes), 0.25 + 1e-12 - (off_centre * off_centre).max(1)
 
 

@@ -70,7 +70,7 @@ def unfamiliar_of(
         errors = held_out_errors(sample[used], blocks % FOLDS)
         # From few subjects, the small model can learn worse than nothing.
         errors *= min(1.15 * spread_of(labels) / (spread_of(errors) or 1), 1) or 1
-        kept, (shifts, multipliers) = axes.any(1), random.random((2, GRIDS, axes.shape[1]))
+        kept, (shifts, multipliers) = np.abs(axes).sum(1) > 0, random.random((2, GRIDS, axes.shape[1]))
         novelty = Novelty(ranks[kept], axes[kept], shifts, np.ceil(multipliers * 2**30), np.zeros(0))
         # The model cannot tell rare categories apart, so it knows no subject by one.
         rare = np.isin(columns, list(coded))[kept] & (cells is not None)
@@ -112,7 +112,7 @@ def _measured(
     asked = extra * np.r_[np.quantile(sizes, model.shares).clip(0) / (apart or 1), 1 / usual]
     costs = np.array([asked[-1] * faded(scores, (start, start + RAMP)).mean() for start in STARTS])
     budget = BUDGET * max(asked[-1], 1) ** URGENCY
-    start = STARTS[min(np.count_nonzero(costs > budget), len(STARTS) - 1)]
+    start = STARTS[int(np.count_nonzero(costs[:-1] > budget))]
     full, novel = asked * budget / max(costs[-1], budget), faded(scores, ramp := (start, start + RAMP))
     if 0 < novel.mean() < 1:
         found = held.needs(held.raw)
