@@ -164,14 +164,15 @@ class _Running:
         prices = [price / share if share**2 >= 0.5 else 0 for share in counts.shares]
         self.floored = any(prices)
         self.single = self.library is np and statistics.numel() == _STATISTICS
+        self.larger: Any = max if self.single else self.library.maximum
         self.values, self.allowed, self.tail, self.memory, self.miss_prices = (
             self.array(each).squeeze()[()] if self.single else self.array(each)
             for each in (statistics, allowed, tail, memory, statistics.new_tensor(prices))
         )
         signs = SIGNS[counts.side]
         self.signs = self.array(statistics.new_tensor(signs)[:, None]) if signs[1:] else signs[0]
-        self.shifts = statistics.new_empty(statistics.shape[1], counts.ends, statistics.shape[2])
-        self._shifts = self.array(self.shifts)
+        shifts = statistics.new_empty(statistics.shape[1], counts.ends, statistics.shape[2])
+        self.shifts, self._shifts = shifts.squeeze(), self.array(shifts)
         self.place_shifts()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,6 +180,9 @@ class _Running:
 
     def array(self, tensor: Tensor) -> Any:
         return tensor.numpy(force=True) if self.library is np else tensor.detach()
+
+    def number(self, tensor: Tensor) -> Any:
+        return tensor.item() if self.library is np else tensor.detach()
 
     def tensor(self, array: Any) -> Tensor:
         return torch.from_numpy(array) if self.library is np else array
@@ -188,7 +192,7 @@ class _Running:
         return values if self.library is np and finite else self.library.where(finite, values, 0)
 
     def place_shifts(self) -> None:
-        """Keep `shifts`, which are `(groups, ends, counts)`, in step with the statistics."""
+        """Keep `shifts`, for each group, end and count, in step with the statistics."""
         offsets = self.values[_CENTRE] + self.values[_SPREAD] * self.values[_SCORE]
         self._shifts[...] = self.signs * (offsets if self.single else offsets[:, None])
 
@@ -216,7 +220,7 @@ class _Running:
         means[_PAST_SPREAD] = spread
         changes = (means - values) * rates
         # The score takes half a Newton step on the share of misses.
-        newton = (means[_SCORE] - self.allowed) / library.maximum(values[_DENSITY], self.tail)
+        newton = (means[_SCORE] - self.allowed) / self.larger(values[_DENSITY], self.tail)
         changes[_SCORE], changes[_SEEN] = library.tanh(newton * rates[_SCORE]) / 2, added
         finite = library.isfinite(changes.sum())
         values += self.kept(changes, finite)
@@ -241,11 +245,13 @@ class Step:
 
     def shift(self) -> Tensor:
         """What to add to the bounds."""
-        counts, (bounds, _, groups, *_) = self.state.counts, self.cells
+        state, (bounds, _, groups, *_) = self.state, self.cells
+        if state.shifts.ndim == 0:
+            return state.shifts
         sizes: Any = bounds.shape[1:]
-        if counts.over != "each":
-            sizes = (counts.ends, *[1] * bounds.ndim)[: len(sizes)]
-        shifts = self.state.shifts.view(-1, *sizes)
+        if state.counts.over != "each":
+            sizes = (state.counts.ends, *[1] * bounds.ndim)[: len(sizes)]
+        shifts = state.shifts.view(-1, *sizes)
         return shifts if groups is None else shifts[groups]
 
     def attach(self, moved: Tensor, value: Tensor | None = None) -> Tensor:
@@ -253,7 +259,7 @@ class Step:
         # Hooks take fewer calls than autograd would.
         moved.register_hook(self._backward)
         if value is not None:
-            self.value = value.detach()
+            self.value = self.state.number(value)
             value.register_hook(self._note_scale)
         return moved
 
@@ -262,17 +268,15 @@ class Step:
         state, needs = self.state, self.state.needs(self.cells)
         centre, spread, score, density, slope, *_ = self._statistics()
         excess = self.library.where(needs.units > centre + spread * score, 1 - state.allowed, -state.allowed)
-        prices = excess * slope * spread / self.library.maximum(density, state.tail / 4)
+        prices = excess * slope * spread / state.larger(density, state.tail / 4)
         return torch.as_tensor(_times(prices, needs.unit_weights).sum() / self._total(needs.part_weights))
 
     def _statistics(self) -> Any:
         """`(statistics, units or 1, 1, counts)`, or a scalar for each."""
-        state = self.state
+        state, groups = self.state, self.groups
         if state.single:
             return state.values
-        return (state.values if self.groups is None else state.values[:, state.array(self.groups)])[
-            :, :, None
-        ]
+        return state.values[:, :, None] if groups is None else state.values[:, state.array(groups), None]
 
     def _total(self, weights: Any) -> Any:
         """What the loss divides its sum by."""
@@ -282,9 +286,7 @@ class Step:
         return cells / self.state.counts.ends
 
     def _note_scale(self, gradient: Tensor) -> None:
-        self.scale = gradient
-        if self.library is np:
-            self.scale, self.value = gradient.item(), float(self.value)
+        self.scale = self.state.number(gradient)
 
     @np.errstate(all="ignore")
     def _backward(self, gradient: Tensor) -> Tensor:
@@ -294,13 +296,13 @@ class Step:
                 "penalty, differentiate the model's output. For meta-learning, use the plain loss in the "
                 "inner loop."
             )
-        state, counts, library, rows = self.state, self.state.counts, self.library, gradient.shape[0]
-        needs = state.needs(self.cells)
+        state, counts, library = self.state, self.state.counts, self.library
+        needs, given = state.needs(self.cells), state.array(gradient)
+        rows = len(given)
         # Slopes point outward, each times its cell's weight, and do not depend on the batch's size or scale.
         factor = state.signs * (self.scale / self._total(needs.part_weights))
-        slopes = counts.arranged(state.array(gradient).reshape(rows, counts.ends, -1) / factor)
+        slopes = counts.arranged(given.reshape(rows, counts.ends, -1) / factor)
         blended, penalty, terms = self._gradient(needs, slopes, rows)
-        terms[_CENTRE, 0] += 0 * self.value  # a loss that overflowed spoils the batch in every process
         if self.updates:
             finite = state.update(terms[:, :, 0], self.groups, self.alone)
         else:
@@ -308,8 +310,7 @@ class Step:
         # Once the bias is subtracted, the penalty alone sets `s`.
         level = self._statistics()[_BIAS] + penalty
         blended = state.kept(blended - _times(level, needs.part_weights), finite)
-        restored = counts.restored(blended, rows) * factor
-        return state.tensor(restored.reshape(gradient.shape))
+        return state.tensor((counts.restored(blended, rows) * factor).reshape(given.shape))
 
     def _gradient(self, needs: Needs, slopes: Any, rows: int) -> tuple[Any, Any, Any]:
         """`blend * (g - w * sum(g)) - (1 - blend) * to_centre`, the penalty's slope, and the new terms."""
@@ -320,17 +321,19 @@ class Step:
         row_shares = rows / len(needs.units)  # below 1 for pooled cells
         if weights is not None:
             row_shares = library.sign(needs.unit_weights) * row_shares
+        off_centre = needs.units - centre
         # The last step moved the model's level, and only this batch tells how far. One shard of it cannot.
         if self.alone:
-            centre = centre + _drift(needs.units - centre, needs.unit_weights, row_shares)
-        deviations, off_centre = (needs.parts - centre) / spread, needs.units - centre
+            drift = _drift(off_centre, needs.unit_weights, row_shares)
+            centre, off_centre = centre + drift, off_centre - drift
+        deviations = (needs.parts - centre if several else off_centre) / spread
         if state.floored:
             prices = -state.miss_prices * steepness
             ignored = (deviations > score) & (slopes >= 0) & (prices < 0)
             slopes = library.where(ignored, _times(prices, weights), slopes)
         beyond = (off_centre / spread if several else deviations) - score
         kernel = (1 - library.tanh(beyond * (0.5 / _BANDWIDTH)) ** 2) * (0.25 / _BANDWIDTH)
-        through = kernel * (blend * slope / library.maximum(density, state.tail / 4))
+        through = kernel * (blend * slope / state.larger(density, state.tail / 4))
         if several:  # a softmax, so that the parts that nearly decide a unit's need move the offset
             deciding = library.exp((deviations - beyond - score).clip(max=0) / _BANDWIDTH) * _evenly(needs)
             through = through * deciding / (_over_parts(deciding) + _TINY)
@@ -341,7 +344,9 @@ class Step:
         penalty = strength * steepness * library.tanh(_SATURATION * (score + centre / spread))
 
         terms = self._need_terms(needs, off_centre, beyond > 0, kernel)
-        terms[_PAST_SPREAD] = row_shares
+        terms[_PAST_SPREAD] = (
+            row_shares + 0 * self.value
+        )  # a loss that overflowed spoils every process's batch
         terms[_SLOPE], terms[_STEEPNESS], terms[_BIAS] = _slope_terms(needs, slopes, sizes, blended)
         return blended, penalty, terms
 
@@ -349,7 +354,7 @@ class Step:
         """The blend and the penalty's strength at this stage of the run."""
         stage = self.stage
         if stage is None:
-            stage = (spread / self.library.maximum(past_spread, spread)) ** _SHARPNESS
+            stage = (spread / self.state.larger(past_spread, spread)) ** _SHARPNESS
         return [early + (late - early) * stage for early, late in (_BLENDS, _PENALTIES)]
 
     def _need_terms(self, needs: Needs, off_centre: Any, missed: Any, kernel: Any) -> Any:
