@@ -52,6 +52,15 @@ def test_the_nearest_projection_finds_the_optimum_that_a_shift_misses(kind, rate
     assert optimizer.param_groups[0]["lr"] == rate
 
 
+@pytest.mark.parametrize(("batches", "own", "first"), [(1, False, 0.03), (2, False, 0.01), (1, True, 0.01)])
+def test_the_first_rate_climbs_only_for_the_default_optimiser_on_one_batch(rows, batches, own, first):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01) if own else None
+    loader = list(zip(*(column.chunk(batches) for column in rows), strict=True))
+    result = alternate(model, "squared", loader, 180, optimizer=optimizer, rounds=2, first_steps=301)
+    assert [entry.learning_rate for entry in result.history] == pytest.approx([first, 0.005])
+
+
 def test_every_row_can_be_covered(rows):
     assert alternate(nn.Linear(3, 1), "squared", [rows], 203, tolerance=0, steps=5, rounds=5).covered == 203
 

@@ -19,6 +19,11 @@ from coverfit.promise.promise import Promise
 _WARM_STEPS = 1500
 _LATER_STEPS = 1500  # of all later rounds together, for "nearest"
 _BANDWIDTHS = (0.25, 0.05)  # of the kernel in the first and last round, in mean absolute deviations
+# Steps on all rows are free of noise, and bear more. These were chosen on the motorcycle data.
+_WHOLE_BANDWIDTHS = (0.25, 0.01)
+_FIRST_PACE = 3.0  # the first `P_M` reaches a deeper minimum at this many times the given rate
+_CLIMBING_STEPS = 300  # up to that rate, which would wreck a fresh network
+_CHECKED_STEPS = 25
 _REACH = 2.5  # for "mean": how far `P_M` can travel in a round, in distances between the two points
 _COOLING = 0.75  # a faster fall of the rate would stop a large network before it has learned
 
@@ -27,7 +32,7 @@ class Round(NamedTuple):
     """One application of `P_M`, then `P_C`."""
 
     distance: float  # between the weights after `P_M` and after `P_C`: the paper's Figure 1
-    learning_rate: float  # of `P_M`
+    learning_rate: float  # of `P_M`, in its last step
     minimum_loss: float  # after `P_M`
     loss: float  # after `P_C`
     covered: int
@@ -76,8 +81,8 @@ def alternate(
     Args:
         projection: "nearest" moves along the gradient of the count, to the nearest weights that keep it.
             "mean" is the paper's Algorithm 1, which moves the mean prediction.
-        optimizer: For `P_M`; by default Adam at `learning_rate`. Its rates fall over the rounds, and are put
-            back at the end.
+        optimizer: For `P_M`; its rates fall over the rounds, and are put back at the end. By default Adam at
+            `learning_rate`, which for "nearest" on a single batch triples within the first `P_M`.
         max_iterations: The most steps of one `P_C`. Each one predicts all rows.
         rounds: By default 20 for "mean". For "nearest", enough for 1,500 steps, and at least 20.
         steps: Of one `P_M`. By default 200 for "mean". For "nearest", one pass over the rows, and at least 3.
@@ -104,8 +109,9 @@ def alternate(
     if projection == "nearest":
         steps = steps or max(problem.batch_count, 3)
         rounds = rounds or max(_LATER_STEPS // steps, 20)
+    first_pace = _FIRST_PACE if optimizer is None and problem.batch_count == 1 else 1.0
     optimizer = _checked(optimizer, problem, learning_rate)
-    scheme = _Scheme(problem, optimizer, first_steps, steps or 200, max_iterations)
+    scheme = _Scheme(problem, optimizer, first_steps, first_pace, steps or 200, max_iterations)
     history: list[Round] = []
     best, best_weights = None, {}
     with keeping_modes(model):
@@ -148,6 +154,7 @@ class _Scheme:
     problem: Problem
     optimizer: torch.optim.Optimizer
     first_steps: int
+    first_pace: float
     steps: int
     max_iterations: int
 
@@ -156,12 +163,13 @@ class _Scheme:
 
     def nearest(self, rounds: int) -> Iterator[Round]:
         """Short rounds slide along the weights that keep the count, so the rate falls on a plain schedule."""
+        widest, narrowest = _WHOLE_BANDWIDTHS if self.problem.batch_count == 1 else _BANDWIDTHS
         for index in range(rounds):
             pace = (1 + math.cos(math.pi * index / rounds)) / 2
-            start, minimum = self._minimise_loss(pace, self.steps if index else self.first_steps)
-            bandwidth = _BANDWIDTHS[0] * (_BANDWIDTHS[1] / _BANDWIDTHS[0]) ** (index / rounds)
+            start, minimum = self._minimise_loss([pace] * self.steps) if index else self._first_minimum()
+            bandwidth = widest * (narrowest / widest) ** (index / rounds)
             end = projections.nearest(self.problem, start, self.optimizer, bandwidth, self.max_iterations)
-            yield self._round(pace, start, minimum, end)
+            yield self._round(start, minimum, end)
 
     def by_mean(self, rounds: int) -> Iterator[Round]:
         """The rate shrinks in proportion to the distance between the two points."""
@@ -169,9 +177,9 @@ class _Scheme:
         for index in range(rounds):
             if index:
                 self.optimizer.state.clear()
-            start, minimum = self._minimise_loss(pace, self.steps if index else self.first_steps)
+            start, minimum = self._minimise_loss([pace] * (self.steps if index else self.first_steps))
             end = projections.by_mean(self.problem, start, count_rate, self.max_iterations)
-            yield (entry := self._round(pace, start, minimum, end))
+            yield (entry := self._round(start, minimum, end))
             if entry.feasible and entry.distance == 0:  # a minimum that keeps the count: both stand still
                 return
             if entry.feasible:
@@ -184,12 +192,24 @@ class _Scheme:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = pace * rate
 
-    def _minimise_loss(self, pace: float, steps: int) -> tuple[Measure, torch.Tensor]:
-        """`P_M`. Returns the measure and the weights where it stops."""
+    def _first_minimum(self) -> tuple[Measure, torch.Tensor]:
+        """A raised rate can kill a network's units for good, so this ends at the best checked point."""
+        paces = [self.first_pace ** min(step / _CLIMBING_STEPS, 1) for step in range(self.first_steps)]
+        model, stride = self.problem.model, _CHECKED_STEPS if self.first_pace > 1 else len(paces)
+        points = (
+            (*self._minimise_loss(paces[at : at + stride]), copy.deepcopy(model.state_dict()))
+            for at in range(0, len(paces), stride)
+        )
+        measure, weights, state = min(points, key=lambda point: point[0].loss)
+        model.load_state_dict(state)
+        return measure, weights
+
+    def _minimise_loss(self, paces: list[float]) -> tuple[Measure, torch.Tensor]:
+        """`P_M`, with a step at each pace. Returns the measure and the weights where it stops."""
         problem = self.problem
-        self.set_pace(pace)
         problem.model.train()
-        for _ in range(steps):
+        for pace in paces:
+            self.set_pace(pace)
             batch = next(problem.batches)
 
             def loss(batch: Any = batch) -> Any:
@@ -201,8 +221,8 @@ class _Scheme:
             self.optimizer.step(loss)
         return problem.checked(problem.measure()), problem.weights()
 
-    def _round(self, pace: float, start: Measure, minimum: torch.Tensor, end: Measure) -> Round:
+    def _round(self, start: Measure, minimum: torch.Tensor, end: Measure) -> Round:
         problem = self.problem
         distance = float((problem.weights() - minimum).norm())
-        loss = problem.checked(end).loss
-        return Round(distance, pace * self.rates[0], start.loss, loss, end.covered, problem.keeps_count(end))
+        loss, rate = problem.checked(end).loss, self.optimizer.param_groups[0]["lr"]
+        return Round(distance, rate, start.loss, loss, end.covered, problem.keeps_count(end))
