@@ -153,3 +153,56 @@ def test_long_spells_seldom_raise_a_false_alarm():
         model = BoundRegressor(time="day", learner=Level(), calibration_size=2000).fit(X[:2050], y[:2050])
         alarms += model.check(X[2050:], y[2050:]).status == "broken"
     assert alarms <= 2
+
+
+def garch(days, seed):
+    """Returns with normal shocks, and each day's true standard deviation."""
+    X, _, shocks = series(days, seed=seed)
+    variances = np.ones(days)
+    for day in range(1, days):
+        variances[day] = 0.01 + (0.87 + 0.12 * shocks[day - 1] ** 2) * variances[day - 1]
+    return X, np.sqrt(variances) * shocks, np.sqrt(variances)
+
+
+def test_a_rare_floor_follows_the_true_volatility():
+    X, returns, spread = garch(1600, seed=0)
+    model = BoundRegressor(0.99, side="lower", time="day", learner=Level(), calibration_size=400)
+    floor, spread = backtest(model, X, returns, start=800).bounds[800:], spread[800:]
+
+    def pinball(scores):  # its expected value, for floors in standard deviations
+        return np.mean(spread * (stats.norm.pdf(scores) + scores * (stats.norm.cdf(scores) - 0.01)))
+
+    assert 0.005 < stats.norm.cdf(floor / spread).mean() < 0.015
+    assert pinball(floor / spread) < 1.12 * pinball(stats.norm.ppf(0.01))
+
+
+def test_an_offset_from_few_rows_goes_on_learning():
+    X, _, noise = series(440)
+    # The calibration rows lack their upper tail, as a few dozen rows may by chance.
+    noise[100:140] = np.minimum(noise[100:140], 0.5)
+    model = BoundRegressor(time="day", learner=Level(), calibration_size=40)
+    bounds = backtest(model, X, noise, start=140).bounds[140:]
+    assert np.mean(bounds >= noise[140:]) == pytest.approx(0.9, abs=0.015)
+
+
+def test_a_bound_forgets_a_pattern_that_no_longer_tells_the_size_of_errors():
+    X, day, noise = series(600, per_day=10)
+    y = noise * np.where(day < 300, 0.4 + 1.2 * X.a, 1)
+    model = BoundRegressor(time="day", loss="pinball", learner="linear")
+    bounds = backtest(model, X, y, start=3000, update="5 days").bounds
+    first, last = (np.polyfit(X.a[days], bounds[days], 1)[0] for days in (day // 5 == 60, day >= 500))
+    assert first > 1 and abs(last) < 0.4  # truly 1.54, and then 0
+
+
+@pytest.mark.parametrize("loss", ["squared", "relative"])
+def test_the_room_for_later_rows_gives_way_to_outcomes_and_never_explodes(loss):
+    X, day, noise = series(560, per_day=4)
+    y = np.exp(0.1 * noise + 0.5 * (day > 250)) * 100
+    model = BoundRegressor(time="day", loss=loss, learner="linear").fit(X[:1600], y[:1600])
+    assert model.diagnose(X[1680:1681]) == ["later"]
+    if loss == "relative":
+        assert model.predict(X[:1].assign(day=pd.Timestamp("2040-01-01"))) < 3 * y.max()
+    for start in range(1600, 2000, 20):
+        model.update(X[start : start + 20], y[start : start + 20])
+    assert model.diagnose(X[2080:2081]) != ["later"]
+    assert model.predict(X[2080:2100]).mean() == pytest.approx(100 * np.exp(0.5 + 0.128), rel=0.1)

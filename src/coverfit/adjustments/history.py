@@ -16,6 +16,7 @@ from coverfit.adjustments.tracking import Tracker
 from coverfit.adjustments.unlike_rows import Later, growth
 from coverfit.promise.bounds import covers, finished, widened
 from coverfit.promise.censoring import with_whole_labels
+from coverfit.promise.link import Link
 from coverfit.promise.promise import Promise
 from coverfit.promise.rows import Rows
 
@@ -23,6 +24,8 @@ MOST_SNAPSHOTS = 10
 MOST_SNAPSHOT_CELLS = 10_000  # over all snapshots, at about a kilobyte each
 FEWEST_SNAPSHOT_ROWS = 8  # between two snapshots
 LAG_GAIN = 0.03
+LONGEST_TRIAL = 1 / 16  # spans; a long pause between two batches tries no margin
+MOST_LOG_ROOM = math.log(2)  # on a logarithmic scale a room multiplies the bound, and would explode
 TIE_RISK = 0.002  # that true labels tie with the bound for so long without exceeding it
 
 
@@ -35,6 +38,8 @@ class LagMargins:
     bands: tuple[float, ...] = tuple(2.0**power for power in range(-7, 1))  # where each begins
     tolerance: float = 1.25  # times the usual lag, before a row counts as late
     rooms: np.ndarray | None = None  # (shares + 1,) as the fit measured them, one span later than usual
+    most_lateness: float = 1e6
+    judged: float = 0.0  # up to this lag, the learned amounts have replaced the fit's rooms
 
     @classmethod
     def zeros(cls, shares: int) -> LagMargins:
@@ -46,7 +51,17 @@ class LagMargins:
         return learned if self.rooms is None else learned + self.lateness(lags)[:, None] * self.rooms[:-1]
 
     def lateness(self, lags: np.ndarray) -> np.ndarray:
-        return growth(lags - self.tolerance * self.usual)
+        return np.minimum(growth(lags - self.tolerance * max(self.usual, self.judged)), self.most_lateness)
+
+    def with_rooms(self, rooms: np.ndarray, link: Link) -> LagMargins:
+        most = np.inf if link.is_linear else MOST_LOG_ROOM / max(float(rooms[:-1].max()), 1e-300)
+        return replace(self, rooms=rooms, most_lateness=min(most, self.most_lateness))
+
+    def later(self, passed: float, amounts: np.ndarray) -> LagMargins:
+        """After a batch that ends so many spans later than the one before."""
+        # A lag has been tried a few times once outcomes have been followed for twice as long.
+        judged = min(self.judged + min(passed, LONGEST_TRIAL) / 2, self.bands[-1])
+        return replace(self, amounts=amounts, usual=passed or self.usual, judged=judged)
 
 
 @dataclass(frozen=True)
@@ -127,7 +142,7 @@ class History(Adjustment):
         assert outcomes.times is not None
         order = np.lexsort((rows.labels, outcomes.times))  # so that not even rounding depends on their order
         rows, times, before = rows.take(order), outcomes.times[order], self.current
-        correction, lags = before.correction, before.lags
+        correction, lags, grown = before.correction, before.lags, 1.0
         if correction is None:
             tail = float(before.tracker.cells[-1].distance[-1]) / 3
             judged = with_whole_labels(promise, rows, raw=True, tail=tail)[0]
@@ -139,16 +154,18 @@ class History(Adjustment):
             judged = rows._replace(bounds=correction(rows.bounds, rows.groups, times), times=times)
             judged = with_whole_labels(promise, judged, raw=True, tail=correction.error / 2)[0]
             rows = judged._replace(bounds=rows.bounds)
-            usual = (latest - correction.now) / correction.frame.span or lags.usual
-            lags = replace(lags, amounts=self._lag_amounts(promise, rows, correction.error), usual=usual)
+            passed = (latest - correction.now) / correction.frame.span
+            lags = lags.later(passed, self._lag_amounts(promise, rows, correction.error))
             raw_labels = rows._replace(labels=promise.link.to_raw(rows.labels))
             # The correction answers a batch as large as the calibration rows in full, so neither the scale
             # nor the tracker may answer it again. A smaller one still shows them how far predictions lag.
             answered = min(len(times) / before.tracker.cells[-1].calibrated[-1], 1) ** 3
+            scale = correction.present_scale
             correction = correction.after(raw_labels, times, before.tracker.resolution(rows), answered)
+            grown = correction.present_scale / scale
             change = correction(rows.bounds, rows.groups, times) - judged.bounds
             judged = judged._replace(bounds=judged.bounds + answered * change)
-        tracker = before.tracker.after(promise, judged)
+        tracker = before.tracker.after(promise, judged).with_errors_grown(grown)
         current = Snapshot(tracker, correction, lags, ties, before.update + 1, before.rows + len(times))
         return replace(self, current=current, past=self._kept())
 
@@ -202,11 +219,12 @@ class History(Adjustment):
         """Judge earlier states by these rows, as a user with late outcomes would have used them."""
         margins, shares = self.current.lags, np.array(promise.shares)
         excess, seen = np.zeros_like(margins.amounts), np.zeros(len(margins.bands))
+        learned = replace(margins, usual=0.0, rooms=None)
         for snapshot in self.past:
             assert snapshot.correction is not None and rows.times is not None
             lags = (rows.times - snapshot.correction.now) / snapshot.correction.frame.span
             if (late := lags > max(margins.tolerance * margins.usual, margins.bands[0])).any():
-                bounds = replace(snapshot, lags=replace(margins, usual=0.0)).bounds(promise, rows.take(late))
+                bounds = replace(snapshot, lags=learned).bounds(promise, rows.take(late))
                 bands = np.searchsorted(margins.bands, lags[late]) - 1
                 np.add.at(excess, bands, shares - covers(promise, bounds, rows.labels[late]))
                 seen += np.bincount(bands, minlength=len(seen))

@@ -6,7 +6,8 @@ With `unit = share * (1 - share)` and `alloffset_excess = (1 - share) * rows`, a
 
 `spread / unit` estimates the offset that a unit of miss rate is worth, so this is part of a Newton step.
 `gain` grows from `GAIN` to 1 for a batch as large as the calibration rows, which it can then replace.
-`inertia` is large while misses look like chance, and falls when they come in runs.
+`inertia` is large while misses look like chance, and falls when they come in runs. Behind a correction it
+also starts low where few misses have set the offset, and grows with the evidence, as in a running mean.
 
 Steps of changing size do not add up to the misses, so the level alone can stay off the share for good.
 So the offset is the level plus an integral term: a slow, even sum of the offset's own excess misses. This
@@ -32,10 +33,13 @@ from coverfit.promise.rows import Rows
 
 SLICES = 32
 GAIN = 0.4  # the part of a Newton step that a small batch may take
-CORRECTED_GAIN = 0.2  # the same behind a correction, which has already answered the batch
+CORRECTED_GAIN = 0.17  # the same behind a correction, which has already answered the batch
 # These are amounts of evidence, in units of `unit * rows`: about the number of misses expected.
 CALM_INERTIA = (150.0, 600.0)  # between these, the offset stays as steady as calibration left it
 LEAST_INERTIA = 8.0
+YOUNG_INERTIA = (
+    0.7  # over the evidence behind an offset, while that is little; chosen on the drift benchmarks
+)
 RUN_MEMORY = 8.0
 SURPRISE_MEMORY = 60.0
 SURPRISES = (1.2, 3.2)  # those that give the calm and the least inertia; chance alone averages 1
@@ -62,9 +66,12 @@ class Levels:
     effective_rows: np.ndarray  # the calibration rows that would give an offset as steady as this one
     calibrated: np.ndarray  # the same before any update
     gain: float = GAIN
+    least_calm: float = CALM_INERTIA[
+        0
+    ]  # the inertia while misses look like chance, however few are behind it
 
     @classmethod
-    def start(cls, offsets: np.ndarray, needs: Values, gain: float) -> Levels:
+    def start(cls, offsets: np.ndarray, needs: Values, *, corrected: bool) -> Levels:
         """From the calibrated offsets and the needs behind them. The last cell holds all rows."""
         apart = np.abs(needs.values - offsets[needs.groups])
         usual = Population([Values(np.where(np.isfinite(apart), apart, 0), needs.groups)], len(offsets))
@@ -73,9 +80,10 @@ class Levels:
         # One more row, at the distance of all rows, gives an empty cell a step too.
         distance = (total + total[-1] / max(rows[-1], 1)) / (rows + 1)
         zeros, effective_rows = np.zeros(len(offsets)), usual.totals.weight + 1
-        return cls(
-            offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, effective_rows, effective_rows, gain
+        levels = cls(
+            offsets, offsets, zeros, distance, zeros, zeros, zeros + 1, effective_rows, effective_rows
         )
+        return replace(levels, gain=CORRECTED_GAIN, least_calm=LEAST_INERTIA) if corrected else levels
 
     def most_gain(self, rows: np.ndarray) -> np.ndarray:
         return np.minimum(self.gain + (1 - self.gain) * rows / self.calibrated, 1)
@@ -93,8 +101,9 @@ def stepped(cells: Levels, share: float, needs: Values, extremes: np.ndarray, no
     rows = batch.totals.weight
     excess, variance = share * rows - batch.count_up_to(cells.level), unit * rows
     cells = _with_surprise(cells, excess, variance)
-    least = np.maximum(variance / cells.most_gain(rows), LEAST_INERTIA)
-    calm = np.clip(unit * cells.calibrated / 2, *CALM_INERTIA)
+    least = variance / cells.most_gain(rows)
+    earned = np.minimum(YOUNG_INERTIA * unit * cells.effective_rows, CALM_INERTIA[0])
+    calm = np.clip(np.maximum(unit * cells.calibrated / 2, earned), cells.least_calm, CALM_INERTIA[1])
     alarm = np.log(np.clip(cells.surprise, *SURPRISES) / SURPRISES[0]) / np.log(SURPRISES[1] / SURPRISES[0])
     inertia = np.maximum(least, calm * (LEAST_INERTIA / calm) ** alarm)
     spread = cells.distance / -np.log(unit)  # exact for logistic needs
@@ -111,7 +120,8 @@ def stepped(cells: Levels, share: float, needs: Values, extremes: np.ndarray, no
     # Anti-windup: the integral term does not grow while a tie or a limit holds the level.
     stuck = np.abs(level - cells.level) < 1e-6 * np.abs(step)
     offset_excess = share * rows - batch.count_up_to(cells.offset)
-    integral = cells.integral + offset_excess / np.maximum(least / INTEGRAL_GAIN, inertia * INTEGRAL_INERTIA)
+    quickest = np.maximum(least / INTEGRAL_GAIN, min(LEAST_INERTIA / INTEGRAL_GAIN, cells.least_calm))
+    integral = cells.integral + offset_excess / np.maximum(quickest, inertia * INTEGRAL_INERTIA)
     no_larger = np.clip(integral, np.minimum(cells.integral, 0), np.maximum(cells.integral, 0))
     integral = np.clip(np.where(stuck, no_larger, integral), *INTEGRAL_RANGE)
     margin = spread * (integral - np.clip(integral, -DEAD_BAND, DEAD_BAND))
@@ -161,7 +171,7 @@ class Tracker:
     mean_label: float = 0.0  # for a fill rate: the recent demand that counts as one row
 
     @classmethod
-    def start(cls, calibration: Calibration, rows: Rows, gain: float = GAIN) -> Tracker:
+    def start(cls, calibration: Calibration, rows: Rows, *, corrected: bool = False) -> Tracker:
         """The state before any update, from the calibration rows with their raw bounds."""
         promise = calibration.targets.promise.on(rows)
         own = tuple(decision.own for decision in calibration.decisions[0][1:])
@@ -170,7 +180,9 @@ class Tracker:
         for index, decisions in enumerate(calibration.decisions):
             offsets = np.concatenate([*(table[:, index] for table in tables), decisions[0].offsets])
             need = needs(promise, rows.bounds[:, :, index], rows.labels)
-            cells.append(Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of), gain))
+            cells.append(
+                Levels.start(offsets, Values(_each_cell(need, cell_of), cell_of), corrected=corrected)
+            )
             extremes.append(_extremes(need, offsets, cells[-1]))
         mean_label = float(f"{rows.labels.mean():.2g}") if promise.fill_rate else 0.0
         return cls(own, tuple(cells), np.array(extremes), np.zeros(2), mean_label)
@@ -218,6 +230,13 @@ class Tracker:
                 extremes[index] = _extremes(batch.values, extremes[index], self.cells[index])
             cells.append(stepped(before, share, batch, extremes[index], noise))
         return replace(self, cells=tuple(cells), extremes=extremes, weight_sums=weight_sums)
+
+    def with_errors_grown(self, factor: float) -> Tracker:
+        """Where rows are few, `distance` lags far behind a correction's scale, and so it moves with that."""
+        grown = factor ** np.minimum(DISTANCE_ROWS / self.cells[0].calibrated[-1], 1)
+        return replace(
+            self, cells=tuple(replace(each, distance=grown * each.distance) for each in self.cells)
+        )
 
     def _by_column(self, values: np.ndarray) -> Iterator[np.ndarray]:
         start = 0

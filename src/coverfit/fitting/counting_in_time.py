@@ -10,7 +10,7 @@ import numpy as np
 from coverfit.adjustments.correction import Correction
 from coverfit.adjustments.history import Dependence, History, LagMargins, Snapshot, longest_ties
 from coverfit.adjustments.ledger import Ledger
-from coverfit.adjustments.tracking import CORRECTED_GAIN, GAIN, Tracker
+from coverfit.adjustments.tracking import Tracker
 from coverfit.adjustments.unlike_rows import Later, growth
 from coverfit.errors import TooFewRowsError
 from coverfit.evaluation.clustering import clustering_by_length, day_clustering, day_effects
@@ -56,7 +56,7 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Le
             known, own, span, float(times.min()), keeps_order=bool(learning.monotone)
         )
         resolution, step = Tracker.start(calibration, rows).resolution(rows), day if span > 10 * day else 0.0
-        correction, rows = _replayed(promise, correction, rows._replace(times=times), resolution, step)
+        correction, rows = _replayed(promise, correction, known, rows._replace(times=times), resolution, step)
         calibration = counter.calibration(promise, [rows], placement)
     final = finished(promise, rows, calibration.offsets)
     persistent = day_clustering(*effects, np.array(promise.shares), np.unique(days, return_counts=True)[1])
@@ -64,12 +64,13 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Le
     dependence = Dependence(
         clustering_by_length(missed), effects, tuple(persistent.tolist()) if effects[1] else ()
     )
-    tracker = Tracker.start(calibration, rows, GAIN if correction is None else CORRECTED_GAIN)
+    tracker = Tracker.start(calibration, rows, corrected=correction is not None)
     ledger = Ledger.start(column.floats())
     closed = max(ledger.closed, float(model.encoder.times(fitted.table, name).floats().max()))
-    # Distances now run from the latest outcome, which the history knows.
-    rooms = None if later is None else later.rooms[0] * growth(span / later.horizons[0])
-    current = Snapshot(tracker, correction, replace(LagMargins.zeros(promise.shape[1]), rooms=rooms))
+    lags = LagMargins.zeros(promise.shape[1])
+    if later is not None:  # Distances now run from the latest outcome, which the history knows.
+        lags = lags.with_rooms(later.rooms[0] * growth(span / later.horizons[0]), promise.link)
+    current = Snapshot(tracker, correction, lags)
     history = History(name, current, replace(ledger, closed=closed), dependence, longest_ties(final))
     certificate = replace(counter.certify(calibration, [final]), censored=counter.cut_labels([given]))
     counted = replace(model, offsets=calibration.offsets)
@@ -77,7 +78,7 @@ def count_in_time(counter: Counter, model: Model, fitted: Observed, learning: Le
 
 
 def _replayed(
-    promise: Promise, correction: Correction, rows: Rows, resolution: np.ndarray, step: float
+    promise: Promise, correction: Correction, fitted: Rows, rows: Rows, resolution: np.ndarray, step: float
 ) -> tuple[Correction, Rows]:
     """The correction after these rows in time order, and each row's bounds from those before it."""
     times = rows.times
@@ -101,9 +102,7 @@ def _replayed(
         for index, share in enumerate(promise.shares)
     ]
     margins = np.outer(promise.signs, np.nan_to_num(offsets, posinf=0, neginf=0))
-    correction = replace(correction, frame=replace(correction.frame, margins=margins))
-    frame = replace(correction.frame, usual_ratio=correction.ratio_of(raw, bounds))
-    correction, bounds, scales = run(replace(correction, frame=frame))
+    correction, bounds, scales = run(correction.with_usual(margins, raw, bounds, fitted))
     return correction, rows._replace(bounds=bounds, spans=rows.spans * scales[:, None, None])
 
 

@@ -83,20 +83,23 @@ RECORDS: dict[str, tuple[type, str]] = {
     "known subjects": (retired.KnownSubjects, "columns steps modulus marks"),
     "history": (history.History, "column current ledger dependence longest_ties past"),
     "snapshot": (history.Snapshot, "tracker correction lags ties update rows"),
-    "lag margins": (history.LagMargins, "amounts usual bands tolerance rooms"),
+    "lag margins": (history.LagMargins, "amounts usual bands tolerance rooms most_lateness judged"),
     "dependence": (history.Dependence, "clustering days persistent"),
     "ledger": (ledger.Ledger, "closed crowded times counts updates ids digests rows last"),
     "tracker": (tracking.Tracker, "own cells extremes weight_sums mean_label"),
     "levels": (
         tracking.Levels,
-        "offset level integral distance run run_variance surprise effective_rows calibrated gain",
+        "offset level integral distance run run_variance surprise effective_rows calibrated gain least_calm",
     ),
-    "correction": (correction.Correction, "tuning frame now error products losses sizes"),
-    "correction frame": (correction.Frame, "line centres span usual_ratio keeps_order cell_of margins"),
+    "correction": (correction.Correction, "tuning frame now error products losses sizes scale_losses"),
+    "correction frame": (
+        correction.Frame,
+        "line centres span usual_ratio keeps_order cell_of margins usual_distances",
+    ),
     "correction tuning": (
         correction.Tuning,
-        "half_lives trends penalties fading sharpness rows_per_sharpness scale_half_lives scale_doubt "
-        "scale_range least_slope longest_trend",
+        "half_lives trends penalties fading sharpness rows_per_sharpness scale_half_lives scale_depths "
+        "scale_doubt scale_range least_slope longest_trend",
     ),
     # A user's own learner
     "scaler": (scalers.Scaler, "centres spreads flagged"),

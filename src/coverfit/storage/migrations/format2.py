@@ -20,6 +20,7 @@ _CORRECTION_TUNING = {
     "sharpness": [4.0, 30.0],
     "rows_per_sharpness": 10.0,
     "scale_half_lives": [1 / 2, 1 / 8],
+    "scale_depths": [2],
     "scale_doubt": 4.0,
     "scale_range": [0.1, 100.0],
     "least_slope": -0.9,
@@ -175,6 +176,7 @@ def _snapshot(state: State) -> State:
         for each in tracker["cells"]
     ]
     frame, tuning = _as("correction frame", correction), _as("correction tuning", _CORRECTION_TUNING)
+    correction = correction and correction | {"scale_losses": np.zeros((len(correction["losses"]), 3))}
     return _as(
         "snapshot",
         state,
