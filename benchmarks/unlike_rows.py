@@ -89,20 +89,23 @@ PANELS = [
     ("Ecdat::Cigar", "sales", "state"),
     ("lme4::sleepstudy", "Reaction", "Subject"),
     ("Ecdat::Gasoline", "lgaspcar", "country"),
+    ("datasets::Loblolly", "height", "Seed"),
+    ("datasets::Theoph", "conc", "Subject"),
     ("Ecdat::Grunfeld", "inv", "firm"),
 ]
 # No constant was chosen on these two lists.
 UNTUNED_PANELS = [
     ("AER::Municipalities", "expenditures", "municipality"),
-    ("plm::RiceFarms", "goutput", "id"),
+    ("wooldridge::murder", "mrdrte", "id"),
     ("nlme::MathAchieve", "MathAch", "School"),
     ("gapminder::gapminder", "lifeExp", "country"),
     ("plm::EmplUK", "emp", "firm"),
     ("geepack::sitka89", "size", "tree"),
     ("AER::USSeatBelts", "fatalities", "state"),
     ("nlme::BodyWeight", "weight", "Rat"),
-    ("datasets::Loblolly", "height", "Seed"),
-    ("datasets::Theoph", "conc", "Subject"),
+    ("datasets::CO2", "uptake", "Plant"),
+    ("nlme::Dialyzer", "rate", "Subject"),
+    ("nlme::Spruce", "logSize", "Tree"),
 ]
 UNTUNED_TABLES = {
     "AER::DoctorVisits": "reduced",
@@ -118,7 +121,7 @@ UNTUNED_TABLES = {
     "mosaicData::SaratogaHouses": "price",
     "openintro::mariokart": "total_pr",
     "palmerpenguins::penguins": "body_mass_g",
-    "wooldridge::bwght": "faminc",
+    "wooldridge::sleep75": "totwrk",
 }
 
 

@@ -86,6 +86,20 @@ def test_a_few_numbered_subjects_give_new_ones_the_share():
     assert 0.86 < np.mean(found) < 0.98
 
 
+def test_an_id_is_found_among_ten_growth_curves():
+    """Age explains nearly all, and a rough model that fits the ID explains the rest."""
+
+    def trees(who, seed):
+        age, vigour = np.arange(len(who)) % 6, np.random.default_rng(seed).normal(1, 0.05, 400)
+        noise = np.random.default_rng([seed, len(who)]).normal(0, 0.1, len(who))
+        return pd.DataFrame({"age": age, "tree": who}), 10 * age * vigour[who] + noise
+
+    for seed in range(3):
+        model = interval().fit(*trees(2 * (np.arange(60) // 6), seed))
+        words = [model.diagnose(trees(np.arange(54) // 6 * 2 + new, seed)[0]) for new in (0, 1)]
+        assert np.mean(words[0] == "ordinary") > 0.9 > 0.1 > np.mean(words[1] == "ordinary")
+
+
 def drifting(who, seed):
     """Each subject's two sizes grow together over the years, so only their ratio tells it."""
     people, random = np.random.default_rng(99), np.random.default_rng(seed)

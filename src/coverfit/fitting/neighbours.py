@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from coverfit.adjustments.novelty import Ranks
 from coverfit.fitting.rooms import codes_of, likeness, normal_scores, pairs_in
-from coverfit.graphs.formulas.scalers import Scaler
-from coverfit.learners.boosters import quick_predictions
-from coverfit.learners.task import Sample
-from coverfit.tables.encoding import Features
 from coverfit.tables.summaries import pooled
 
 PROBES = 500  # rows whose nearest neighbours are sought
@@ -26,7 +18,9 @@ MOST_AXES = 12
 FEWEST_VALUES = 6  # of a column that names subjects
 MOST_NAMES = 4  # columns that name subjects together
 # Chosen on `benchmarks.unlike_rows` and `benchmarks.promise`.
-LEAST_GAIN = 0.05  # the part of the variance that neighbours must share
+LEAST_GAIN = 0.03  # the part of the variance that neighbours must share
+FRACTIONS = 6  # times as much for a column of fractions, in which a tiny step would make a new subject
+WAVES = 5  # of each column's curve
 SEARCHES = 6
 LEAST_STEP = 0.3  # between neighbours, in gaps between a column's values
 CELL, LEAST_REACH = 1.3, 5.0  # a cell's width, in the reach of nine neighbours in ten; that reach, in steps
@@ -64,58 +58,70 @@ def ranks_of(names: Sequence[str], values: np.ndarray) -> Ranks:
     return Ranks(tuple(names), starts, lengths, slopes)
 
 
-def neighbours_of(points: np.ndarray, sample: Sample, amounts: np.ndarray) -> Iterator[Neighbours]:
+def neighbours_of(
+    points: np.ndarray, labels: np.ndarray, amounts: np.ndarray, whole: np.ndarray
+) -> Iterator[Neighbours]:
     """Each kind of neighbour whose errors are alike. `points` are the ranks of rows in a random order.
 
-    `amounts` marks the columns whose values can be near each other.
+    `amounts` marks the columns whose values can be near each other, and `whole` those of whole numbers.
     """
-    scores, taken = [_rough_errors(sample), normal_scores(sample.labels)], list[np.ndarray]()
+    labels, taken, others = normal_scores(labels), list[np.ndarray](), points
     # Subjects of one kind, such as days, may hide those of another. So what they leave is searched again.
-    while len(taken) < 2 and (named := _by_name(points, scores)):
+    while len(taken) < 2 and (named := _by_name(others, labels, whole)):
         axes, cells = named
         pairs = pairs_in(cells)
         yield Neighbours(axes, pairs[:, np.argsort(pairs.min(0))[:PROBES]], tuple(taken), cells)
-        scores, taken = [_unexplained(cells, each) for each in scores], [*taken, cells]
+        labels, taken = _unexplained(cells, labels), [*taken, cells]
+        others = others * _moving(points, cells)
     axes, pairs = _by_distance(points * amounts)
-    if amounts.any() and likeness(scores[0], pairs) * scores[0].var() > LEAST_GAIN:
+    errors = normal_scores(labels - _curves(points, labels).sum(1))
+    if amounts.any() and likeness(errors, pairs) * labels.var() > LEAST_GAIN:
         yield Neighbours(axes * amounts[:, None], pairs, tuple(taken))
 
 
-def _rough_errors(sample: Sample) -> np.ndarray:
-    """From a line and a few stumps, which are too coarse to learn any one subject."""
-    numbers, sizes = sample.features.numbers, sample.features.cardinalities
-    coarse = np.array(sizes, int) <= FEWEST_VALUES
-    features = Features(numbers, sample.features.categories[:, coarse], tuple(compress(sizes, coarse)))
-    places = rankdata(Scaler.standard(numbers).scaled(numbers), axis=0) / (len(sample) + 1)
-    design, labels = np.column_stack([np.ones(len(sample)), ndtri(places)]), normal_scores(sample.labels)
-    gram = design.T @ design + 0.01 * len(sample) * np.eye(design.shape[1])
-    left = labels - design @ np.linalg.solve(gram, design.T @ labels)
-    fitted = replace(sample, features=features, labels=left)[: 2 * PROBES]
-    settings = {"num_leaves": 3, "min_data_in_leaf": len(fitted) // 10, "max_bin": 15, "learning_rate": 0.4}
-    return normal_scores(left - quick_predictions(fitted, features, settings, 20))
+def _curves(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`(rows, columns)`: the terms of an additive model. Each is too smooth to learn any one subject."""
+    waves = np.arange(1, WAVES + 1)
+    terms = np.cos(np.pi * points[:, :, None] * waves) / waves
+    design = (terms := terms - terms.mean(0)).reshape(len(points), -1)
+    gram = design.T @ design + points.shape[1] / 2 * np.eye(design.shape[1])
+    return (terms * np.linalg.solve(gram, design.T @ labels).reshape(-1, WAVES)).sum(2)
 
 
-def _by_name(points: np.ndarray, scores: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The axes and the cells of an ID, or of traits that never change. `scores` are errors and labels."""
-    codes = [codes_of(column) for column in points.T]
-    distinct = np.array([each.max() + 1 for each in codes])
-    jumps = np.where(
-        distinct >= FEWEST_VALUES, [sum(_jump(each, one) for one in scores) for each in codes], 0
-    )
-    if jumps.max() < LEAST_GAIN:
+def _by_name(
+    points: np.ndarray, labels: np.ndarray, whole: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The axes and the cells of an ID, or of traits that never change."""
+    codes, curves = [codes_of(column) for column in points.T], _curves(points, labels)
+    varied = [FEWEST_VALUES <= each.max() + 1 < 0.9 * len(each) for each in codes]
+
+    def errors(cells: np.ndarray) -> np.ndarray:
+        """Of the curves that move within cells. The others together could learn a few subjects."""
+        return normal_scores(labels - curves @ _moving(points, cells)) * labels.std()
+
+    # Slowly changing columns explain subjects away too, so the labels have a say.
+    jumps = [
+        _jump(each, errors(each)) + _jump(each, labels) if many else 0
+        for each, many in zip(codes, varied, strict=True)
+    ]
+    order = np.argsort(-(jumps := jumps / np.where(whole, 1, FRACTIONS)), kind="stable")
+    if jumps[order[0]] < LEAST_GAIN:
         return None
-    names, cells = [jumps.argmax()], codes[jumps.argmax()]
+    names, cells, left = [order[0]], codes[order[0]], errors(codes[order[0]])
     # Subjects may share one trait by chance. Others tell them apart, and so explain more or split no cell.
-    for column in np.argsort(-distinct, kind="stable"):
+    for column in order[1:]:
         finer = codes_of(cells * len(cells) + codes[column])
-        gain = _explained(finer, scores[0]) - max(_explained(cells, scores[0]), 0)
-        steady = finer.max() <= 1.03 * cells.max() and distinct[column] >= FEWEST_VALUES
-        if column not in names and len(names) < MOST_NAMES and (steady or gain > 2 * LEAST_GAIN):
+        steady = finer.max() <= 1.03 * cells.max() and varied[column]
+        gain = _explained(finer, left) - _explained(cells, left)
+        tells_apart = gain > 3 * LEAST_GAIN and _in_company(finer) > 0.95 * _in_company(cells)
+        if len(names) < MOST_NAMES and (steady or tells_apart):
             names, cells = [*names, column], finer
     # A cell is so narrow that nearly every subject is far from all others.
     subjects = points[np.unique(cells, return_index=True)[1]][:, names]
     nearest = KDTree(subjects).query(subjects[:: len(subjects) // PROBES + 1], [2], p=1)[0]
-    width = max(np.quantile(nearest, 0.1, method="lower") / 2, 1e-3 / len(subjects))
+    # Whole numbers may be IDs, which lie right beside each other.
+    least = (1e-3 if whole[names].any() else LEAST_STEP) / len(subjects)
+    width = max(np.quantile(nearest, 0.1, method="lower") / 2, least)
     return np.eye(len(codes))[:, sorted(names)] / width, cells
 
 
@@ -138,6 +144,11 @@ def _by_distance(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return axes / (CELL * reach), np.stack([np.arange(len(nearest)), nearest])
 
 
+def _moving(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """A mask for the columns that change within cells."""
+    return np.not_equal(*points[pairs_in(cells)[:, :: len(cells) // PROBES + 1]]).any(0)
+
+
 def _in_company(cells: np.ndarray) -> float:
     return float(np.mean(np.bincount(cells)[cells] > 1))
 
@@ -150,13 +161,16 @@ def _unexplained(cells: np.ndarray, scores: np.ndarray) -> np.ndarray:
 def _explained(cells: np.ndarray, scores: np.ndarray, rival: Any = 0.0) -> float:
     """The variance that the cells explain beyond a `rival` guess. Lone rows count against them."""
     before = min(np.mean(scores**2), np.mean((scores - rival) ** 2))
-    return float(before - np.mean(_unexplained(cells, scores) ** 2)) * _in_company(cells) ** 2
+    return max(float(before - np.mean(_unexplained(cells, scores) ** 2)), 0) * _in_company(cells) ** 2
 
 
 def _jump(cells: np.ndarray, scores: np.ndarray) -> float:
-    """What a value tells beyond the two values beside it. That is much for names, and little for amounts."""
-    means = np.pad(np.bincount(cells, scores) / np.bincount(cells), 1, "reflect", reflect_type="odd")
-    return _explained(cells, scores, (means[cells] + means[cells + 2]) / 2)
+    """What a value tells beyond those beside it, or a parabola: much for names, and little for amounts."""
+    sizes = np.bincount(cells)
+    means, places = np.bincount(cells, scores) / sizes, np.linspace(-1, 1, len(sizes))
+    beside = np.convolve(np.pad(means, 1, "reflect", reflect_type="odd"), [0.5, 0, 0.5], "valid")
+    parabola = np.polyval(np.polyfit(places, means, 2, w=np.sqrt(sizes)), places)
+    return min(_explained(cells, scores, rival[cells]) for rival in (beside, parabola))
 
 
 def _nearest(points: np.ndarray) -> np.ndarray:

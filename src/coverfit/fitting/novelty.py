@@ -16,13 +16,7 @@ from scipy.stats import rankdata
 from coverfit.adjustments.adjustment import NOTABLE
 from coverfit.adjustments.novelty import Novelty, Unfamiliar, faded
 from coverfit.fitting.neighbours import neighbours_of, ranks_of
-from coverfit.fitting.rooms import (
-    MOST_COLUMNS,
-    Held,
-    held_out_errors,
-    room_between,
-    small_sample,
-)
+from coverfit.fitting.rooms import MOST_COLUMNS, Held, held_out_errors, room_between, small_sample
 from coverfit.frames.observed import Observed
 from coverfit.promise.order import spread_of
 from coverfit.tables.sparse import WHOLE_ROW
@@ -63,7 +57,8 @@ def unfamiliar_of(
     values = np.column_stack(list(map(inputs.column, columns)))
     ranks, sample = ranks_of(columns, values), small_sample(encoder, rows.table, labels)
     points, held = inputs.in_pieces(ranks, values), held.thinned(MOST_HELD)
-    for neighbours in neighbours_of(points, sample, np.array(columns) != WHOLE_ROW):
+    whole = (np.floor(values) == values).all(0, where=~np.isnan(values))
+    for neighbours in neighbours_of(points, labels, np.array(columns) != WHOLE_ROW, whole):
         axes, cells = neighbours.axes, neighbours.cells
         used = np.union1d(neighbours.pairs, np.arange(min(len(rows), MOST_BLOCKED)))
         blocks = _blocks(points[used] @ axes) if cells is None else _runs(cells[used])

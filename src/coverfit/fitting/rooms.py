@@ -23,13 +23,7 @@ from coverfit.tables.table import Table
 
 MOST_ROWS = 3_000  # that a small model learns from
 MOST_COLUMNS = 60  # that a small model or a search for neighbours looks at
-SMALL_MODEL = {
-    "num_leaves": 12,
-    "min_data_in_leaf": 10,
-    "max_bin": 63,
-    "learning_rate": 0.35,
-    "feature_fraction": 0.6,
-}
+SMALL_MODEL = {"num_leaves": 12, "max_bin": 63, "learning_rate": 0.35, "feature_fraction": 0.6}
 ROUNDS = 20
 
 
@@ -114,7 +108,8 @@ def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
     """From a booster that costs little beside a fit."""
     centre, spread = np.median(fitted.labels), spread_of(fitted.labels) or 1.0
     labels = np.clip((fitted.labels - centre) / spread, -1e3, 1e3)
-    return centre + spread * quick_predictions(replace(fitted, labels=labels), features, SMALL_MODEL, ROUNDS)
+    settings = SMALL_MODEL | {"min_data_in_leaf": min(len(fitted) // 30 + 2, 10)}
+    return centre + spread * quick_predictions(replace(fitted, labels=labels), features, settings, ROUNDS)
 
 
 def held_out_errors(sample: Sample, fold_of: np.ndarray) -> np.ndarray:
