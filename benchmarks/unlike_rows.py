@@ -103,7 +103,7 @@ UNTUNED_PANELS = [
     ("geepack::sitka89", "size", "tree"),
     ("AER::USSeatBelts", "fatalities", "state"),
     ("nlme::BodyWeight", "weight", "Rat"),
-    ("datasets::CO2", "uptake", "Plant"),
+    ("nlme::Pixel", "pixel", "Dog"),
     ("nlme::Dialyzer", "rate", "Subject"),
     ("nlme::Spruce", "logSize", "Tree"),
 ]

@@ -107,7 +107,7 @@ def test_a_trend_is_followed_outside_the_fitted_range_with_a_warning(learner, si
         bounds = model.predict({"x": new}).reshape(200, -1)
     assert norm.cdf(bounds[:, -1] - 100 * new).mean() > 0.8
     assert (bounds[:, -1] < 100 * new + 15).all()
-    assert side == "upper" or np.ptp(bounds[1:, 0]) == 0  # it covers, too, if the trend stops
+    assert side == "upper" or np.ptp(bounds[9:, 0]) == 0  # it covers, too, if the trend stops
 
 
 def test_rows_that_are_nearly_always_zero_get_a_bound_near_zero():

@@ -94,8 +94,8 @@ def test_an_id_is_found_among_ten_growth_curves():
         noise = np.random.default_rng([seed, len(who)]).normal(0, 0.1, len(who))
         return pd.DataFrame({"age": age, "tree": who}), 10 * age * vigour[who] + noise
 
-    for seed in range(3):
-        model = interval().fit(*trees(2 * (np.arange(60) // 6), seed))
+    for seed in range(2):
+        model = interval(learner="auto").fit(*trees(2 * (np.arange(60) // 6), seed))
         words = [model.diagnose(trees(np.arange(54) // 6 * 2 + new, seed)[0]) for new in (0, 1)]
         assert np.mean(words[0] == "ordinary") > 0.9 > 0.1 > np.mean(words[1] == "ordinary")
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.stats import rankdata
 
 from coverfit.adjustments.novelty import Ranks
 from coverfit.fitting.rooms import codes_of, likeness, normal_scores, pairs_in
@@ -20,7 +21,7 @@ MOST_NAMES = 4  # columns that name subjects together
 # Chosen on `benchmarks.unlike_rows` and `benchmarks.promise`.
 LEAST_GAIN = 0.03  # the part of the variance that neighbours must share
 FRACTIONS = 6  # times as much for a column of fractions, in which a tiny step would make a new subject
-WAVES = 5  # of each column's curve
+WAVES = 4  # of each column's curve, beside a line
 SEARCHES = 6
 LEAST_STEP = 0.3  # between neighbours, in gaps between a column's values
 CELL, LEAST_REACH = 1.3, 5.0  # a cell's width, in the reach of nine neighbours in ten; that reach, in steps
@@ -31,6 +32,7 @@ class Neighbours(NamedTuple):
     pairs: np.ndarray  # (2, pairs) of rows
     taken: tuple[np.ndarray, ...]  # the cells of the kinds before this one
     cells: np.ndarray | None = None  # (rows,) from 0, if shared values name subjects
+    most: float = 1.0  # for `shared`: the small model may err alike where a smooth one does not
 
     def shared(self, rows: np.ndarray, errors: np.ndarray) -> float:
         """The part of the errors' variance that these neighbours add. The ascending `rows` hold all pairs."""
@@ -38,7 +40,8 @@ class Neighbours(NamedTuple):
         for cells in self.taken:
             left = _unexplained(codes_of(cells[rows]), left)
         in_company = 1.0 if self.cells is None else _in_company(self.cells)
-        return float(likeness(left, np.searchsorted(rows, self.pairs)) * min(left.var(), 1) * in_company)
+        alike = likeness(left, np.searchsorted(rows, self.pairs))
+        return min(float(alike * min(left.var(), 1) * in_company), self.most)
 
 
 def ranks_of(names: Sequence[str], values: np.ndarray) -> Ranks:
@@ -65,7 +68,8 @@ def neighbours_of(
 
     `amounts` marks the columns whose values can be near each other, and `whole` those of whole numbers.
     """
-    labels, taken, others = normal_scores(labels), list[np.ndarray](), points
+    labels = 12**0.5 * (rankdata(labels) / (len(labels) + 1) - 0.5)  # ranks, with a variance of 1
+    taken, others = list[np.ndarray](), points
     # Subjects of one kind, such as days, may hide those of another. So what they leave is searched again.
     while len(taken) < 2 and (named := _by_name(others, labels, whole)):
         axes, cells = named
@@ -75,17 +79,17 @@ def neighbours_of(
         others = others * _moving(points, cells)
     axes, pairs = _by_distance(points * amounts)
     errors = normal_scores(labels - _curves(points, labels).sum(1))
-    if amounts.any() and likeness(errors, pairs) * labels.var() > LEAST_GAIN:
-        yield Neighbours(axes * amounts[:, None], pairs, tuple(taken))
+    if amounts.any() and (gain := likeness(errors, pairs) * labels.var()) > LEAST_GAIN:
+        yield Neighbours(axes * amounts[:, None], pairs, tuple(taken), most=3 * (gain - LEAST_GAIN))
 
 
 def _curves(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """`(rows, columns)`: the terms of an additive model. Each is too smooth to learn any one subject."""
     waves = np.arange(1, WAVES + 1)
-    terms = np.cos(np.pi * points[:, :, None] * waves) / waves
+    terms = np.dstack([2 * points, np.cos(np.pi * points[:, :, None] * waves) / waves])
     design = (terms := terms - terms.mean(0)).reshape(len(points), -1)
-    gram = design.T @ design + points.shape[1] / 2 * np.eye(design.shape[1])
-    return (terms * np.linalg.solve(gram, design.T @ labels).reshape(-1, WAVES)).sum(2)
+    gram = design.T @ design + points.shape[1] ** 2 / 50 * np.eye(design.shape[1])
+    return (terms * np.linalg.solve(gram, design.T @ labels).reshape(-1, WAVES + 1)).sum(2)
 
 
 def _by_name(

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.cluster import hierarchy
-from scipy.stats import rankdata
+from scipy.stats import beta, rankdata
 
 from coverfit.adjustments.adjustment import NOTABLE
 from coverfit.adjustments.novelty import Novelty, Unfamiliar, faded
@@ -72,9 +72,9 @@ def unfamiliar_of(
         tables = [novelty.ranks.values(model.inputs(each.table)) for each in known]
         novelties = [novelty.knowing(each[each[:, rare].all(1)]) for each in tables]
         subjects = 0 if cells is None else int(cells.max()) + 1
-        # Few subjects understate how much new ones differ, about as Student's law says.
-        caution = CAUTION + 3 / (subjects or BLOCKS_AS_SUBJECTS)
-        found = _measured(held, novelties, errors, neighbours.shared(used, errors), caution)
+        found = _measured(
+            held, novelties, errors, neighbours.shared(used, errors), subjects or BLOCKS_AS_SUBJECTS
+        )
         if (stretch := found.full[-1]) > NOTABLE:  # less is not worth a larger file and a slower prediction
             subjects *= bool(stretch > SUBJECT_STRETCH and subjects >= FEWEST_SUBJECTS)
             yield [replace(found, novelty=each, subjects=subjects) for each in novelties]
@@ -93,7 +93,7 @@ def _blocks(places: np.ndarray) -> np.ndarray:
 
 
 def _measured(
-    held: Held, novelties: list[Novelty], errors: np.ndarray, alike: float, caution: float
+    held: Held, novelties: list[Novelty], errors: np.ndarray, alike: float, blocks: int
 ) -> Unfamiliar:
     """The room that the blocks' `errors` ask for, as far as the unfamiliar counted rows bear it out."""
     model, parts = held.model, zip(novelties, held.parts, strict=False)
@@ -102,9 +102,13 @@ def _measured(
     usual = max(spread_of(own[scores <= max(np.median(scores), STARTS[-1])]), 1e-3 * apart, 1e-300)
     # The fitted model may beat the small one everywhere. It loses only the part that neighbours share.
     alike = float(np.clip(TRENDS * alike, 0, 0.999))
-    extra = caution * max(min(apart, usual / (1 - alike), np.hypot(usual, alike**0.5 * apart)) - usual, 0)
-    sizes = np.outer(errors, model.promise.signs).max(1)
-    asked = extra * np.r_[np.quantile(sizes, model.shares).clip(0) / (apart or 1), 1 / usual]
+    extra = max(min(apart, usual / (1 - alike), np.hypot(usual, alike**0.5 * apart)) - usual, 0)
+    extra *= CAUTION + 3 / blocks  # few subjects understate how much new ones differ, as in Student's law
+    # One block would decide a plain quantile, so several are averaged, as by Harrell and Davis.
+    counts = (blocks + 1) * np.array(model.shares)
+    levels = beta.ppf(np.linspace(0.2, 0.8, 7)[:, None], counts, blocks + 1 - counts)
+    reaches = np.quantile(np.outer(errors, model.promise.signs).max(1), levels).mean(0)
+    asked = extra * np.r_[reaches.clip(0) / (apart or 1), 1 / usual]
     costs = np.array([asked[-1] * faded(scores, (start, start + RAMP)).mean() for start in STARTS])
     budget = BUDGET * max(asked[-1], 1) ** URGENCY
     start = STARTS[int(np.count_nonzero(costs[:-1] > budget))]
