@@ -24,7 +24,7 @@ from coverfit.tables.table import Column, Table
 UNSEEN = "\0"  # a category that no table has
 COMMON = 0.03  # the share of rows from which a gap is no surprise beside others, for learner and count
 MOST_BLOCKS = 24  # of columns that are blanked by themselves
-USUAL_ROWS = 360
+USUAL_ROWS = 400
 SLIGHT = 0.4  # in spreads of the needs; such moves stretch the errors by under a tenth
 MOST_CELLS = 5_000_000  # in which the fitted rows' gaps are counted
 MOST_INFLATION = 0.15  # more would loosen the rows in which such a column is merely missing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,18 +98,17 @@ def _by_name(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The axes and the cells of an ID, or of traits that never change."""
     codes, curves = [codes_of(column) for column in points.T], _curves(points, labels)
-    varied = [FEWEST_VALUES <= each.max() + 1 < 0.9 * len(each) for each in codes]
+    varied = np.array([FEWEST_VALUES <= each.max() + 1 < 0.9 * len(each) for each in codes])
 
     def errors(cells: np.ndarray) -> np.ndarray:
         """Of the curves that move within cells. The others together could learn a few subjects."""
         return normal_scores(labels - curves @ _moving(points, cells)) * labels.std()
 
     # Slowly changing columns explain subjects away too, so the labels have a say.
-    jumps = [
-        _jump(each, errors(each)) + _jump(each, labels) if many else 0
-        for each, many in zip(codes, varied, strict=True)
-    ]
-    order = np.argsort(-(jumps := jumps / np.where(whole, 1, FRACTIONS)), kind="stable")
+    jumps = np.zeros(len(codes))
+    jumps[varied] = [_jump(each, errors(each)) + _jump(each, labels) for each in compress(codes, varied)]
+    jumps[~whole] /= FRACTIONS
+    order = np.argsort(-jumps, kind="stable")
     if jumps[order[0]] < LEAST_GAIN:
         return None
     names, cells, left = [order[0]], codes[order[0]], errors(codes[order[0]])
