@@ -146,20 +146,26 @@ class Correction:
         before, fading = self._terms(centres, ahead), self._fading(ahead[:, None], half_lives)
         terms = np.column_stack([before[:, :2], -np.minimum(ages, 4 * tuning.longest_trend)])
 
-        def sums(cells: np.ndarray, values: np.ndarray, half_life: float = np.inf) -> np.ndarray:
-            weighted = (weights * 0.5 ** (ages / half_life))[:, None] * values
-            return np.column_stack([np.bincount(cells, column, len(losses)) for column in weighted.T])
+        def sums(cells: Any, values: np.ndarray, half_life: float = np.inf) -> np.ndarray:
+            """`(cells, columns)`."""
+            decayed = weights * np.exp2(-ages / half_life)
+            if not isinstance(cells, int):
+                return np.column_stack(
+                    [np.bincount(cells, decayed * column, len(losses)) for column in values.T]
+                )
+            found = np.zeros((len(losses), values.shape[1]))
+            found[cells] = decayed @ values
+            return found
 
-        distances = self._distances(rows.bounds, centres)
+        distances, ones = self._distances(rows.bounds, centres), np.ones(len(times))
         left, expected, error = rows.labels - centres, self._reach(distances), self.error
         for stage, cells in enumerate(self._cells(rows.groups)):  # each fits what those before it leave
-            cells, ones = np.zeros(len(times), np.int64) + cells, np.ones(len(times))
             errors = left - (self._mixed(cells, ahead) * before).sum(1)
             middle = np.median(errors) if len(errors) > 4 else 0.0
             tamed = middle + np.clip(errors - middle, -WILD * self.error, WILD * self.error)
             tamed = tamed if stage else coarse(tamed, np.clip(resolution, self.error / 100, self.error / 2))
             left = left + tamed - errors
-            alone = np.einsum("rkt,rt->rk", self._coefficients[cells], before)
+            alone = np.einsum("...kt,...t->...k", self._coefficients[cells], before)
             misses = left[:, None] - (fading * alone + (1 - fading) * alone[:, [_STEADY]])
             losses += sums(cells, np.column_stack([misses**2, ones]))
             outer = (terms[:, :, None] * np.column_stack([terms, left])[:, None]).reshape(len(left), -1)
@@ -295,6 +301,8 @@ class Correction:
         steady, half_lives = self._coefficients[:, _STEADY], np.array(self.tuning.half_lives)
         apart = (self._coefficients - steady[:, None]) * self._weights[:, :, None]
         fading = np.where(np.arange(len(half_lives)) == _STILL, 1.0, self._fading(ahead[:, None], half_lives))
+        if isinstance(cells, int):  # far quicker than the general way
+            return steady[cells] + fading @ apart[cells]
         return entries(steady, cells) + (fading[:, :, None] * entries(apart, cells)).sum(1)
 
     def _centres(self, raw: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ MOST_SNAPSHOTS = 10
 MOST_SNAPSHOT_CELLS = 10_000  # over all snapshots, at about a kilobyte each
 FEWEST_SNAPSHOT_ROWS = 8  # between two snapshots
 LAG_GAIN = 0.03
+GLANCE_ROWS = 200  # of a large batch; they usually rule out that an earlier bound cut its labels
+LAG_ROWS = 10_000  # of a batch, by which earlier states are judged; more would barely steady the step
 LONGEST_TRIAL = 1 / 16  # spans; a long pause between two batches tries no margin
 MOST_LOG_ROOM = math.log(2)  # on a logarithmic scale a room multiplies the bound, and would explode
 TIE_RISK = 0.002  # that true labels tie with the bound for so long without exceeding it
@@ -193,7 +195,9 @@ class History(Adjustment):
             tied, beyond, enough = labels >= upper, labels > upper, self.longest_ties
         else:
             # Late outcomes were cut at an earlier bound. A file may hold a bound with fewer digits.
-            upper = np.hstack([upper, *(each.bounds(promise, rows)[:, -1] for each in self.past[-3:])])
+            upper = np.hstack(
+                [upper, *(each.bounds(promise, rows)[:, -1] for each in self._stocked_by(promise, rows))]
+            )
             link, slack = promise.on(rows).link, 2e-3 * float(self.current.tracker.cells[-1].distance[-1])
             with np.errstate(invalid="ignore"):
                 excess = (link.to_raw(rows.labels) - link.to_raw(upper.T)).T
@@ -210,6 +214,20 @@ class History(Adjustment):
         ties = 0 if counts.max() < 0 else self.current.ties + int(counts.max())
         return tied[:, counts.argmax()] & (ties >= enough), ties
 
+    def _stocked_by(self, promise: Promise, rows: Rows) -> list[Snapshot]:
+        """The latest earlier states, without those whose bounds some labels clearly exceed."""
+        if len(rows.labels) <= GLANCE_ROWS:
+            return list(self.past[-3:])
+        some, clearly = rows.take(slice(GLANCE_ROWS)), float(self.current.tracker.cells[-1].distance[-1]) / 10
+        link = promise.on(some).link
+        return [
+            each
+            for each in self.past[-3:]
+            if not (
+                link.to_raw(some.labels) > link.to_raw(each.bounds(promise, some)[:, -1, -1]) + clearly
+            ).any()
+        ]
+
     def rolled_back(self, snapshot: Snapshot) -> History:
         return replace(
             self, current=snapshot, past=tuple(each for each in self.past if each.update < snapshot.update)
@@ -220,6 +238,7 @@ class History(Adjustment):
         margins, shares = self.current.lags, np.array(promise.shares)
         excess, seen = np.zeros_like(margins.amounts), np.zeros(len(margins.bands))
         learned = replace(margins, usual=0.0, rooms=None)
+        rows = rows.take(slice(None, None, len(rows.labels) // LAG_ROWS + 1))
         for snapshot in self.past:
             assert snapshot.correction is not None and rows.times is not None
             lags = (rows.times - snapshot.correction.now) / snapshot.correction.frame.span
