@@ -1,6 +1,6 @@
 """Coverage under drift, the cost of updating without it, and the error rates of `check`.
 
-python -m benchmarks.drift --data FOLDER [--parts real growth returns calm check ledger]
+python -m benchmarks.drift --data FOLDER [--parts real growth returns prices calm check ledger]
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 import polars as pl
 from sklearn.dummy import DummyRegressor
 
+from benchmarks import drift_markets as markets
 from benchmarks.drift_simulations import calm_table, check_table, ledger_table
 from benchmarks.protocol import print_tables
 from coverfit import BoundRegressor
@@ -35,7 +36,6 @@ GROWTH = {"Linear": lambda day: 100 + 0.2 * day, "Compound": lambda day: 100 * 1
 FITTED_SHARE = 0.4
 MAPIE_GAINS = (0.1, 0.5)  # gamma times the rows of a day
 MAPIE_ROWS = 100  # it adapts row by row, so a larger day is thinned for that step alone
-HISTORY_DAYS = 500  # of filtered historical simulation
 
 
 class Trial:
@@ -101,12 +101,14 @@ class Trial:
     def squared_loss(self, bounds: np.ndarray) -> float:
         return float(np.mean((bounds[:, 0, 0] - self.later.labels) ** 2))
 
+    def worst(self, bounds: np.ndarray, period: str) -> float:
+        """The replay starts within a period, which is therefore not a full one."""
+        parts = np.split(self.covered(bounds), self.clock.periods(Length(1, period))[0][1:])[1:]
+        return min(part.mean() for part in parts if len(part) > len(parts[0]) / 4)
+
     def figures(self, bounds: np.ndarray) -> str:
-        """The replay starts within a month, which is therefore not a full one."""
-        covered = self.covered(bounds)
-        months = np.split(covered, self.clock.periods(Length(1, "month"))[0][1:])[1:]
-        worst = min(month.mean() for month in months if len(month) > len(months[0]) / 4)
-        return f"{100 * covered.mean():.1f} | {100 * worst:.1f} | {self.squared_loss(bounds):,.0f}"
+        covered, worst = self.covered(bounds).mean(), self.worst(bounds, "month")
+        return f"{100 * covered:.1f} | {100 * worst:.1f} | {self.squared_loss(bounds):,.0f}"
 
 
 def real_table(options: argparse.Namespace) -> Iterator[str]:
@@ -150,39 +152,41 @@ def growth_table(options: argparse.Namespace) -> Iterator[str]:
 
 
 def returns_table(options: argparse.Namespace) -> Iterator[str]:
-    """A 99% floor under the next return, from the last one and an exponentially weighted volatility."""
-    returns = pl.col("log_return")
-    frame = pl.read_parquet(options.data / "dow_returns.parquet").select(
-        "day",
-        last=returns.shift(),
-        volatility=(returns**2).ewm_mean(alpha=0.06).sqrt().shift(),
-        log_return=returns,
-    )[20:]
-    trial, line = (
-        Trial(frame, "day", cover=0.99, side="lower", loss="pinball", learner=learner)
-        for learner in (options.learner, "linear")
-    )
-    labels = trial.later.labels
-    scaled = (returns / pl.col("volatility")).rolling_quantile(0.01, "linear", HISTORY_DAYS).shift()
-    floors = {
-        "Filtered historical simulation": frame.select(scaled * pl.col("volatility"))[
-            -len(labels) :, 0
-        ].to_numpy(),
-        "No updates": trial.fixed()[:, 0, 0],
-        "**`update`**": trial.updated()[:, 0, 0],
-        "`update`, with the linear learner": line.updated()[:, 0, 0],
-    }
-    yield "| 99% floor on `dow_returns` | Breaches | Pinball loss |"
-    yield "| --- " * 3 + "|"
-    for name, floor in floors.items():
-        pinball = np.mean((labels - floor) * (0.01 - (labels < floor)))
-        yield f"| {name} | {np.mean(labels < floor):.2%} | {pinball:.5f} |"
+    """Floors under the next day's return, with the pinball loss over that of the peer."""
+    yield "| Returns | Tuned on | 99%: covered | Loss | 95%: covered | Worst year | Loss |"
+    yield "| --- " * 7 + "|"
+    found = {name: (markets.log_returns(each), each.tuned) for name, each in markets.RETURNS.items()}
+    if options.data:
+        found = {"`dow_returns`": (pl.read_parquet(options.data / "dow_returns.parquet"), True)} | found
+    for name, (returns, tuned) in found.items():
+        frame, cells = markets.with_volatility(returns), [name, "Yes" if tuned else "No"]
+        for share in (0.99, 0.95):
+            trial = Trial(frame, "day", cover=share, side="lower", loss=options.loss, learner=options.learner)
+            bounds, labels = trial.updated(), trial.later.labels
+            peer = markets.filtered_historical_simulation(frame, share)[-len(labels) :]
+            own, other = (np.mean((labels - at) * ((labels >= at) - share)) for at in (bounds[:, 0, 0], peer))
+            worst = [f"{trial.worst(bounds, 'year'):.1%}"] if share == 0.95 else []
+            cells += [f"{trial.covered(bounds).mean():.1%}", *worst, f"{own / other:.2f}"]
+        yield "| " + " | ".join(cells) + " |"
+
+
+def prices_table(options: argparse.Namespace) -> Iterator[str]:
+    """90% of the next prices, from the date alone."""
+    yield "| Prices | Tuned on | Replayed rows | Upper bound | Interval |"
+    yield "| --- " * 5 + "|"
+    for name, series in markets.PRICES.items():
+        trials = [
+            Trial(series.frame(), "day", side=side, learner=options.learner) for side in ("upper", "both")
+        ]
+        covered = " | ".join(f"{trial.covered(trial.updated()).mean():.1%}" for trial in trials)
+        yield f"| {name} | {'Yes' if series.tuned else 'No'} | {len(trials[0].times):,} | {covered} |"
 
 
 PARTS = {
     "real": real_table,
     "growth": growth_table,
     "returns": returns_table,
+    "prices": prices_table,
     "calm": lambda _: calm_table(),
     "check": lambda _: check_table(),
     "ledger": lambda _: ledger_table(),
@@ -195,9 +199,10 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--learner", default="auto")
+    parser.add_argument("--loss", default="pinball", help="for returns")
     parser.add_argument("--seeds", type=int, default=5, help="for growth")
     options = parser.parse_args()
-    if options.data is None and {"real", "returns"} & set(options.parts):
+    if options.data is None and "real" in options.parts:
         parser.error("the real data sets need --data")
     print_tables(PARTS[part](options) for part in options.parts)
 
