@@ -26,7 +26,7 @@ FEWEST_SNAPSHOT_ROWS = 8  # between two snapshots
 LAG_GAIN = 0.03
 GLANCE_ROWS = 200  # of a large batch; they usually rule out that an earlier bound cut its labels
 LAG_ROWS = 10_000  # of a batch, by which earlier states are judged; more would barely steady the step
-LONGEST_TRIAL = 1 / 16  # spans; a long pause between two batches tries no margin
+LONGEST_TRIAL = 1 / 4  # spans; a long pause between two batches tries no margin
 MOST_LOG_ROOM = math.log(2)  # on a logarithmic scale a room multiplies the bound, and would explode
 TIE_RISK = 0.002  # that true labels tie with the bound for so long without exceeding it
 
