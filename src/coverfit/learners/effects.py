@@ -8,11 +8,12 @@ the effect only as far as it will hold for new rows.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from coverfit.graphs.formulas.surroundings import Effect, Effects
-from coverfit.learners.boosters import is_wide, quick_predictions
+from coverfit.learners.boosters import is_wide, quick_predictions, side_by_side
 from coverfit.learners.folds import Fold, fold_numbers
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
@@ -23,7 +24,8 @@ SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only t
 MOST_COLUMNS = 20
 FOLDS = 10
 SWEEPS = 4
-ROUGH = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
+CLEAR = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
+ROUGH = 2.0  # times the noise, by which they must differ if their order matters too
 # The trees that take the other columns out. They are too few and too coarse to learn rows by heart.
 SETTINGS = {"learning_rate": 0.3, "num_leaves": 16, "min_data_in_leaf": 30, "max_bin": 63}
 ROWS_PER_ROUND, MOST_ROUNDS, MOST_ROWS = 200, 60, 30_000
@@ -35,30 +37,26 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     candidates = [] if task.promise.holds_on == "training" else _candidates(sample, task)
     if any(each.keys is not None for each in candidates):
         residuals = _residuals(sample, candidates)
-        candidates = [
-            each for each in candidates if each.keys is None or _rough(each.codes(features), residuals)
-        ]
+        candidates = [each for each in candidates if each.keys is None or _is_id(each, sample, residuals)]
     if not candidates:
         return Effects((), (), ()), sample
 
     candidates = candidates[:MOST_COLUMNS]
     residuals = _residuals(sample, candidates)
-    codes = [each.codes(features) for each in candidates]
+    codes = [each.codes(features).astype(np.int64) for each in candidates]
     sizes, weights = [len(each.table) for each in candidates], sample.row_weights
     out_of_fold, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        for column, table in enumerate(_backfit(codes, sizes, residuals, weights * ~held)):
+    helds = [fold_of == fold for fold in np.unique(fold_of)]
+    *found, tables = side_by_side(
+        partial(_backfit, codes, sizes, residuals), [*(weights * ~held for held in helds), weights]
+    )
+    for held, own_tables in zip(helds, found, strict=True):
+        for column, table in enumerate(own_tables):
             out_of_fold[column, held] = table[codes[column][held]]
-    tables = _backfit(codes, sizes, residuals, weights)
-    sparse = [
-        each
-        for each, own in zip(candidates, codes, strict=True)
-        if np.median(np.bincount(own)[own[own > 0]]) < SPARSE_ROWS
-    ]
+    sparse = [each for each, own in zip(candidates, codes, strict=True) if _is_sparse(own)]
     effects = Effects(
         [replace(each, table=table) for each, table in zip(candidates, tables, strict=True)],
-        [each.column for each in sparse if each.keys is not None and _unordered(each, sample)],
+        [each.column for each in sparse if each.keys is not None and _disorder(each, sample) > 1.8],
         [each.column for each in sparse if each.keys is None],
     )
     return effects, replace(sample, features=effects.joined(features, list(out_of_fold)))
@@ -98,18 +96,21 @@ def _backfit(
     """Each value's effect, and its shrinkage factor `rows / (rows + noise variance / effect variance)`."""
     tables = [np.zeros((size, 2)) for size in sizes]
     left = residuals - weights @ residuals / max(weights.sum(), 1e-12)
+    known = [weights * (own > 0) for own in codes]
+    totals = [np.bincount(*each) for each in zip(codes, known, sizes, strict=True)]
+    freedoms = [
+        max(np.count_nonzero(each) - np.count_nonzero(rows), 1)
+        for each, rows in zip(known, totals, strict=True)
+    ]
     for _ in range(SWEEPS if len(codes) > 1 else 1):
-        for own, table in zip(codes, tables, strict=True):
-            left = left + table[own, 0]
-            known = weights * (own > 0)
-            rows = np.bincount(own, known, len(table))
-            means = np.bincount(own, known * left, len(table)) / np.maximum(rows, 1e-12)
-            values = np.count_nonzero(rows)
-            noise = known @ (left - means[own]) ** 2 / max(np.count_nonzero(known) - values, 1)
-            between = max((rows @ means**2 - values * noise) / max(rows.sum(), 1e-12), 0)
+        for own, table, counts, rows, freedom in zip(codes, tables, known, totals, freedoms, strict=True):
+            weighted, before = counts * left, table[:, 0].copy()
+            shifts = np.bincount(own, weighted, len(table)) / np.maximum(rows, 1e-12)
+            means, noise = before + shifts, max(weighted @ left - rows @ shifts**2, 0) / freedom
+            between = max((rows @ means**2 - np.count_nonzero(rows) * noise) / max(rows.sum(), 1e-12), 0)
             table[:, 1] = rows * between / (rows * between + noise + 1e-12)
             table[:, 0] = table[:, 1] * means
-            left = left - table[own, 0]
+            left -= (table[:, 0] - before)[own]
     return tables
 
 
@@ -130,20 +131,29 @@ def _keys(values: np.ndarray) -> np.ndarray | None:
     return keys if len(keys) >= FEWEST_VALUES else None
 
 
-def _rough(codes: np.ndarray, residuals: np.ndarray) -> bool:
-    """Whether whole numbers act as IDs: neighbours have unlike residuals. Code 0 stands for the rare ones."""
-    codes, residuals = codes[codes > 0] - 1, residuals[codes > 0]
+def _is_sparse(codes: np.ndarray) -> bool:
+    return bool(np.median(np.bincount(codes)[codes[codes > 0]]) < SPARSE_ROWS)
+
+
+def _is_id(effect: Effect, sample: Sample, residuals: np.ndarray) -> bool:
+    """Whether whole numbers act as IDs: neighbours have unlike residuals."""
+    codes = effect.codes(sample.features)
+    sparse, codes, residuals = _is_sparse(codes), codes[codes > 0] - 1, residuals[codes > 0]
     rows = np.bincount(codes)
     means = np.bincount(codes, residuals) / rows
     variances = np.bincount(codes, (residuals - means[codes]) ** 2) / (rows - 1) / rows
     # Second differences leave a smooth curve out. Noise alone would give them six times a mean's variance,
     # and their mean square a relative variance of 3.9 over their number.
-    by_chance = 6 * variances.mean() * (1 + ROUGH * np.sqrt(3.9 / len(means)))
-    return bool(np.mean(np.diff(means, 2) ** 2) > by_chance)
+    roughness = np.mean(np.diff(means, 2) ** 2) / (6 * variances.mean() + 1e-300)
+    if _disorder(effect, sample) > 1:
+        return bool(roughness > 1 + CLEAR * np.sqrt(3.9 / len(means)))
+    # A number whose order matters stays in sight. Trees can then work a fold's labels out from the effect,
+    # and can learn the values by themselves unless each has few rows.
+    return sparse and roughness > ROUGH
 
 
-def _unordered(effect: Effect, sample: Sample) -> bool:
-    """Whether the numbers' order says nothing about the label: von Neumann's ratio is then near 2."""
+def _disorder(effect: Effect, sample: Sample) -> float:
+    """Von Neumann's ratio: 0 where the numbers' order gives the mean label, and 2 where it says nothing."""
     codes = effect.codes(sample.features)
     means = (np.bincount(codes, sample.labels) / np.maximum(np.bincount(codes), 1))[1:]
-    return bool(np.mean(np.diff(means) ** 2) > 1.8 * means.var())
+    return float(np.mean(np.diff(means) ** 2) / (means.var() + 1e-300))
