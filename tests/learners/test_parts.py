@@ -13,7 +13,7 @@ from coverfit.graphs.formulas.quantiles import SHAPE_OUTPUTS
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.graphs.graph import Graph
 from coverfit.learners.blend import best_blend
-from coverfit.learners.boosters import COMMON_SETTINGS, compact_text, fit_centres, share_beside_trees
+from coverfit.learners.boosters import COMMON_SETTINGS, beside_trees, compact_text, fit_centres
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Quantiles
 from coverfit.learners.folds import held_rows, in_row_order, make_folds
@@ -166,8 +166,8 @@ def test_each_folds_trees_learn_only_what_its_start_leaves_over():
     _, left = fit_centres(sample, folds, Task(None, (0.9,), None), 40, 0.3, starts + shifts)
     for shift, fold in enumerate(folds):
         assert np.median(np.abs(left[fold.held] - (step[fold.held] - shift))) < 0.01
-    assert share_beside_trees(starts + step, sample, folds[0]) > 0.9
-    assert share_beside_trees(starts, numbers_sample(numbers, step), folds[0]) < 0.1
+    assert beside_trees(sample, folds)(np.tile(starts + step, (5, 1))) > 0.9
+    assert beside_trees(numbers_sample(numbers, step), folds)(np.tile(starts, (5, 1))) < 0.1
 
 
 def test_trees_on_a_wide_table_find_a_bend_and_a_category_in_their_own_columns(monkeypatch):

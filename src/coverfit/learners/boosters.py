@@ -72,12 +72,13 @@ def fit_centres(
     return centres, centres.as_labels(scores)
 
 
-def share_beside_trees(rival: np.ndarray, sample: Sample, fold: Fold) -> float:
-    """The share that `rival`, `(rows,)`, earns on the held rows, in a blend with a quick booster."""
-    settings = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample))
-    fitted, held = sample[fold.fitted].thinned(MOST_PILOT_ROWS), sample[fold.held]
+def beside_trees(sample: Sample, folds: list[Fold]) -> Callable[[np.ndarray], float]:
+    """Gives the share that predictions `(folds, rows)` earn in a blend with a quick booster, on one fold."""
+    member = max(place for place, fold in enumerate(folds) if len(fold.held))
+    settings, rows = fitted_to_size(CENTRE_SETTINGS | PILOT_SETTINGS, len(sample)), folds[member].held
+    fitted, held = sample[folds[member].fitted].thinned(MOST_PILOT_ROWS), sample[rows]
     guesses = quick_predictions(fitted, held.features, settings, PILOT_ROUNDS)
-    return float(best_blend(np.column_stack([rival[fold.held], guesses]), held)[0])
+    return lambda rival: float(best_blend(np.column_stack([rival[member, rows], guesses]), held)[0])
 
 
 def cross_fit(

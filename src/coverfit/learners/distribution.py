@@ -135,6 +135,8 @@ def fit_distribution(
     scaler = Scaler.robust(sample.features.numbers, derived)
     unit = max(1.25 * float(np.abs(sample.labels - anchors @ blend).mean()), 1e-6)
     layers = recipe.layers._replace(
+        # Up to some thousand rows, 32 units did as well as 64, in half the time.
+        width=min(recipe.layers.width, 8 * max(round(len(sample) ** 0.25 / 2), 4)),
         # Wide tables get fewer waves for each column, which bounds the cost of a step.
         frequencies=min(recipe.layers.frequencies, max(400 // max(scaler.width, 1), 2)),
         # Fine detail takes rows to learn; with few, fast waves only fit the noise.
@@ -169,8 +171,8 @@ def _train(
     predictions, and it also serves a member that holds no rows out.
     """
     count, judge = len(data.labels), data.error_of_mean if recipe.for_centre else data.pinball
-    # Large data seldom stop early and take larger batches, so their steps grow more slowly.
-    steps = recipe.effort * math.sqrt(count) * min(25_000 / count, 1) ** 0.15
+    # Small data have little to teach. Large data take larger batches, so their steps grow more slowly.
+    steps = recipe.effort * math.sqrt(count) * min(25_000 / count, count / 25_000) ** 0.15
     stride = math.ceil(min(steps, MOST_STEPS) / CHECKS)
     size = int(np.clip(min(256 * (count / 16_000) ** 0.25, 2.5 * math.sqrt(count)), 32, 1024))
     random = np.random.default_rng(task.seed)

@@ -24,6 +24,7 @@ SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only t
 MOST_COLUMNS = 20
 FOLDS = 10
 SWEEPS = 4
+COARSE_STEPS = 6  # between the quartiles of a number that has an effect
 CLEAR = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
 ROUGH = 2.0  # times the noise, by which they must differ if their order matters too
 # The trees that take the other columns out. They are too few and too coarse to learn rows by heart.
@@ -53,11 +54,19 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     for held, own_tables in zip(helds, found, strict=True):
         for column, table in enumerate(own_tables):
             out_of_fold[column, held] = table[codes[column][held]]
-    sparse = [each for each, own in zip(candidates, codes, strict=True) if _is_sparse(own)]
+    steps = np.zeros(features.numbers.shape[1])
+    for each in candidates:
+        if each.keys is not None:
+            # Trees that could tell the values apart would work a fold's labels out from the effect.
+            steps[each.column] = float(f"{np.ptp(np.quantile(each.keys, [0.25, 0.75])) / COARSE_STEPS:.2g}")
     effects = Effects(
         [replace(each, table=table) for each, table in zip(candidates, tables, strict=True)],
-        [each.column for each in sparse if each.keys is not None and _disorder(each, sample) > 1.8],
-        [each.column for each in sparse if each.keys is None],
+        steps.tolist(),
+        [
+            each.column
+            for each, own in zip(candidates, codes, strict=True)
+            if each.keys is None and _is_sparse(own)
+        ],
     )
     return effects, replace(sample, features=effects.joined(features, list(out_of_fold)))
 
@@ -147,8 +156,7 @@ def _is_id(effect: Effect, sample: Sample, residuals: np.ndarray) -> bool:
     roughness = np.mean(np.diff(means, 2) ** 2) / (6 * variances.mean() + 1e-300)
     if _disorder(effect, sample) > 1:
         return bool(roughness > 1 + CLEAR * np.sqrt(3.9 / len(means)))
-    # A number whose order matters stays in sight. Trees can then work a fold's labels out from the effect,
-    # and can learn the values by themselves unless each has few rows.
+    # Where the order matters, trees do better on the exact values, unless each has few rows.
     return sparse and roughness > ROUGH
 
 

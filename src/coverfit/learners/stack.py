@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from coverfit.graphs.formulas.predictions import (
     JOIN_OUTLINE,
     Join,
+    Ridge,
+    Splines,
     Stack,
     for_networks,
     join_inputs,
 )
 from coverfit.graphs.formulas.quantiles import NO_ATOM, Atom
 from coverfit.learners.blend import best_blend, remembers
-from coverfit.learners.boosters import fit_centres, is_wide, share_beside_trees
+from coverfit.learners.boosters import beside_trees, fit_centres, is_wide
 from coverfit.learners.cheapest import fit_policy
 from coverfit.learners.contrasts import fit_contrasts
 from coverfit.learners.distribution import Fitted, Recipe, Start, fit_distribution
@@ -26,11 +31,12 @@ from coverfit.learners.splines import MOST_NUMBERS, fit_splines
 from coverfit.learners.tabular_network import Layers
 from coverfit.learners.task import Sample, Task
 
-NETWORK = Recipe("Training networks", Layers(width=64, depth=3, frequencies=16), effort=7)
-JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=3, pace=0.5)
+NETWORK = Recipe("Training networks", Layers(width=64, depth=4, frequencies=16), effort=7, pace=1.2)
+JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=2.3, pace=0.8)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
-FEWEST_NETWORK_ROWS = 400  # on fewer, networks gained 1% and took most of the time
+# On so few rows, networks pay only where the ridge earns less than this share beside a quick booster.
+FEW_ROWS, AMPLE_SHARE = 400, 0.4
 # Out of fold the ridge looks too good: its penalties saw all rows, and the others gain more from averaging.
 RIDGE_TRUST = 0.6
 LEAST_ATOM = 0.2  # of the rows
@@ -39,22 +45,30 @@ QUANTILE_SCORES = (-3.0, -2.0, -1.4, -0.8, -0.4, 0.0, 0.4, 0.8, 1.2, 1.6, 2.0, 2
 ATOM_DEPTH = 0.5  # in spreads of the labels
 
 
+class _Level(NamedTuple):
+    """The stack's first level, but for the trees."""
+
+    ridge: Ridge | Splines
+    lines: np.ndarray  # (folds, rows) the ridge's predictions
+    networks: Fitted | None
+    head_start: float  # the share of the networks' mean, or else of the ridge, that boosting starts from
+
+
 def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joined: bool = True) -> Stack:
     """`base`, `(rows,)`, holds a user's regressor's predictions. Only the networks train unless `joined`."""
     atom, folds = _atom_of(sample.labels, task), make_folds(sample, task.seed)
     sample = replace(sample, labels=atom.closed(sample.labels))
-    # A network learns nothing from more numbers than rows, and would take most of the time and memory.
-    wide, networks, contrasts, join = joined and is_wide(sample), None, None, None
-    if not joined or len(sample) >= FEWEST_NETWORK_ROWS:
-        contrasts = fit_contrasts(sample)
-        seen = replace(sample, features=for_networks(sample.features, wide, contrasts))
-        networks = fit_distribution(seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
-    if networks is None or joined:
-        join, quantiles, held = _fit_join(sample, folds, task, networks, base, atom.value)
+    contrasts = fit_contrasts(sample)
+    seen = replace(sample, features=for_networks(sample.features, contrasts))
+    train = partial(fit_distribution, seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
+    if joined:
+        level = _fit_level(sample, folds, task, train)
+        join, quantiles, held = _fit_join(sample, folds, task, level, base, atom.value)
+        distribution = level.networks.distribution if level.networks else None
     else:
-        quantiles, held = networks.quantiles, sample[held_rows(folds)]
+        (distribution, quantiles, _), join, held = train(), None, sample[held_rows(folds)]
     policy, scores = fit_policy(quantiles, held, task, atom), QUANTILE_SCORES if task.rungs else ()
-    return Stack(networks.distribution if networks else None, policy, join, wide, contrasts, scores)
+    return Stack(distribution, policy, join, contrasts, scores)
 
 
 def _atom_of(labels: np.ndarray, task: Task) -> Atom:
@@ -71,20 +85,26 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0, lattice=bool((steps > gap / 2).any()))
 
 
-def _fit_join(
-    sample: Sample,
-    folds: list[Fold],
-    task: Task,
-    networks: Fitted | None,
-    base: np.ndarray | None,
-    atom: float,
-) -> tuple[Join, np.ndarray, Sample]:
-    """The second level of the stack. Also returns its own out-of-fold quantiles, and their rows."""
+def _fit_level(sample: Sample, folds: list[Fold], task: Task, train: Callable[[], Fitted]) -> _Level:
     narrow = sample.features.numbers.shape[1] <= MOST_NUMBERS
     ridge, lines = fit_splines(sample, folds, task.seed) if narrow else fit_ridge(sample, folds)
-    firsts = [lines] if networks is None else [networks.means, lines]
+    if is_wide(sample):  # a network learns nothing from more numbers than rows
+        return _Level(ridge, lines, None, 0.0)
+    share_of = beside_trees(sample, folds)
+    networks = train() if len(sample) >= FEW_ROWS or share_of(lines) < AMPLE_SHARE else None
+    # Trees that start from another model spend their splits on what it misses, but they inherit its noise.
+    head_start = MOST_HEAD_START * math.sqrt(share_of(networks.means if networks else lines))
+    return _Level(ridge, lines, networks, head_start)
+
+
+def _fit_join(
+    sample: Sample, folds: list[Fold], task: Task, level: _Level, base: np.ndarray | None, atom: float
+) -> tuple[Join, np.ndarray, Sample]:
+    """The trees and the second level. Also returns its own out-of-fold quantiles, and their rows."""
+    ridge, lines, networks, head_start = level
     # Trees without a head start best reveal a base of other trees that remembers its rows.
-    head_start = _head_start(firsts[0], sample, folds) if base is None or task.honest_base else 0.0
+    head_start = head_start if base is None or task.honest_base else 0.0
+    firsts = [networks.means, lines] if networks else [lines]
     trees, left = fit_centres(sample, folds, task, ROUNDS, RATE, head_start * firsts[0])
     first, *others = (out_of_fold(folds, each) for each in firsts)
     centres = head_start * first + left
@@ -107,14 +127,3 @@ def _fit_join(
     )
     join = Join(trees, ridge, distribution, blend, blind, atom, head_start, uses_base)
     return join, quantiles, sample[held_rows(folds)]
-
-
-def _head_start(starts: np.ndarray, sample: Sample, folds: list[Fold]) -> float:
-    """The share of another model's predictions, `(folds, rows)`, that boosting starts from.
-
-    Trees that start from it spend their splits on what it misses, but they inherit its noise.
-    """
-    if is_wide(sample):
-        return 0.0
-    member = max(place for place, fold in enumerate(folds) if len(fold.held))
-    return MOST_HEAD_START * math.sqrt(share_beside_trees(starts[member], sample, folds[member]))

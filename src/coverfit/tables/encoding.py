@@ -53,9 +53,6 @@ class Features:
         """With more numbers in front, each `(rows,)` or `(rows, any number)`."""
         return replace(self, numbers=np.column_stack([*columns, self.numbers]))
 
-    def without_numbers(self) -> Features:
-        return replace(self, numbers=self.numbers[:, :0])
-
     def without_columns(self) -> Features:
         return Features(self.numbers[:, :0], self.categories[:, :0], ())
 

@@ -121,17 +121,14 @@ def join_inputs(
 class Stack:
     """Estimate each row's distribution, then take its cheapest bound. `learner="network"` has no join."""
 
-    distribution: Distribution | None  # None on few rows, where the join needs no networks before it
+    distribution: Distribution | None  # None where the join needs no networks before it
     policy: Policy
     join: Join | None = None
-    wide: bool = False  # so many numbers that only the trees and the ridge read them
     contrasts: Contrasts | None = None
     scores: tuple[float, ...] = ()  # at which the quantiles follow the bounds, the same for each end
 
     def __call__(self, features: Features, base: np.ndarray | None = None) -> np.ndarray:
-        quantiles: Any = self.distribution and self.distribution(
-            for_networks(features, self.wide, self.contrasts)
-        )
+        quantiles: Any = self.distribution and self.distribution(for_networks(features, self.contrasts))
         quantiles = quantiles if self.join is None else self.join(features, quantiles, base)
         bounds = self.policy(quantiles, features)
         if not self.scores:
@@ -140,9 +137,7 @@ class Stack:
         return np.concatenate([bounds, self.policy.atom.as_quantiles(quantiles[:, places])], 2)
 
 
-def for_networks(features: Features, wide: bool, contrasts: Contrasts | None) -> Features:
-    if wide:
-        return features.without_numbers()
+def for_networks(features: Features, contrasts: Contrasts | None) -> Features:
     return features if contrasts is None else features.with_numbers(contrasts(features.numbers))
 
 

@@ -44,7 +44,7 @@ class Effects:
     """Adds each ID's effect to the numbers, and hides what a learner would only learn by heart."""
 
     effects: Sequence[Effect]
-    hidden_numbers: Sequence[int]
+    steps: Sequence[float]  # for each number column, to which it is rounded; 0 leaves it as it is
     hidden_categories: Sequence[int]
 
     def __call__(self, features: Features) -> Features:
@@ -55,10 +55,9 @@ class Effects:
         numbers, categories = features.numbers, features.categories
         if not self.effects:
             return features
-        if self.hidden_numbers:
-            shown = np.ones(numbers.shape[1])
-            shown[list(self.hidden_numbers)] = np.nan
-            numbers = numbers * shown
+        if any(self.steps):
+            steps = np.array(self.steps)
+            numbers = np.where(steps > 0, np.rint(numbers / (steps + (steps == 0))) * steps, numbers)
         sizes = np.minimum(features.cardinalities, COMMON_CATEGORIES + 1).astype(np.int64)
         sizes[list(self.hidden_categories)] = 1
         categories = np.where(categories < sizes, categories, 0) if len(sizes) else categories
