@@ -56,7 +56,7 @@ def fit_policy(quantiles: np.ndarray, sample: Sample, task: Task, atom: Atom = N
     targets = torch.tensor((scores - usual).reshape(len(rows), -1), dtype=torch.float32, device=task.device)
     network = TabularNetwork(scaler.width, described.cardinalities, usual.size, LAYERS, seed=task.seed)
     network.to(task.device)
-    steps = min(60 + len(rows) // 10, 500) if grouped else min(30 + len(rows) // 25, 200)
+    steps = min(60 + len(rows) // 10, 500) if grouped else min(40 + len(rows) // 20, 200)
     stream, optimiser = batches(np.arange(len(rows)), min(len(rows), 512), random), Muon(network, steps)
 
     @Replayed

@@ -108,14 +108,14 @@ def _backfit(
     known = [weights * (own > 0) for own in codes]
     totals = [np.bincount(*each) for each in zip(codes, known, sizes, strict=True)]
     freedoms = [
-        max(np.count_nonzero(each) - np.count_nonzero(rows), 1)
+        max(int(np.count_nonzero(each) - np.count_nonzero(rows)), 1)
         for each, rows in zip(known, totals, strict=True)
     ]
     for _ in range(SWEEPS if len(codes) > 1 else 1):
         for own, table, counts, rows, freedom in zip(codes, tables, known, totals, freedoms, strict=True):
             weighted, before = counts * left, table[:, 0].copy()
             shifts = np.bincount(own, weighted, len(table)) / np.maximum(rows, 1e-12)
-            means, noise = before + shifts, max(weighted @ left - rows @ shifts**2, 0) / freedom
+            means, noise = before + shifts, max(float(weighted @ left - rows @ shifts**2), 0.0) / freedom
             between = max((rows @ means**2 - np.count_nonzero(rows) * noise) / max(rows.sum(), 1e-12), 0)
             table[:, 1] = rows * between / (rows * between + noise + 1e-12)
             table[:, 0] = table[:, 1] * means

@@ -35,7 +35,7 @@ NETWORK = Recipe("Training networks", Layers(width=64, depth=4, frequencies=16),
 JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=2.3, pace=0.8)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
-# On so few rows, networks pay only where the ridge earns less than this share beside a quick booster.
+# On so few rows, networks pay only for an atom, or where the ridge earns less than this beside trees.
 FEW_ROWS, AMPLE_SHARE = 400, 0.4
 # Out of fold the ridge looks too good: its penalties saw all rows, and the others gain more from averaging.
 RIDGE_TRUST = 0.6
@@ -62,7 +62,7 @@ def fit_stack(sample: Sample, task: Task, base: np.ndarray | None = None, *, joi
     seen = replace(sample, features=for_networks(sample.features, contrasts))
     train = partial(fit_distribution, seen, folds, task, replace(NETWORK, for_centre=joined), atom=atom.value)
     if joined:
-        level = _fit_level(sample, folds, task, train)
+        level = _fit_level(sample, folds, task, train, atom)
         join, quantiles, held = _fit_join(sample, folds, task, level, base, atom.value)
         distribution = level.networks.distribution if level.networks else None
     else:
@@ -85,13 +85,16 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
     return Atom(lowest, gap, ATOM_DEPTH if limited else 0.0, lattice=bool((steps > gap / 2).any()))
 
 
-def _fit_level(sample: Sample, folds: list[Fold], task: Task, train: Callable[[], Fitted]) -> _Level:
+def _fit_level(
+    sample: Sample, folds: list[Fold], task: Task, train: Callable[[], Fitted], atom: Atom
+) -> _Level:
     narrow = sample.features.numbers.shape[1] <= MOST_NUMBERS
     ridge, lines = fit_splines(sample, folds, task.seed) if narrow else fit_ridge(sample, folds)
     if is_wide(sample):  # a network learns nothing from more numbers than rows
         return _Level(ridge, lines, None, 0.0)
     share_of = beside_trees(sample, folds)
-    networks = train() if len(sample) >= FEW_ROWS or share_of(lines) < AMPLE_SHARE else None
+    pays = len(sample) >= FEW_ROWS or atom != NO_ATOM or share_of(lines) < AMPLE_SHARE
+    networks = train() if pays else None
     # Trees that start from another model spend their splits on what it misses, but they inherit its noise.
     head_start = MOST_HEAD_START * math.sqrt(share_of(networks.means if networks else lines))
     return _Level(ridge, lines, networks, head_start)

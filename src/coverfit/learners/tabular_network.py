@@ -15,6 +15,7 @@ from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.tables.encoding import Features
 
 ADAM_RATE = 0.015
+LAST_BIAS_RATE = 0.06  # the outputs' usual values may lie far from where they start
 MATRIX_RATE = 0.05
 MOMENTUM = 0.9
 WARM_UP = 0.05
@@ -120,18 +121,22 @@ class Muon:
         *self.matrices, last = network.weights
         self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
         embeddings = network.frequencies, network.phases, network.mixes, network.table
-        others = [each for each in (*embeddings, network.gains, last, *network.biases) if each.numel()]
+        *biases, last_bias = network.biases
+        others = [each for each in (*embeddings, network.gains, last, *biases) if each.numel()]
         # On the device, since a replayed step would skip a count in Python.
-        self.done, self.adam_rate = last.new_zeros(()), last.new_zeros(())
-        self.adam = torch.optim.Adam(
-            others, self.adam_rate, (MOMENTUM, 0.95), fused=True, capturable=last.is_cuda
-        )
+        self.done, self.adam_rates = last.new_zeros(()), last.new_zeros(2)
+        self.full_rates = last.new_tensor([ADAM_RATE, LAST_BIAS_RATE])
+        groups = [
+            {"params": others, "lr": self.adam_rates[0]},
+            {"params": [last_bias], "lr": self.adam_rates[1]},
+        ]
+        self.adam = torch.optim.Adam(groups, betas=(MOMENTUM, 0.95), fused=True, capturable=last.is_cuda)
 
     def step(self, objective: Tensor) -> None:
         rate = torch.minimum((self.done + 1) / WARM_UP, self.steps - self.done) * (self.pace / self.steps)
         self.done += 1
         objective.backward()
-        torch.mul(rate, ADAM_RATE, out=self.adam_rate)
+        torch.mul(rate, self.full_rates, out=self.adam_rates)
         self.adam.step()
         with torch.no_grad():
             for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
