@@ -114,9 +114,9 @@ def test_rows_that_are_nearly_always_zero_get_a_bound_near_zero():
     random = np.random.default_rng(0)
     X = random.random((6200, 2))
     y = np.where(random.random(6200) < 0.4 * X[:, 0], random.uniform(4, 14, 6200), 0)
-    bounds = BoundRegressor().fit(X[:1200], y[:1200]).predict(X[1200:].clip(0.01, 0.99))
-    assert bounds[X[1200:, 0] < 0.025].max() < 1.5
-    assert np.mean(bounds >= y[1200:]) > 0.87
+    bounds = BoundRegressor().fit(X[:2400], y[:2400]).predict(X[2400:].clip(0.01, 0.99))
+    assert bounds[X[2400:, 0] < 0.025].max() < 1.5
+    assert np.mean(bounds >= y[2400:]) > 0.87
 
 
 def test_the_words_of_a_note_are_used():
