@@ -81,16 +81,6 @@ def copies_among(observed: Observed, seed: int) -> Subjects | None:
     return rows.exact_copies() or rows.repeated_outcomes() or rows.near_copies()
 
 
-def few_rows_of_each(codes: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
-    """At most `most` rows: whole cells, or a few rows of each if they are large."""
-    if len(codes) <= most:
-        return np.arange(len(codes))
-    order = np.lexsort((random.random(len(codes)), shuffled_places(codes, random)))
-    starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
-    place_in_cell = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
-    return order[place_in_cell < max(most // len(starts), 4)][:most]
-
-
 class _Rows:
     def __init__(self, observed: Observed, seed: int) -> None:
         self.table, self.labels, self.random = observed.table, observed.labels, np.random.default_rng(seed)
@@ -175,11 +165,12 @@ class _Rows:
         return points if points.shape[1] <= 12 else points @ self.random.normal(size=(points.shape[1], 12))
 
     def _errors_are_alike(self, codes: np.ndarray) -> bool:
-        if codes.max() + 1 < FEWEST_CELLS:
+        places = shuffled_places(codes, self.random)
+        rows = np.argsort(places, kind="stable")[:MOST_ROWS]  # whole cells
+        if places[rows[-1]] + 1 < FEWEST_CELLS:
             return False
-        rows = few_rows_of_each(codes, MOST_ROWS, self.random)
         sample = small_sample(Encoder.fit(self.table[rows]), self.table[rows], self.scores[rows])
-        errors = held_out_errors(sample, shuffled_places(codes[rows], self.random) % 3)
+        errors = held_out_errors(sample, places[rows] % 3)
         alike = likeness(normal_scores(errors), pairs := pairs_in(codes[rows]))
         in_company = len(np.unique(pairs)) / len(rows)
         return alike * np.sqrt(pairs.shape[1]) > SURE and alike * in_company > ALIKE

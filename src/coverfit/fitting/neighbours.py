@@ -25,7 +25,7 @@ FRACTIONS = 6  # times as much for a column of fractions, in which a tiny step w
 WAVES = 4  # of each column's curve, beside a line
 SEARCHES = 6
 LEAST_STEP = 0.3  # between neighbours, in gaps between a column's values
-CELL, LEAST_REACH = 1.3, 5.0  # a cell's width, in the reach of nine neighbours in ten; that reach, in steps
+LEAST_CELL = 5.0  # in those steps
 
 
 class Neighbours(NamedTuple):
@@ -144,8 +144,8 @@ def _by_distance(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, turns = np.linalg.eigh(covariance / np.outer(scales, scales))
         axes = (turns / np.sqrt(sizes + 0.01)) @ turns.T / scales[:, None]
     axes = axes[:, np.argsort(-(points[:PROBES] @ axes).std(0), kind="stable")[:MOST_AXES]]
-    reach = max(float(np.quantile(np.abs(apart @ axes).sum(1), 0.9)), LEAST_REACH)
-    return axes / (CELL * reach), np.stack([np.arange(len(nearest)), nearest])
+    width = max(float(np.quantile(np.abs(apart @ axes).sum(1), 0.9)), LEAST_CELL)
+    return axes / width, np.stack([np.arange(len(nearest)), nearest])
 
 
 def _moving(points: np.ndarray, cells: np.ndarray) -> np.ndarray:

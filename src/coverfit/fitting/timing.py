@@ -30,7 +30,7 @@ FEWEST_LATER = 10  # rows, on either side of an origin
 ORIGINS = (0.4, 0.6, 0.8)  # as shares of the rows
 HORIZON = 0.25  # of the fitted times' range
 # Chosen on `benchmarks.unlike_rows`, and on series without drift.
-FORESIGHT = 1.3  # one past understates how futures differ
+FORESIGHT = 1.5  # one past understates how futures differ
 OWN_NOISE = 0.3  # the stretch that the small model shows on later rows without any drift
 BEYOND_CHANCE = (3.0, 5.0)  # standard errors of a rank-sum test, between which the room fades in
 USUAL_REACH = 1.64  # of a 90% interval, in spreads of the errors
