@@ -17,6 +17,7 @@ from coverfit.tables.dates import as_floats, on_clock
 from coverfit.tables.encoding import Encoder
 from coverfit.tables.sparse import WHOLE_ROW, whole_rows
 from coverfit.tables.table import Table
+from coverfit.threads import in_pieces
 
 NOTABLE = 0.05  # the stretch, less 1, from which a row is said to have got room
 
@@ -128,7 +129,7 @@ class Inputs:
 
     def in_pieces(self, function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
         """For a function of single rows that takes much memory for each."""
-        return np.concatenate([function(values[start : start + 256]) for start in range(0, len(values), 256)])
+        return in_pieces(lambda rows: function(values[rows]), len(values), 256)
 
     def is_in(self, values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
         return np.r_[ascending, np.nan][np.searchsorted(ascending, values)] == values

@@ -68,12 +68,12 @@ class Novelty:
         words = np.floor(hashes / WORD)
         powers = entries(2.0 ** np.arange(WORD), (hashes - WORD * words).astype(np.int64))
         bits = remainder(np.floor(entries(self._words, words.astype(np.int64)) / powers), 2)
-        return 1 - (votes * bits).sum(1) / votes.sum(1)
+        return 1 - (votes * bits).sum(0) / votes.sum(0)
 
     def knowing(self, values: np.ndarray) -> Novelty:
         """With the cells of these rows, and no others."""
         pieces = np.array_split(values, len(values) // 256 + 1)
-        cells = len(np.unique(np.concatenate([self._cells(each, 2**31 - 1, 1)[0] for each in pieces])))
+        cells = len(np.unique(np.concatenate([self._cells(each, 2**31 - 1, 1)[0][0] for each in pieces])))
         bits = np.zeros(WORD * (min(cells * len(self.shifts) * BITS_PER_CELL, MOST_BITS) // WORD + 8), bool)
         for piece in pieces:
             bits[self._cells(piece, len(bits) - 1)[0].astype(np.int64)] = True
@@ -84,11 +84,12 @@ class Novelty:
         return self.occupied.astype(np.float64)
 
     def _cells(self, values: np.ndarray, hashes: int, grids: int | None = None) -> tuple[Any, Any]:
-        """`(rows, grids)` each: the hash of the row's cell, and its distance to the nearest wall."""
-        places = (self.ranks(values) @ self.axes)[:, :, None] + self.shifts[:grids].T
+        """`(grids, rows)` each: the hash of the row's cell, and its distance to the nearest wall."""
+        # With the rows last, NumPy's inner loops are long.
+        places = self.axes.T @ self.ranks(values).transpose(1, 0) + self.shifts[:grids, :, None]
         cells = np.floor(places)
         off_centre = places - cells - 0.5
-        marks = (remainder(cells, 2**16) * self.multipliers[:grids].T).sum(1)
+        marks = (self.multipliers[:grids, None] @ remainder(cells, 2**16))[:, 0]
         return remainder(marks, hashes), 0.25 + 1e-12 - (off_centre * off_centre).max(1)
 
 

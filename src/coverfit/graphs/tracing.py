@@ -48,7 +48,8 @@ _STRUCTURAL = [
     *("Reshape", "Slice", "Transpose", "Unsqueeze", "Where"),
 ]
 # All that a model file may hold. None of them loops, reads a file or runs code.
-OPERATORS = {("", name) for name in (*_ELEMENTWISE.values(), *_STRUCTURAL)} | {("ai.onnx.ml", "TreeEnsemble")}
+OPERATORS = {("", name) for name in (*_ELEMENTWISE.values(), *_STRUCTURAL)}
+OPERATORS |= {("ai.onnx.ml", "LabelEncoder"), ("ai.onnx.ml", "TreeEnsemble")}
 
 
 class Tape:
@@ -211,6 +212,19 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _take_along_axis(self, values: Any, positions: Any, axis: int) -> Any:
         return self.tape.node("GatherElements", [values, positions], np.zeros(positions.shape), axis=axis)
+
+
+def traced_codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
+    keys = [key for key in code_of if key is not None]
+    return given.tape.node(
+        "LabelEncoder",
+        [given],
+        np.zeros(given.shape, np.int64),
+        domain="ai.onnx.ml",
+        keys_tensor=np.array(keys, given.example.dtype),
+        values_tensor=np.array([code_of[key] for key in keys], np.int64),
+        default_tensor=np.array([unknown], np.int64),
+    )
 
 
 def _example(value: Any) -> Any:

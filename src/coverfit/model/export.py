@@ -16,10 +16,10 @@ from coverfit.adjustments.adjustment import Inputs
 from coverfit.errors import CoverfitError
 from coverfit.files import replacing
 from coverfit.graphs.graph import Graph
-from coverfit.graphs.tracing import Tape
+from coverfit.graphs.tracing import Tape, traced_codes
 from coverfit.model.any_share import bounds_at, needs_paths, promise_at
 from coverfit.model.model import Model
-from coverfit.model.traced_encoding import traced_blanks, traced_codes, traced_features
+from coverfit.model.traced_encoding import traced_blanks, traced_features
 from coverfit.promise.certificate import Certificate
 from coverfit.tables.encoding import UTC_YEAR, FittedColumn
 from coverfit.tables.groups import MISSING_GROUP

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from coverfit.graphs.tracing import traced_codes
 from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import Encoder, FittedColumn
 from coverfit.tables.words import SEPARATORS
@@ -46,16 +47,3 @@ def _parts(column: FittedColumn, given: Any) -> list[Any]:
         given.tape.graph.node[-1].output.append(f"{given.name}/sizes")
     size = len(column.parts)
     return [entries(np.eye(size + 1, size), traced_codes(given, column.word_positions, size)).sum(2).sum(1)]
-
-
-def traced_codes(given: Any, code_of: Mapping[Any, int], unknown: int) -> Any:
-    keys = [key for key in code_of if key is not None]
-    return given.tape.node(
-        "LabelEncoder",
-        [given],
-        np.zeros(given.shape, np.int64),
-        domain="ai.onnx.ml",
-        keys_tensor=np.array(keys, given.example.dtype),
-        values_tensor=np.array([code_of[key] for key in keys], np.int64),
-        default_tensor=np.array([unknown], np.int64),
-    )

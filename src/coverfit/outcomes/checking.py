@@ -37,8 +37,13 @@ def judged(model: Model, outcomes: Rows) -> Rows:
     return with_whole_labels(model.promise, marked._replace(bounds=bounds), raw=False)[0]
 
 
-def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Observed]) -> Verdict:
-    """Test the promise. `batches` is read once, and memory does not grow with its rows."""
+def verdict_on(
+    model: Model, certificate: Certificate, batches: Iterable[Observed], known: np.ndarray | None = None
+) -> Verdict:
+    """Test the promise. `batches` is read once, and memory does not grow with its rows.
+
+    `known` are the bounds of a single batch, if the caller has them.
+    """
     if model.promise.holds_on == "training":
         raise CoverfitError(
             f"A model with {setting('holds_on', 'training')} counts its own rows and promises nothing about "
@@ -51,9 +56,8 @@ def verdict_on(model: Model, certificate: Certificate, batches: Iterable[Observe
             # Without a time column, misses may still cluster along any dates, be they features or not.
             kept = slice(None) if batch.table.positions is None else batch.table.positions
             columns = [column[kept] for column in date_columns(batch.table.source.data)[:MOST_DATE_COLUMNS]]
-            rows = with_whole_labels(
-                model.promise, batch.rows(model.bounds(batch.table), model.groups), raw=False
-            )[0]
+            bounds = model.bounds(batch.table) if known is None else known
+            rows = with_whole_labels(model.promise, batch.rows(bounds, model.groups), raw=False)[0]
         else:
             columns = [model.encoder.times(batch.table, history.column)]
             with suppress(TooFewRowsError):

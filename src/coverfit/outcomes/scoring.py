@@ -60,8 +60,8 @@ def at_equal_coverage(
 def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: Observed) -> Evaluation:
     table, row_loss = observed.table, _usable_loss(model, loss, observed.labels)
     # The groups of these rows, so that one not seen in fitting is still shown by name.
-    groups = Groups.fit(table, model.promise.by)
-    rows = observed.rows(model.bounds(table), groups)._replace(subjects=model.subjects_of(table))
+    groups, bounds = Groups.fit(table, model.promise.by), model.bounds(table)
+    rows = observed.rows(bounds, groups)._replace(subjects=model.subjects_of(table))
     rows = with_whole_labels(model.promise, rows, raw=False)[0]
     shares = model.promise.shares or (int(model.promise.count or 0) / certificate.rows,)
     losses = None if row_loss is None else row_loss.on_arrays(rows.bounds, rows.labels)
@@ -78,7 +78,7 @@ def evaluation_of(model: Model, certificate: Certificate, loss: Any, observed: O
     )
     if model.promise.holds_on == "training":
         return evaluation
-    return replace(evaluation, verdict=verdict_on(model, certificate, [observed]))
+    return replace(evaluation, verdict=verdict_on(model, certificate, [observed], bounds))
 
 
 def _usable_loss(model: Model, loss: Any, labels: np.ndarray) -> Loss | None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from coverfit.graphs.graph import Formula
+from coverfit.graphs.tracing import Traced, traced_codes
 from coverfit.promise.arrays import entries
 from coverfit.tables.encoding import COMMON_CATEGORIES, Features
 
@@ -30,13 +30,11 @@ class Effect:
 
 
 def codes_among(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Each value's place from 1 among ascending `keys`, or 0. A binary search that can be traced."""
-    bits = len(keys).bit_length()
-    padded = np.r_[np.nan, keys, np.full(2**bits, np.nan)]
-    places: Any = 0 * np.isnan(values).astype(np.int64)
-    for bit in reversed(range(bits)):
-        places = np.where(entries(padded, places + 2**bit) <= values, places + 2**bit, places)
-    return np.where(entries(padded, places) == values, places, 0)
+    """Each value's place from 1 among ascending `keys`, or 0."""
+    if isinstance(values, Traced):
+        return traced_codes(values, {key: code for code, key in enumerate(keys.tolist(), 1)} or {0.0: 0}, 0)
+    places = np.searchsorted(keys, values)
+    return np.where(np.r_[keys, np.nan][places] == values, places + 1, 0)
 
 
 @dataclass(frozen=True)
