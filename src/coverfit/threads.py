@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import TypeVar
 
 import numpy as np
@@ -15,12 +17,24 @@ Result = TypeVar("Result")
 NAME = "coverfit-piece"
 
 
-def side_by_side(function: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
-    """For work in NumPy or ONNX Runtime, which release the GIL. A call from such work adds no threads."""
-    if len(pieces) < 2 or threading.current_thread().name.startswith(NAME) or (threads := _cores()) == 1:
-        return list(map(function, pieces))
-    with ThreadPoolExecutor(threads, NAME) as pool:
-        return list(pool.map(function, pieces))
+def side_by_side(
+    function: Callable[[Piece], Result],
+    pieces: Sequence[Piece],
+    report: Callable[[float], None] = lambda done: None,
+) -> list[Result]:
+    """For work in NumPy, LightGBM or ONNX Runtime, which release the GIL. `report` gets the share done."""
+    threads, results = cores() if len(pieces) > 1 else 1, []
+    with ExitStack() as stack:
+        each: Callable[..., Iterable[Result]] = map
+        if threads > 1:
+            pool = ThreadPoolExecutor(threads, NAME)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            each = pool.map
+        report(0.0)
+        for result in each(function, pieces):
+            results.append(result)
+            report(len(results) / len(pieces))
+    return results
 
 
 def in_pieces(function: Callable[[slice], np.ndarray], rows: int, size: int) -> np.ndarray:
@@ -30,7 +44,14 @@ def in_pieces(function: Callable[[slice], np.ndarray], rows: int, size: int) -> 
     return np.concatenate(side_by_side(function, [slice(at, at + size) for at in range(0, rows, size)]))
 
 
-def _cores() -> int:
+def cores() -> int:
+    """How many threads a job may use. A piece of one that is already spread over them gets no more."""
+    if threading.current_thread().name.startswith(NAME):
+        return 1
+    if torch := sys.modules.get(
+        "torch"
+    ):  # it obeys `OMP_NUM_THREADS`, and a program may have told it otherwise
+        return int(torch.get_num_threads())
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
         return int(limit)
     import joblib  # it takes a while to import, and knows of affinity and of a container's quota

@@ -139,8 +139,8 @@ def test_the_number_of_threads_changes_no_bound(monkeypatch):
     model = coverfit.load(FORMATS / "2/default.coverfit")
     frame = pl.DataFrame([ROW | {"distance": 200 + row, "temp_prev_hour": 60} for row in range(1500)])
     found = []
-    for threads in ("1", "3"):
-        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    for threads in (1, 3):
+        monkeypatch.setattr("coverfit.threads.cores", lambda threads=threads: threads)
         found.append(model.model_.raw(as_table(frame)))
     assert np.array_equal(*found)
 

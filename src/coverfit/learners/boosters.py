@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
-import torch
 from scipy.stats import rankdata
 
 from coverfit.graphs.formulas.forest import Forest
@@ -26,6 +24,7 @@ from coverfit.learners.task import Sample, Task
 from coverfit.promise.link import Link
 from coverfit.tables.encoding import Features
 from coverfit.tables.summaries import middle
+from coverfit.threads import cores, side_by_side
 
 QUIET_SETTINGS: dict[str, Any] = {"num_threads": 1, "verbosity": -1, "force_col_wise": True}
 COMMON_SETTINGS = QUIET_SETTINGS | {
@@ -143,7 +142,7 @@ class _Grown(NamedTuple):
 
 def _threads(rows: int, boosters: int) -> int:
     """For each of so many boosters that run side by side."""
-    spare = torch.get_num_threads() // boosters if sys.platform == "linux" else 1
+    spare = cores() // boosters if sys.platform == "linux" else 1
     return max(min(spare, rows // ROWS_PER_THREAD), 1)
 
 
@@ -203,22 +202,6 @@ def compact_text(booster: lightgbm.Booster, rounds: int | None = None) -> str:
         if name == "leaf_value":
             lines[index] = "leaf_value=" + " ".join(f"{float(value):.5g}" for value in values.split())
     return "\n".join(lines) + "end of trees\n"
-
-
-def side_by_side(
-    work: Callable[[Any], Any], items: Sequence[Any], report: Callable[[float], None] = lambda done: None
-) -> list[Any]:
-    """Map `work` over `items`, on as many threads as PyTorch may use."""
-    results = []
-    report(0.0)
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    try:
-        for result in pool.map(work, items):
-            results.append(result)
-            report(len(results) / len(items))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
 
 
 def quick_predictions(

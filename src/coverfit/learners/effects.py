@@ -8,22 +8,25 @@ the effect only as far as it will hold for new rows.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from coverfit.graphs.formulas.surroundings import Effect, Effects
-from coverfit.learners.boosters import is_wide, quick_predictions, side_by_side
+from coverfit.learners.boosters import is_wide, quick_predictions
 from coverfit.learners.folds import Fold, fold_numbers
 from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.task import Sample, Task
 from coverfit.tables.encoding import FEWEST_ID_ROWS
+from coverfit.threads import side_by_side
 
 FEWEST_VALUES = 30
 SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only the effect
 MOST_COLUMNS = 20
 FOLDS = 10
 SWEEPS = 4
+LEAST_GAIN = (
+    0.005  # of the residuals' variance; a weaker effect mostly tells a learner which fold a row is in
+)
 COARSE_STEPS = 6  # between the quartiles of a number that has an effect
 CLEAR = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
 ROUGH = 2.0  # times the noise, by which they must differ if their order matters too
@@ -35,40 +38,39 @@ ROWS_PER_ROUND, MOST_ROUNDS, MOST_ROWS = 200, 60, 30_000
 def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     """Also returns the sample as the learner is to see it."""
     features = sample.features
-    candidates = [] if task.promise.holds_on == "training" else _candidates(sample, task)
-    if any(each.keys is not None for each in candidates):
-        residuals = _residuals(sample, candidates)
-        candidates = [each for each in candidates if each.keys is None or _is_id(each, sample, residuals)]
-    if not candidates:
+    if task.promise.holds_on == "training" or not (candidates := _candidates(sample, task)):
         return Effects((), (), ()), sample
-
-    candidates = candidates[:MOST_COLUMNS]
+    hidden = [each.column for each in candidates if each.keys is None and _is_sparse(each.codes(features))]
     residuals = _residuals(sample, candidates)
-    codes = [each.codes(features).astype(np.int64) for each in candidates]
-    sizes, weights = [len(each.table) for each in candidates], sample.row_weights
-    out_of_fold, fold_of = np.zeros((len(codes), len(sample), 2)), _fold_of(sample, task.seed)
-    helds = [fold_of == fold for fold in np.unique(fold_of)]
-    *found, tables = side_by_side(
-        partial(_backfit, codes, sizes, residuals), [*(weights * ~held for held in helds), weights]
-    )
-    for held, own_tables in zip(helds, found, strict=True):
-        for column, table in enumerate(own_tables):
-            out_of_fold[column, held] = table[codes[column][held]]
+    ids = [each for each in candidates if each.keys is None or _is_id(each, sample, residuals)][:MOST_COLUMNS]
+    if ids and len(ids) < len(candidates):
+        residuals = _residuals(sample, ids)
+    found = _cross_fitted(ids, sample, residuals, task.seed)
     steps = np.zeros(features.numbers.shape[1])
-    for each in candidates:
+    for each, _ in found:
         if each.keys is not None:
             # Trees that could tell the values apart would work a fold's labels out from the effect.
             steps[each.column] = float(f"{np.ptp(np.quantile(each.keys, [0.25, 0.75])) / COARSE_STEPS:.2g}")
-    effects = Effects(
-        [replace(each, table=table) for each, table in zip(candidates, tables, strict=True)],
-        steps.tolist(),
-        [
-            each.column
-            for each, own in zip(candidates, codes, strict=True)
-            if each.keys is None and _is_sparse(own)
-        ],
+    effects = Effects([each for each, _ in found], steps.tolist(), hidden)
+    return effects, replace(sample, features=effects.joined(features, [own for _, own in found]))
+
+
+def _cross_fitted(
+    ids: list[Effect], sample: Sample, residuals: np.ndarray, seed: int
+) -> list[tuple[Effect, np.ndarray]]:
+    """The effects that hold out of fold, each with the entries `(rows, 2)` that other folds give the rows."""
+    codes = [each.codes(sample.features).astype(np.int64) for each in ids]
+    sizes, weights, fold_of = [len(each.table) for each in ids], sample.row_weights, _fold_of(sample, seed)
+    # The last fit leaves no fold out.
+    fits = side_by_side(
+        lambda fold: _backfit(codes, sizes, residuals, weights * (fold_of != fold)), range(FOLDS + 1)
     )
-    return effects, replace(sample, features=effects.joined(features, list(out_of_fold)))
+    found, centred = [], residuals - np.average(residuals, weights=weights)
+    for each, own, tables in zip(ids, codes, zip(*fits, strict=True), strict=True):
+        entries = np.array(tables)[fold_of, own]
+        if weights @ (centred - entries[:, 0]) ** 2 < (1 - LEAST_GAIN) * (weights @ centred**2):
+            found.append((replace(each, table=tables[-1]), entries))
+    return found
 
 
 def _candidates(sample: Sample, task: Task) -> list[Effect]:
@@ -116,7 +118,7 @@ def _backfit(
             weighted, before = counts * left, table[:, 0].copy()
             shifts = np.bincount(own, weighted, len(table)) / np.maximum(rows, 1e-12)
             means, noise = before + shifts, max(float(weighted @ left - rows @ shifts**2), 0.0) / freedom
-            between = max((rows @ means**2 - np.count_nonzero(rows) * noise) / max(rows.sum(), 1e-12), 0)
+            between = np.maximum(rows @ means**2 - np.count_nonzero(rows) * noise, 0) / (rows.sum() + 1e-12)
             table[:, 1] = rows * between / (rows * between + noise + 1e-12)
             table[:, 0] = table[:, 1] * means
             left -= (table[:, 0] - before)[own]

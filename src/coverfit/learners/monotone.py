@@ -11,10 +11,11 @@ from scipy.optimize import lsq_linear
 from coverfit.graphs.formulas.forest import Forest
 from coverfit.graphs.formulas.predictions import Imitation, Linear, Pinned
 from coverfit.graphs.graph import Formula, Graph
-from coverfit.learners.boosters import as_dataset, compact_text, fitted_to_size, side_by_side
+from coverfit.learners.boosters import as_dataset, compact_text, fitted_to_size
 from coverfit.learners.task import Sample, Task
 from coverfit.tables.encoding import Features
 from coverfit.tables.summaries import middle
+from coverfit.threads import side_by_side
 
 STAGE = "Keeping the order"
 COPIES = 6, 30  # the fewest and most of each row

@@ -16,6 +16,7 @@ from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold
 from coverfit.learners.task import Sample
 from coverfit.tables.encoding import Features
+from coverfit.threads import in_pieces
 
 KNOTS = 4
 DIRECTIONS = 128
@@ -25,7 +26,7 @@ MOST_LEVELS = 300  # of all text columns together
 ROUNDS = 3
 LEAST_RELEVANCE = 0.03  # to that of the strongest column, since some act only together with others
 HUBER = 2.0  # in mean absolute errors; rows beyond weigh less
-CHUNK = 8192
+CHUNK = 2048
 # The kinds of terms, with each one's prior variance at the start.
 LINE, BEND, LEVEL, JOINT, INTERCEPT = range(5)
 VARIANCES = np.array([0.1, 0.01, 0.03, 0.1 / DIRECTIONS, 100.0])
@@ -72,8 +73,12 @@ def fit_splines(sample: Sample, folds: list[Fold], seed: int) -> tuple[Splines, 
     members = np.column_stack([solved(fold) for fold in folds])
     bent = terms.hinges.any(0)
     lines, hinges, bends = terms.lines @ members, terms.hinges[:, bent], members[bent]
-    chunks = (reader(sample.features[start : start + CHUNK]) for start in range(0, len(sample), CHUNK))
-    predictions = np.vstack([chunk @ lines + np.abs(chunk @ hinges) @ bends for chunk in chunks]).T
+
+    def predicted(piece: slice) -> np.ndarray:
+        inputs = reader(sample.features[piece])
+        return inputs @ lines + np.abs(inputs @ hinges) @ bends
+
+    predictions = in_pieces(predicted, len(sample), CHUNK).T
     kept = [fold.kept for fold in folds]
     return reader.splines(
         np.column_stack([lines[:, kept].mean(1), hinges]), bends[:, kept].mean(1)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from coverfit.graphs.formulas.networks import CATEGORY_SIZE, PERIODIC_SIZE, Network
 from coverfit.graphs.formulas.scalers import Scaler
@@ -19,7 +20,9 @@ LAST_BIAS_RATE = 0.06  # the outputs' usual values may lie far from where they s
 MATRIX_RATE = 0.05
 MOMENTUM = 0.9
 WARM_UP = 0.05
-EAGER_STEPS = 2  # they make the optimiser's state, which a captured step must find ready
+ADAM_SETTINGS: dict[str, Any] = {"beta1": MOMENTUM, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0}
+ADAM_SETTINGS |= {"amsgrad": False, "maximize": False, "fused": True}
+EAGER_STEPS = 2  # CUDA's libraries set themselves up in the first, which cannot be captured
 
 
 class Layers(NamedTuple):
@@ -117,35 +120,45 @@ class Muon:
     """
 
     def __init__(self, network: TabularNetwork, steps: int, pace: float = 1.0) -> None:
-        self.network, self.steps, self.pace = network, steps, pace
+        self.steps, self.pace = steps, pace
         *self.matrices, last = network.weights
         self.momenta = [torch.zeros_like(matrix) for matrix in self.matrices]
         embeddings = network.frequencies, network.phases, network.mixes, network.table
         *biases, last_bias = network.biases
         others = [each for each in (*embeddings, network.gains, last, *biases) if each.numel()]
-        # On the device, since a replayed step would skip a count in Python.
-        self.done, self.adam_rates = last.new_zeros(()), last.new_zeros(2)
-        self.full_rates = last.new_tensor([ADAM_RATE, LAST_BIAS_RATE])
-        groups = [
-            {"params": others, "lr": self.adam_rates[0]},
-            {"params": [last_bias], "lr": self.adam_rates[1]},
-        ]
-        self.adam = torch.optim.Adam(groups, betas=(MOMENTUM, 0.95), fused=True, capturable=last.is_cuda)
+        self.adams = _Adam(others, ADAM_RATE), _Adam([last_bias], LAST_BIAS_RATE)
+        self.done = last.new_zeros(())  # on the device, since a replayed step would skip a count in Python
 
     def step(self, objective: Tensor) -> None:
         rate = torch.minimum((self.done + 1) / WARM_UP, self.steps - self.done) * (self.pace / self.steps)
         self.done += 1
         objective.backward()
-        torch.mul(rate, self.full_rates, out=self.adam_rates)
-        self.adam.step()
         with torch.no_grad():
+            for each in self.adams:
+                each.step(rate)
             for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
-                assert matrix.grad is not None
-                momentum.lerp_(matrix.grad, 1 - MOMENTUM)
-                direction = orthogonalise(matrix.grad.lerp_(momentum, MOMENTUM))
-                matrix.addcmul_(direction, rate, value=-MATRIX_RATE)
-                matrix.grad = None
-        self.adam.zero_grad()
+                gradient = _taken_gradient(matrix)
+                momentum.lerp_(gradient, 1 - MOMENTUM)
+                matrix.addcmul_(orthogonalise(gradient.lerp_(momentum, MOMENTUM)), rate, value=-MATRIX_RATE)
+
+
+class _Adam:
+    """PyTorch's fused step. Its optimiser class imports the compiler, which is slower than a small fit."""
+
+    def __init__(self, weights: list[Tensor], rate: float) -> None:
+        self.weights, self.rate = weights, rate
+        self.moments = [[torch.zeros_like(each) for each in weights] for _ in range(2)]
+        self.counts = [each.new_zeros(()) for each in weights]
+
+    def step(self, pace: Tensor) -> None:
+        gradients, (means, squares) = list(map(_taken_gradient, self.weights)), self.moments
+        adam(self.weights, gradients, means, squares, [], self.counts, lr=pace * self.rate, **ADAM_SETTINGS)
+
+
+def _taken_gradient(weight: Tensor) -> Tensor:
+    gradient, weight.grad = weight.grad, None
+    assert gradient is not None
+    return gradient
 
 
 class Replayed:

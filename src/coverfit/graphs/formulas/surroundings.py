@@ -51,7 +51,7 @@ class Effects:
     def joined(self, features: Features, found: Sequence[np.ndarray]) -> Features:
         """The number columns keep their places."""
         numbers, categories = features.numbers, features.categories
-        if not self.effects:
+        if not self.effects and not self.hidden_categories:
             return features
         if any(self.steps):
             steps = np.array(self.steps)
