@@ -7,11 +7,12 @@ that tell nothing drop out. On small tables this often beats trees and networks,
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from coverfit.graphs.formulas.predictions import SPLINE_REACH, Splines, level_codes
+from coverfit.graphs.formulas.predictions import SplineInputs, Splines
 from coverfit.graphs.formulas.scalers import Scaler
 from coverfit.learners.folds import Fold
 from coverfit.learners.task import Sample
@@ -51,17 +52,18 @@ def fit_splines(sample: Sample, folds: list[Fold], seed: int) -> tuple[Splines, 
     """Also returns each fold's predictions for all rows, `(folds, rows)`."""
     rows = np.arange(len(sample))[:: len(sample) // MOST_ROWS + 1]
     features, labels, weights = sample.features[rows], sample.labels[rows], sample.row_weights[rows]
-    reader = _Reader(features)
-    inputs = reader(features)
+    read = _inputs_of(features)
+    inputs, width = read(features), read.scaler.width
+    columns = np.r_[np.arange(width + 1), width + 1 + read.texts]
 
-    terms = _additive(inputs, reader.columns, reader.scaler.width)
+    terms = _additive(inputs, columns, width)
     design = terms.design(inputs)
     _, coefficients = _evidence(design, labels, weights, terms)
     errors = np.abs(labels - design @ coefficients)
     weights = weights / np.hypot(1, errors / (HUBER * errors.mean() + 1e-12))
     weights /= weights.mean()
-    effects = (design * coefficients) @ (terms.columns[:, None] == np.arange(reader.columns.max() + 1))
-    joint = _joint(inputs, effects.std(0)[reader.columns], reader.scaler.width, np.random.default_rng(seed))
+    effects = (design * coefficients) @ (terms.columns[:, None] == np.arange(columns.max() + 1))
+    joint = _joint(inputs, effects.std(0)[columns], width, np.random.default_rng(seed))
     terms, design = terms | joint, np.hstack([design, joint.design(inputs)])
     penalties, _ = _evidence(design, labels, weights, terms)
 
@@ -72,45 +74,19 @@ def fit_splines(sample: Sample, folds: list[Fold], seed: int) -> tuple[Splines, 
 
     members = np.column_stack([solved(fold) for fold in folds])
     bent = terms.hinges.any(0)
-    lines, hinges, bends = terms.lines @ members, terms.hinges[:, bent], members[bent]
-
-    def predicted(piece: slice) -> np.ndarray:
-        inputs = reader(sample.features[piece])
-        return inputs @ lines + np.abs(inputs @ hinges) @ bends
-
-    predictions = in_pieces(predicted, len(sample), CHUNK).T
+    splines = Splines(read, terms.lines @ members, terms.hinges[:, bent], members[bent])
+    predictions = in_pieces(lambda piece: splines.members(sample.features[piece]), len(sample), CHUNK).T
     kept = [fold.kept for fold in folds]
-    return reader.splines(
-        np.column_stack([lines[:, kept].mean(1), hinges]), bends[:, kept].mean(1)
-    ), predictions
+    return replace(splines, lines=splines.lines[:, kept], bends=splines.bends[:, kept]), predictions
 
 
-class _Reader:
-    """A row's inputs: its scaled numbers, a 1, and a flag for each of the commonest categories."""
-
-    def __init__(self, features: Features) -> None:
-        self.scaler, sizes = Scaler.standard(features.numbers), features.cardinalities
-        counts = np.bincount(level_codes(features).ravel().astype(np.int64), minlength=1 + sum(sizes))
-        self.levels = np.sort(
-            np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))]
-        )
-        self.size, width = len(counts), self.scaler.width
-        owners = np.repeat(np.arange(1 + len(sizes)), [1, *sizes])
-        self.columns = np.r_[np.arange(width), width + owners[[0, *self.levels]]]
-
-    def __call__(self, features: Features) -> np.ndarray:
-        places = np.zeros(self.size, np.int64)  # the rarer categories all fall on the 1
-        places[self.levels] = 1 + np.arange(len(self.levels))
-        flags = np.zeros((len(features), 1 + len(self.levels)))
-        np.put_along_axis(flags, places[level_codes(features).astype(np.int64)], 1, 1)
-        flags[:, 0] = 1
-        return np.hstack([self.scaler.with_flags(features.numbers, SPLINE_REACH), flags])
-
-    def splines(self, matrix: np.ndarray, bends: np.ndarray) -> Splines:
-        """The formula for `matrix`, `(inputs, 1 + hinges)`."""
-        levels = np.zeros((self.size, matrix.shape[1]))
-        levels[[0, *self.levels]] = matrix[self.scaler.width :]
-        return Splines(self.scaler, matrix[: self.scaler.width], levels, bends)
+def _inputs_of(features: Features) -> SplineInputs:
+    """With a flag for each of the commonest categories."""
+    texts = np.broadcast_to(np.arange(features.categories.shape[1]), features.categories.shape)
+    size = max(features.cardinalities, default=1)
+    levels, counts = np.unique(texts * size + features.categories, return_counts=True)
+    commonest = np.sort(levels[np.argsort(-counts, kind="stable")[:MOST_LEVELS]])
+    return SplineInputs(Scaler.standard(features.numbers), *np.divmod(commonest, size))
 
 
 def _additive(inputs: np.ndarray, columns: np.ndarray, width: int) -> _Terms:

@@ -67,18 +67,36 @@ class Ridge:
 
 
 @dataclass(frozen=True)
+class SplineInputs:
+    """A row's scaled numbers, a 1, and a flag for each of some categories."""
+
+    scaler: Scaler
+    texts: np.ndarray  # (flags,) each one's text column
+    codes: np.ndarray  # (flags,) and its category there
+
+    def __call__(self, features: Features) -> np.ndarray:
+        flags = [features.categories[:, self.texts] == self.codes] if len(self.codes) else []
+        return np.column_stack(
+            [self.scaler.with_flags(features.numbers, SPLINE_REACH), zeros(features) + 1, *flags]
+        )
+
+
+@dataclass(frozen=True)
 class Splines:
     """A line, plus the weighted distances from some hyperplanes: linear splines in any direction."""
 
-    scaler: Scaler
-    slopes: np.ndarray  # (number columns + flagged, 1 + hinges), the line first
-    levels: np.ndarray  # (1 + all categories, 1 + hinges), as in `Linear`
-    bends: np.ndarray  # (hinges,)
+    inputs: SplineInputs
+    lines: np.ndarray  # (inputs, members)
+    hinges: np.ndarray  # (inputs, hinges)
+    bends: np.ndarray  # (hinges, members)
 
     def __call__(self, features: Features) -> np.ndarray:
-        sums = Linear(self.scaler, self.slopes[:, None], self.levels[:, None], SPLINE_REACH)(features)[:, 0]
-        hinges = sums[:, 1:]
-        return sums[:, 0] + (np.maximum(hinges, -hinges) @ self.bends[:, None])[:, 0]
+        return self.members(features).mean(1)
+
+    def members(self, features: Features) -> np.ndarray:
+        inputs = self.inputs(features)
+        distances = inputs @ self.hinges
+        return inputs @ self.lines + np.maximum(distances, -distances) @ self.bends
 
 
 @dataclass(frozen=True)
@@ -203,14 +221,11 @@ class Linear:
     scaler: Scaler
     slopes: np.ndarray  # (number columns + flagged, ends, shares)
     levels: np.ndarray  # (1 + all categories, ends, shares): the intercept, then a level for each category
-    reach: float = 1e300  # standard deviations, beyond which a number counts no further
 
     def __call__(self, features: Features, base: None = None) -> np.ndarray:
         raw = zeros(features)[:, None, None] + self.levels[0]
         if len(self.slopes):
-            products = self.scaler.with_flags(features.numbers, self.reach) @ self.slopes.reshape(
-                len(self.slopes), -1
-            )
+            products = self.scaler.with_flags(features.numbers) @ self.slopes.reshape(len(self.slopes), -1)
             raw = raw + products.reshape(-1, *self.slopes.shape[1:])
         if features.cardinalities:
             raw = raw + entries(self.levels, level_codes(features)).sum(1)
