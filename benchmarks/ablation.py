@@ -28,11 +28,10 @@ from coverfit import BoundRegressor
 from coverfit.graphs.formulas.quantiles import NO_ATOM
 from coverfit.graphs.formulas.surroundings import Effects
 from coverfit.learners import distribution, stack
-from coverfit.learners.blend import best_blend
-from coverfit.learners.ridge import fit_ridge
 
 MOST_ROWS = 4000
 DEFAULT = "default"
+FIT_LEVEL = stack._fit_level
 
 
 class Part(NamedTuple):
@@ -42,22 +41,15 @@ class Part(NamedTuple):
     acted: Callable[..., Any] | None = None  # None if it acts on every table
 
 
-def flat_ridge(sample: Any, folds: Any) -> Any:
-    ridge, predictions = fit_ridge(sample, folds)
-    return replace(ridge, coefficients=0 * ridge.coefficients), 0 * predictions
-
-
-def blend_without_ridge(anchors: np.ndarray, sample: Any) -> np.ndarray:
-    return np.r_[best_blend(anchors[:, :2], sample), 1e-12]
+def without_networks(sample: Any, folds: Any, task: Any, train: Any, atom: Any) -> Any:
+    return FIT_LEVEL(sample, folds, task, lambda: None, atom)
 
 
 PARTS = {
     "The joining network": Part({"learners.stack.JOIN": replace(stack.JOIN, effort=0.01, pace=0)}),
-    "The ridge": Part(
-        {"learners.stack.fit_ridge": flat_ridge, "learners.stack.best_blend": blend_without_ridge}
-    ),
-    "The trees' head start": Part({"learners.stack._head_start": lambda *_: 0.0}),
-    "The trial that sets the head start": Part({"learners.stack._head_start": lambda *_: 0.5}),
+    "The networks": Part({"learners.stack._fit_level": without_networks}),
+    "The ridge's splines": Part({"learners.stack.MOST_NUMBERS": -1}),
+    "The trees' head start": Part({"learners.stack.MOST_HEAD_START": 0.0}),
     "The trees' asinh": Part({"learners.boosters.SOFTNESS": 100.0}),
     "Stopping the networks on their mean": Part(
         {"learners.distribution._Rows.error_of_mean": distribution._Rows.pinball}

@@ -1,6 +1,6 @@
-"""The default fit on a machine's cores and on its GPU, by the number of rows.
+"""A fit on a machine's cores and on its GPU, by the number of rows.
 
-python -m benchmarks.devices FILE.parquet [--rows 3000 30000]
+python -m benchmarks.devices FILE.parquet [--rows 3000 30000] [--learner linear] [--solver implicit]
 """
 
 from __future__ import annotations
@@ -9,47 +9,52 @@ import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import polars as pl
 import torch
 
-from benchmarks.protocol import Split, loss_at_equal_coverage, print_tables
+from benchmarks.protocol import loss_at_equal_coverage, print_tables
 from coverfit import BoundRegressor
 
+TEST_ROWS = 5000
 
-def fit(split: Split, device: str, threads: int) -> tuple[float, float]:
-    """The wall time, and the squared loss at equal coverage."""
+
+def fit(file: Path, rows: int, device: str, threads: int, **parameters: Any) -> tuple[float, float]:
+    """The wall time for so many of the file's rows, and the squared loss at equal coverage on others."""
+    table = pl.read_parquet(file).sample(fraction=1, shuffle=True, seed=0)
+    given, test = table[: min(rows, table.height - TEST_ROWS)], table[-TEST_ROWS:]
     torch.set_num_threads(threads)
-    model, start = BoundRegressor(device=device, verbose=False), time.perf_counter()
-    model.fit(split.given.frame, split.given.labels)
+    model, start = BoundRegressor(device=device, verbose=False, **parameters), time.perf_counter()
+    model.fit(given[:, :-1], given[:, -1])
     seconds = time.perf_counter() - start
-    return seconds, loss_at_equal_coverage(model.predict(split.test.frame), split.test.labels, "squared")
+    return seconds, loss_at_equal_coverage(model.predict(test[:, :-1]), test[:, -1].to_numpy(), "squared")
 
 
-def table(file: Path, sizes: list[int]) -> Iterator[str]:
-    cores = torch.get_num_threads()
-    ways = {"One core": ("cpu", 1), f"{cores} cores": ("cpu", cores)}
-    ways |= {"GPU": ("cuda", cores)} if torch.cuda.is_available() else {}
-    small = Split(file.parent, file.stem, 0, 1000)
-    yield "| Rows | " + " | ".join(ways) + " | Loss of the last, to the first |"
-    yield "| --- " * (len(ways) + 2) + "|"
-    yield (
-        "| The first fit, of 750 | "
-        + " | ".join(f"{fit(small, *way)[0]:.1f} s" for way in ways.values())
-        + " | |"
-    )
+def table(file: Path, sizes: list[int], one_core: int, **parameters: Any) -> Iterator[str]:
+    cores, most = torch.get_num_threads(), pl.read_parquet(file).height - TEST_ROWS
+    yield f"| Rows | One core | {cores} cores | GPU | Loss on the GPU, to that on the cores |"
+    yield "| --- " * 5 + "|"
+    fit(file, 1000, "cpu", cores, **parameters)
+    first, second = (fit(file, 1000, "cuda", cores, **parameters)[0] for _ in range(2))
+    yield f"| A process's first fit, in addition | | | {first - second:.1f} s | |"
     for rows in sizes:
-        split = Split(file.parent, file.stem, 0, rows * 4 // 3)
-        seconds, losses = zip(*(fit(split, *way) for way in ways.values()), strict=True)
-        times = " | ".join(f"{each:.1f} s" for each in seconds)
-        yield f"| {len(split.given.labels):,} | {times} | {losses[-1] / losses[0]:.2f} |"
+        alone = f"{fit(file, rows, 'cpu', 1, **parameters)[0]:.1f} s" if rows <= one_core else ""
+        (slow, usual), (fast, loss) = (
+            fit(file, rows, device, cores, **parameters) for device in ("cpu", "cuda")
+        )
+        yield f"| {min(rows, most):,} | {alone} | {slow:.1f} s | {fast:.1f} s | {loss / usual:.2f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="with the label in the last column")
     parser.add_argument("--rows", type=int, nargs="+", default=[1500, 6000, 24_000, 96_000, 1_000_000])
-    arguments = parser.parse_args()
-    print_tables([table(arguments.file, arguments.rows)])
+    parser.add_argument("--one-core", type=int, default=100_000, help="the most rows to fit on one core too")
+    parser.add_argument("--learner", default="auto")
+    parser.add_argument("--solver", default="auto")
+    options = vars(parser.parse_args())
+    print_tables([table(options.pop("file"), options.pop("rows"), **options)])
 
 
 if __name__ == "__main__":
