@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +35,16 @@ def side_by_side(
             results.append(result)
             report(len(results) / len(pieces))
     return results
+
+
+@contextmanager
+def meanwhile(work: Callable[[], Result], wanted: bool = True) -> Iterator[Callable[[], Result]]:
+    """Gives a function for the result of `work`, which runs beside the block if a core is free for it."""
+    if not wanted or cores() == 1:
+        yield work
+        return
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(work).result
 
 
 def in_pieces(function: Callable[[slice], np.ndarray], rows: int, size: int) -> np.ndarray:

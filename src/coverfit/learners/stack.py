@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from coverfit.learners.ridge import fit_ridge
 from coverfit.learners.splines import MOST_NUMBERS, fit_splines
 from coverfit.learners.tabular_network import Layers
 from coverfit.learners.task import Sample, Task
+from coverfit.threads import meanwhile
 
 NETWORK = Recipe("Training networks", Layers(width=64, depth=4, frequencies=16), effort=7, pace=1.2)
 JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=2.3, pace=0.8)
@@ -88,13 +89,20 @@ def _atom_of(labels: np.ndarray, task: Task) -> Atom:
 def _fit_level(
     sample: Sample, folds: list[Fold], task: Task, train: Callable[[], Fitted], atom: Atom
 ) -> _Level:
-    narrow = sample.features.numbers.shape[1] <= MOST_NUMBERS
-    ridge, lines = fit_splines(sample, folds, task.seed) if narrow else fit_ridge(sample, folds)
     if is_wide(sample):  # a network learns nothing from more numbers than rows
-        return _Level(ridge, lines, None, 0.0)
-    share_of = beside_trees(sample, folds)
-    pays = len(sample) >= FEW_ROWS or atom != NO_ATOM or share_of(lines) < AMPLE_SHARE
-    networks = train() if pays else None
+        return _Level(*fit_ridge(sample, folds), None, 0.0)
+
+    def quick_models() -> tuple[Any, ...]:
+        narrow = sample.features.numbers.shape[1] <= MOST_NUMBERS
+        ridge, lines = fit_splines(sample, folds, task.seed) if narrow else fit_ridge(sample, folds)
+        return ridge, lines, beside_trees(sample, folds)
+
+    # The cores would idle while a card trains.
+    with meanwhile(quick_models, task.device.type == "cuda") as quick:
+        networks = train() if len(sample) >= FEW_ROWS or atom != NO_ATOM else None
+        ridge, lines, share_of = quick()
+    if networks is None and share_of(lines) < AMPLE_SHARE:
+        networks = train()
     # Trees that start from another model spend their splits on what it misses, but they inherit its noise.
     head_start = MOST_HEAD_START * math.sqrt(share_of(networks.means if networks else lines))
     return _Level(ridge, lines, networks, head_start)
