@@ -137,8 +137,8 @@ def on_series(size: str) -> Jobs:
     yield "a forecaster's predict", lambda: model.predict(X, y)
     yield "a forecaster's predict, with means", lambda: model.predict(X, y, expected=True)
     yield "orders", lambda: model.orders(X, y, items)
-    yield "a forecaster's check", lambda: model.check(X, y, censored=False)
-    yield "a forecaster's update", lambda: model.update(X, y, censored=False)
+    yield "a forecaster's check", lambda: model.check(X, y)
+    yield "a forecaster's update", lambda: model.update(X, y)
     for arguments in (
         "forecast sales.csv --target units --time week --series sku --horizon 4 --learner linear -o out.csv",
         "predict shop.coverfit sales.csv -o out.csv",

@@ -64,9 +64,7 @@ def forecasts(model, rows, periods, ends, *, update=False, shown=np.inf):
     for end in ends:
         X, y = history(rows, periods, end, shown)
         with warnings.catch_warnings(action="ignore"):
-            frame = (
-                model.update(X, y, censored=False if model.total else None) if update else model
-            ).predict(X, y)
+            frame = (model.update(X, y) if update else model).predict(X, y)
         # A last period that looks unfinished is forecast again, and the last step then has no bound.
         again = int(frame[rows.columns[0]].min() <= X[:, 0].cast(frame[rows.columns[0]].dtype).max())
         frame = frame.with_columns(pl.col("step") - again).filter(pl.col("step") > 0)

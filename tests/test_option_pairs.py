@@ -402,7 +402,6 @@ def test_the_forecasters_options_work_together(names, tmp_path):
         return loaded
 
     model = reloaded(model)
-    censored = False if censored is None else censored
     verdict = model.check(*history, censored=censored)
     assert verdict.overall[-1].coverage > SHARE - 0.15
     model = reloaded(model.update(*history, censored=censored))

@@ -31,23 +31,6 @@ class TooFewRowsError(CoverfitError):
     """The promise needs more rows than were given."""
 
 
-class UnmarkedError(CoverfitError):
-    """A history of sales does not say which periods sold out, where `cause` makes that matter."""
-
-    def __init__(
-        self, cause: str, history: str = "the history", marks: str = "give censored, a mask"
-    ) -> None:
-        super().__init__(cause, history, marks)
-
-    def __str__(self) -> str:
-        cause, history, marks = self.args
-        return (
-            f"{cause}, and {history} does not say which periods sold out. Sales that stop at the stock make "
-            "every bound look large enough, so orders would shrink with each run. Mark those periods: "
-            f"{marks}. If it has all demand, also what went unserved, say {setting('censored', False)}."
-        )
-
-
 class ModelFileError(CoverfitError):
     """A model file is cut, altered, foreign or newer than this release."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from coverfit.errors import CoverfitError, CoverfitWarning, UnmarkedError
+from coverfit.errors import CoverfitError, CoverfitWarning
 from coverfit.model.any_share import bounds_at, needs_paths, promise_at
 from coverfit.promise.arguments import is_listed
 from coverfit.promise.certificate import Certificate
@@ -21,7 +21,7 @@ from coverfit.series.panel import LongTable
 from coverfit.storage.parameters import save_parameters
 from coverfit.storage.records import Saved
 from coverfit.storage.saving import Saving
-from coverfit.wording import MOST_NAMES, counted, listed
+from coverfit.wording import MOST_NAMES, listed
 
 if TYPE_CHECKING:
     from coverfit.evaluation.verdict import Verdict
@@ -177,10 +177,7 @@ class Forecaster(Saving, BaseEstimator):
         from coverfit.forecasting.items import Items, orders_for
 
         model, given = self._given(X, y, censored)
-        stock = Items.of(items, model.reading.series, review)
-        if censored is None and (empty := int((stock.on_hand == 0).sum())):
-            raise UnmarkedError(f"The items have nothing on hand for {counted(empty, 'product')}")
-        return orders_for(model, given, stock, future)
+        return orders_for(model, given, Items.of(items, model.reading.series, review), future)
 
     def tradeoff(self) -> Any:
         """As for `BoundRegressor`, over the counted forecasts of all steps."""
@@ -191,7 +188,7 @@ class Forecaster(Saving, BaseEstimator):
         """Whether the periods since the last fit or update show the promise to be broken, at any step."""
         from coverfit.forecasting.outcomes import verdict_on
 
-        model, given = self._outcomes(X, y, censored)
+        model, given = self._given(X, y, censored)
         return verdict_on(model, self.certificate_, given)
 
     def update(self, X: Any, y: Any, *, censored: Any = None) -> Self:
@@ -199,7 +196,7 @@ class Forecaster(Saving, BaseEstimator):
         from coverfit.forecasting.outcomes import updated
 
         with self._lock:
-            self.model_ = updated(*self._outcomes(X, y, censored))
+            self.model_ = updated(*self._given(X, y, censored))
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -228,14 +225,6 @@ class Forecaster(Saving, BaseEstimator):
         self.model_, self.certificate_, self.layout_ = saved.model, saved.certificate, saved.layout
         self._parameters = self.get_params(deep=False)
         return self
-
-    def _outcomes(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, LongTable]:
-        """An update notices sales that stop at a bound, but not those that stop at stock in packs."""
-        model, given = self._given(X, y, censored)
-        holds_stock = model.promise.side == "upper" and (model.examples.total or model.promise.fill_rate)
-        if censored is None and holds_stock:
-            raise UnmarkedError("This forecaster bounds the stock to hold")
-        return model, given
 
     def _given(self, X: Any, y: Any, censored: Any) -> tuple[ForecastModel, LongTable]:
         check_is_fitted(self)

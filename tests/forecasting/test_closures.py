@@ -121,7 +121,7 @@ def test_a_planned_closure_gets_a_bound_of_zero(shop, tmp_path, total):
     bounds, means = (found[name].to_numpy().reshape(30, 3) / levels for name in ("bound", "expected"))
     assert not bounds[:, :: 3 if total else 2].any() and not means[:, 0].any()
     assert np.median(bounds[:, 1]) == pytest.approx(1.14, abs=0.1)
-    assert model.check(X, y, censored=False).status != "broken"
+    assert model.check(X, y).status != "broken"
     assert coverfit.backtest(model, X, y).overall[0].coverage == pytest.approx(0.9, abs=0.035)
 
 

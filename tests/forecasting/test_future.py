@@ -118,9 +118,9 @@ def test_the_promise_holds_for_each_value_of_a_planned_and_of_a_fixed_column(sho
     covered = outcomes <= bounds
     assert 0.86 < covered[shown].mean() < 0.96 and 0.86 < covered[:20].mean() < 0.96
     assert "for each step, each place and each fresh" in str(model.certificate_)
-    verdict = model.check(X, y, censored=False)
+    verdict = model.check(X, y)
     assert verdict.status != "broken" and "display" in [each.group for each in verdict.findings]
-    assert model.update(X, y, censored=False).outcomes_ == 120 * 40
+    assert model.update(X, y).outcomes_ == 120 * 40
 
 
 def test_by_takes_a_column_of_the_series_and_refuses_one_that_is_not_known_ahead(shop):

@@ -1,5 +1,4 @@
 import itertools
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -92,15 +91,6 @@ def test_a_fill_rate_is_counted_on_outcomes_that_the_learner_has_not_seen(fits, 
         model.orders(X.filter(latest := X["week"] == X["week"].max()), y.filter(latest), items)
 
 
-def test_sales_that_may_have_sold_out_need_their_marks(fits):
-    model, X, y = fits[Poisson]
-    empty = ITEMS.with_columns(on_hand=pl.int_range(pl.len()))
-    for call in (partial(model.orders, X, y, empty), partial(model.check, X, y), partial(model.update, X, y)):
-        with pytest.raises(coverfit.CoverfitError, match=r"which periods sold out.*censored=False"):
-            call()
-    assert model.orders(X, y, empty, censored=False)["order"][0] > 0
-
-
 def test_sold_out_weeks_do_not_flatter_a_fill_rate(fits, shop):
     shelves = np.random.default_rng(2).poisson(1.4 * MEANS[:, None], Poisson.values.shape)
     shelves[:, -15:] = 1000  # the coming cycle's baseline is that of whole sales
@@ -141,7 +131,7 @@ def test_products_on_one_side_only_are_named(fits, shop):
     values[2, 100:] = np.nan
     items = pl.DataFrame({"sku": ["new", *SKUS[1:]], "lead_time": 1, "on_hand": 0})
     with pytest.warns(CoverfitWarning) as told:
-        found = fits[Poisson][0].orders(*shop.rows(values), items, censored=False)
+        found = fits[Poisson][0].orders(*shop.rows(values), items)
     said = " ".join(str(each.message) for each in told)
     assert all(words in said for words in ("in items: 's000'", "in the history: 'new'", "periods: 's002'"))
     assert found["order"].is_null().arg_true().to_list() == [0, 2] and len(found) == PRODUCTS
@@ -153,7 +143,7 @@ def test_pandas_gives_pandas_and_one_series_needs_no_name(shop):
     found = model.orders(X, Poisson.values[1], {"lead_time": 0, "on_hand": 1.5, "pack": 6})
     assert isinstance(found, pd.DataFrame) and found["order"].tolist() in ([12], [18])
     with pytest.raises(CoverfitError, match=r"single periods\. Fit it with horizon=3 and total=True"):
-        model.orders(X, Poisson.values[1], {"lead_time": 2, "on_hand": 0}, censored=False)
+        model.orders(X, Poisson.values[1], {"lead_time": 2, "on_hand": 0})
 
 
 @pytest.mark.parametrize(

@@ -179,8 +179,8 @@ def test_a_fill_rate_holds_for_fast_and_slow_movers_together(shop):
     assert np.minimum(bounds, outcomes).sum((0, 1)) / outcomes.sum((0, 1)) == pytest.approx(
         [0.96] * 2, abs=0.01
     )
-    assert model.check(*shop.rows(values), censored=False).status == "holds"
-    assert model.update(*shop.rows(values), censored=False).outcomes_ == 6000
+    assert model.check(*shop.rows(values)).status == "holds"
+    assert model.update(*shop.rows(values)).outcomes_ == 6000
 
 
 @pytest.mark.parametrize("total", [False, True])

@@ -143,7 +143,7 @@ def test_the_replayed_levels_are_those_of_orders_and_see_no_later_sales(shop, sa
     model.fit(*shop.rows(sales[:, :50]))
     for week in range(50, 54):
         known = shop.rows(sales[:, :week])
-        bounds = model.update(*known, censored=False).orders(*known, items, censored=False)["bound"]
+        bounds = model.update(*known).orders(*known, items)["bound"]
         np.testing.assert_array_equal(levels[:, week - 50], bounds)
     assert result.stock_replay.service == pytest.approx(0.95, abs=0.025)
     assert result.stock_replay.headline in str(result)
@@ -166,7 +166,7 @@ def test_the_page_names_the_products_at_risk_and_with_stock_to_spare(shop, sales
     on_hand = np.r_[9000, np.full(37, np.nan), 7, np.nan]
     X, items = X.with_columns(named), items.with_columns(named)
     model = shop.model(total=True).fit(X, y)
-    on_hand = np.where(np.isnan(on_hand), model.orders(X, y, items, censored=False)["bound"], on_hand)
+    on_hand = np.where(np.isnan(on_hand), model.orders(X, y, items)["bound"], on_hand)
     path = tmp_path / "stock.html"
     found = report.write_forecast(model, X, y, path=path, items=items.with_columns(on_hand=on_hand))
     page = path.read_text("utf-8")
@@ -186,7 +186,7 @@ def test_the_page_of_a_fill_rate_asks_for_no_cover_of_that_share(shop, tmp_path)
     model = shop.model(None, fill_rate=0.98, total=True).fit(X, y)
     items = X.select("sku").unique().with_columns(lead_time=2, on_hand=1)
     with pytest.raises(coverfit.TooFewRowsError):
-        model.orders(X, y, items.with_columns(cover=0.98), censored=False)
+        model.orders(X, y, items.with_columns(cover=0.98))
     report.write_forecast(model, X, y, path=tmp_path / "stock.html", items=items)
     assert "8 products have less on hand" in (tmp_path / "stock.html").read_text("utf-8")
 

@@ -66,8 +66,7 @@ class Case:
         for count in ("rows", "required", "covered"):
             record[count] = [getattr(tally, count) for tally in model.certificate_.tallies]
         if self.later:
-            marks = False if self.parameters.get("total") else None  # a forecaster of stock asks for them
-            record["outcomes"] = [model.outcomes_, model.update(*self.later, censored=marks).outcomes_]
+            record["outcomes"] = [model.outcomes_, model.update(*self.later).outcomes_]
             record["updated"] = self.bounds(model)
             assert record["updated"] != record["bounds"]
         return record

@@ -19,7 +19,7 @@ from coverfit.datafiles.options import ReadOptions
 from coverfit.datafiles.parts import expand
 from coverfit.datafiles.reading import read_second, read_table
 from coverfit.datafiles.writing import Extended, writer_for
-from coverfit.errors import CoverfitError, UnmarkedError
+from coverfit.errors import CoverfitError
 from coverfit.wording import counted
 
 USUAL_TIMING = {"every": "auto", "update": "auto", "refit": None, "start": 0.4}
@@ -58,11 +58,13 @@ class SavedForecaster:
 
     def check(self) -> Any:
         with self._read() as (history, _):
+            self._require_marks(history)
             return self.model.check(history.X, history.y, censored=history.censored)
 
     def update(self, output: Path) -> None:
         model, before = self.model, self.model.outcomes_
         with self._read() as (history, _):
+            self._require_marks(history)
             model.update(history.X, history.y, censored=history.censored)
         # It is said once, and holds from then on. But one week without stock-outs forgets no column.
         marks = (model.layout_ or {}).get("censored")
@@ -104,10 +106,13 @@ class SavedForecaster:
         history = HistoryFile.read_like(table, layout, target=target, censored=self.outcomes.censored)
         tell_read(table.cells.height, table, table.notes)
         with naming_rows(X=history.table, future=plan):
-            try:
-                yield history, history.plan(plan) if plan else None
-            except UnmarkedError as error:
-                raise _unmarked(error.args[0], history) from None
+            yield history, history.plan(plan) if plan else None
+
+    def _require_marks(self, history: HistoryFile) -> None:
+        """The library notices sales that stop at a bound, but not those that stop at stock in packs."""
+        model = self.model
+        if history.censored is None and model.side == "upper" and (model.total or model.fill_rate):
+            raise _unmarked(f"{self.model_file} bounds the stock to hold", history)
 
     def _layout_from_python(self) -> dict[str, Any]:
         """The file must have the columns of the fit's `X` and `y`."""
@@ -154,11 +159,12 @@ def orders_table(
 
 
 def _unmarked(cause: str, history: HistoryFile) -> CoverfitError:
-    marks = (
+    return CoverfitError(
+        f"{cause}, and {history.table.name} does not say which periods sold out. Sales that stop at the "
+        "stock make every bound look large enough, so orders would shrink with each run. Mark those periods: "
         "--censored left=0 for a column of closing stock, or --censored sold_out=yes for one that you fill "
-        "in from now on"
+        "in from now on. If the file has all demand, also what went unserved, say --censored false."
     )
-    return UnmarkedError(cause, history.table.name, marks)
 
 
 def _supply(items: ItemsFile | None) -> dict[str, Any]:
