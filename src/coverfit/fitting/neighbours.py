@@ -25,7 +25,7 @@ FRACTIONS = 6  # times as much for a column of fractions, in which a tiny step w
 WAVES = 4  # of each column's curve, beside a line
 SEARCHES = 6
 LEAST_STEP = 0.3  # between neighbours, in gaps between a column's values
-LEAST_CELL = 5.0  # in those steps
+LEAST_CELL = 2.5  # in those steps
 
 
 class Neighbours(NamedTuple):
