@@ -18,7 +18,7 @@ def series(rows, seed):
 
 
 def test_small_and_large_series_each_get_a_bound_of_their_own_size(tmp_path):
-    model = BoundRegressor().fit(*series(1500, 0), calibration=series(5000, 1))
+    model = BoundRegressor().fit(*series(3000, 0), calibration=series(5000, 1))
     bounds = model.predict({"level": LEVELS})
     assert (bounds / LEVELS).max() < 3
     assert norm.cdf((bounds / LEVELS - 1) / 0.2)[-3:].mean() > 0.65
