@@ -46,6 +46,14 @@ def test_nights_do_not_pay_for_misses_by_day():
     assert np.mean((model.predict(X) >= y)[y > 0]) == pytest.approx(0.9, abs=0.03)
 
 
+def test_solar_output_has_a_bound_near_zero_at_dawn_and_dusk():
+    hours, random = np.arange(4800) % 24, np.random.default_rng(0)
+    sun = np.where(np.abs(hours - 12) < 6, np.sin((hours - 6) / 12 * np.pi), 0)
+    model = BoundRegressor(loss="pinball").fit({"hour": hours}, sun * random.uniform(200, 1000, 4800))
+    assert model.predict({"hour": [0, 5, 6, 18, 19]}).max() < 15
+    assert model.predict({"hour": [7, 12]}) == pytest.approx(920 * sun[[7, 12]], abs=25)
+
+
 def test_a_wild_label_is_named_by_its_row(parcels):
     X, y = parcels(200)
     model = BoundRegressor(learner="linear", time="sent").fit(X, np.where(np.arange(200) == 17, 999_999, y))

@@ -100,14 +100,15 @@ def test_limits_apply_before_the_count(parcels):
 
 
 @pytest.mark.parametrize("learner", ["linear", "network", "trees", "auto"])
-def test_given_calibration_rows_only_move_the_offset(parcels, learner):
+def test_given_calibration_rows_only_move_the_offset_and_the_room(parcels, learner):
     (X, y), (held, labels) = parcels(80), parcels(39, seed=1)
     first, second = (
         BoundRegressor(learner=learner).fit(X, y, calibration=(held, each))
         for each in (labels, labels[::-1] + 9)
     )
     assert (first.certificate_.rows, (first.predict(held) >= labels).sum()) == (39, 36)
-    assert np.ptp(second.predict(X) - first.predict(X)) < 1e-9
+    assert np.array_equal(*(each.model_.predictor.graph.packed for each in (first, second)))
+    assert np.min(second.predict(X) - first.predict(X)) > 0
 
 
 def test_the_learner_never_sees_the_latest_rows(parcels):

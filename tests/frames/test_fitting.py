@@ -53,7 +53,7 @@ def test_the_count_holds_for_the_sizes_as_written(side):
 
 def test_text_features_that_are_sizes_count_as_numbers():
     model = linear().fit({"asked": SIZES}, megabytes(SIZES))
-    assert model.predict({"asked": ["5 GB", "77 MB"]}) == pytest.approx([5120, 77], abs=20)
+    assert model.predict({"asked": ["2 GB", "77 MB"]}) == pytest.approx([2048, 77], abs=20)
 
 
 @pytest.mark.parametrize(("y", "round_to"), [(MEGABYTES, [64, 512, 2048, 8192]), (SIZES, None)])

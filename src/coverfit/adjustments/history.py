@@ -13,7 +13,7 @@ from coverfit.adjustments.adjustment import Adjustment, Inputs
 from coverfit.adjustments.correction import Correction
 from coverfit.adjustments.ledger import Ledger
 from coverfit.adjustments.tracking import Tracker
-from coverfit.adjustments.unlike_rows import Later, growth
+from coverfit.adjustments.unlike_rows import Later, most_growth
 from coverfit.promise.bounds import covers, finished, widened
 from coverfit.promise.censoring import with_whole_labels
 from coverfit.promise.link import Link
@@ -27,7 +27,6 @@ LAG_GAIN = 0.03
 GLANCE_ROWS = 200  # of a large batch; they usually rule out that an earlier bound cut its labels
 LAG_ROWS = 10_000  # of a batch, by which earlier states are judged; more would barely steady the step
 LONGEST_TRIAL = 1 / 4  # spans; a long pause between two batches tries no margin
-MOST_LOG_ROOM = math.log(2)  # on a logarithmic scale a room multiplies the bound, and would explode
 TIE_RISK = 0.002  # that true labels tie with the bound for so long without exceeding it
 
 
@@ -53,11 +52,12 @@ class LagMargins:
         return learned if self.rooms is None else learned + self.lateness(lags)[:, None] * self.rooms[:-1]
 
     def lateness(self, lags: np.ndarray) -> np.ndarray:
-        return np.minimum(growth(lags - self.tolerance * max(self.usual, self.judged)), self.most_lateness)
+        """As in a random walk, since the fit has already continued any steady trend."""
+        beyond = lags - self.tolerance * max(self.usual, self.judged)
+        return np.minimum(np.sqrt(np.where(beyond > 0, beyond, 0.0)), self.most_lateness)
 
     def with_rooms(self, rooms: np.ndarray, link: Link) -> LagMargins:
-        most = np.inf if link.is_linear else MOST_LOG_ROOM / max(float(rooms[:-1].max()), 1e-300)
-        return replace(self, rooms=rooms, most_lateness=min(most, self.most_lateness))
+        return replace(self, rooms=rooms, most_lateness=most_growth(rooms, link))
 
     def later(self, passed: float, amounts: np.ndarray) -> LagMargins:
         """After a batch that ends so many spans later than the one before."""

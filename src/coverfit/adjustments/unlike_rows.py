@@ -11,6 +11,7 @@ import numpy as np
 from coverfit.adjustments.adjustment import NOTABLE, Adjustment, Inputs, Room
 from coverfit.promise.arrays import entries
 from coverfit.promise.bounds import widened
+from coverfit.promise.link import Link
 from coverfit.tables.encoding import exceeds_chance
 from coverfit.wording import setting
 
@@ -19,6 +20,8 @@ UNSEEN = (
     "They get the room that fitted values needed when hidden. That is too little if the new values are of "
     "another kind, such as later years."
 )
+MOST_GROWTH = 1e6
+MOST_LOG_ROOM = np.log(2)  # on a logarithmic scale a room multiplies the bound, and would explode
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Later(Room):
     lasts: np.ndarray  # (columns,) about the latest fitted values; dates are in seconds
     horizons: np.ndarray  # (columns,) how far ahead the rooms were measured
     rooms: np.ndarray  # (columns, shares + 1) at that distance
+    most: float = MOST_GROWTH  # times those rooms
     word = "later"
 
     @property
@@ -79,7 +83,9 @@ class Later(Room):
 
     def room(self, rows: Inputs) -> Any:
         ahead = (np.column_stack(list(map(rows.column, self.columns))) - self.lasts) / self.horizons
-        return (growth(ahead)[:, :, None] * self.rooms).max(1) if rows.may_have(ahead > 0) else None
+        if not rows.may_have(ahead > 0):
+            return None
+        return (np.minimum(growth(ahead), self.most)[:, :, None] * self.rooms).max(1)
 
     def reasons(self, rows: Inputs) -> Iterator[tuple[str, np.ndarray, str]]:
         if rows.room(self) is None:
@@ -97,8 +103,14 @@ class Later(Room):
 
 def growth(ahead: np.ndarray) -> np.ndarray:
     """How errors grow with the distance in time: up to 1 as in a random walk, and beyond as under a trend."""
-    ahead = np.where(ahead > 0, np.minimum(ahead, 1e6), 0.0)
+    ahead = np.where(ahead > 0, np.minimum(ahead, MOST_GROWTH), 0.0)
     return np.maximum(np.sqrt(ahead), ahead)
+
+
+def most_growth(rooms: np.ndarray, link: Link) -> float:
+    """How many times `rooms`, `(..., shares + 1)`, a row may get. It always gets what was measured."""
+    most = np.inf if link.is_linear else MOST_LOG_ROOM / (rooms[..., :-1].max() + 1e-300)
+    return float(np.clip(most, 1, MOST_GROWTH))
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from coverfit.wording import counted, setting
 
 _SALT = int.from_bytes(b"coverfit")
 GPU = torch.device("cuda")  # without a number, so that each process of a launcher takes its own card
-GPU_ROWS = 50_000  # below this, a step is too small to gain from a GPU
+GPU_ROWS = 10_000  # with fewer, starting the card takes longer than it saves: see `benchmarks.devices`
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import rankdata, ranksums
 
 from coverfit.adjustments.adjustment import plain_values
-from coverfit.adjustments.unlike_rows import Later, Trend, growth
+from coverfit.adjustments.unlike_rows import Later, Trend, growth, most_growth
 from coverfit.errors import CoverfitError
 from coverfit.fitting.rooms import MOST_COLUMNS, MOST_ROWS, small_predictions, small_sample
 from coverfit.frames.observed import Observed
@@ -126,7 +126,8 @@ def later_of(model: Model, observed: Observed, fixed: Collection[str], seed: int
         * _room_ahead(model, sample, (plain_values(encoder, rows.table, name) - last) / horizon)
         for name, last, horizon in zip(names, ranges[:, 1], horizons, strict=True)
     ]
-    return Later(tuple(names), ranges[:, 1], horizons, np.array(rooms)) if np.any(rooms) else None
+    most = most_growth(np.array(rooms), model.promise.link)
+    return Later(tuple(names), ranges[:, 1], horizons, np.array(rooms), most) if np.any(rooms) else None
 
 
 def _room_ahead(model: Model, sample: Sample, times: np.ndarray) -> np.ndarray:

@@ -106,6 +106,9 @@ def cheapest_scores(quantiles: np.ndarray, sample: Sample, task: Task, atom: Ato
         scores[:, :, index] = _Lagrangian(
             costs[..., 0 if is_rung else index], rows, share, floors[index]
         ).solve(is_rung)
+    # Rows that rest on a limit are all covered, and the count will not let them hand their misses to others.
+    if task.loss.name == "pinball" and atom.depth and task.promise.side == "upper":
+        scores = np.maximum(scores, own)
     return scores
 
 

@@ -73,7 +73,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     # Its adjustments
     "trend": (unlike_rows.Trend, "column slope origin rate most_doublings"),
     "gaps": (unlike_rows.Gaps, "columns codes alone among_others usual surprises"),
-    "later": (unlike_rows.Later, "columns lasts horizons rooms"),
+    "later": (unlike_rows.Later, "columns lasts horizons rooms most"),
     "margins": (unlike_rows.Margins, "column edges amounts stretches"),
     "unfamiliar": (novelty.Unfamiliar, "novelty ramp full usual subjects"),
     "novelty": (novelty.Novelty, "ranks axes shifts multipliers occupied"),
