@@ -178,6 +178,7 @@ def priced(rows: ordinary.Split, learner: str, seed: int, guarded: bool) -> tupl
         if not guarded:
             stack.enter_context(patch("coverfit.fitting.guards.copies_among", return_value=None))
             stack.enter_context(patch("coverfit.fitting.split_fit.SplitFit._rooms", return_value=[()] * 6))
+            stack.enter_context(patch("coverfit.fitting.split_fit.SplitFit._blocks", return_value=[]))
         start, model = time.process_time(), BoundRegressor(learner=learner, random_state=seed, verbose=False)
         model.fit(rows.X, rows.y)
         seconds = time.process_time() - start

@@ -391,3 +391,16 @@ def test_folds_steady_the_coverage_of_a_small_table():
     ]
     chances = stats.norm.cdf(bounds)
     assert chances.mean() == pytest.approx(73 / 81, abs=0.015) and chances.std() < 0.045
+
+
+def test_work_beside_the_learner_changes_no_bound(monkeypatch):
+    random, who = np.random.default_rng(0), np.arange(600) // 10
+    X, y = {"id": who, "x": random.random(600)}, 3 * random.normal(size=60)[who] + random.normal(size=600)
+    new, found = {"id": np.arange(80), "x": random.random(80)}, []
+    for cores in (3, 4):
+        monkeypatch.setattr("coverfit.threads.cores", lambda cores=cores: cores)
+        model = BoundRegressor(learner="trees").fit(X, y)
+        with pytest.warns(CoverfitWarning):
+            found.append(model.predict(new))
+    assert np.array_equal(*found)
+    assert found[0][60:].mean() > found[0][:60].mean() + 1

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
 from scipy.stats import beta, rankdata
 
-from coverfit.adjustments.adjustment import NOTABLE
+from coverfit.adjustments.adjustment import NOTABLE, Inputs
 from coverfit.adjustments.novelty import Novelty, Unfamiliar, faded
 from coverfit.fitting.neighbours import neighbours_of, ranks_of
 from coverfit.fitting.rooms import MOST_COLUMNS, Held, held_out_errors, room_between, small_sample
 from coverfit.frames.observed import Observed
+from coverfit.promise.link import Link
 from coverfit.promise.order import spread_of
+from coverfit.tables.encoding import Encoder
 from coverfit.tables.sparse import WHOLE_ROW
 
 FEWEST_ROWS = 40
@@ -38,25 +41,40 @@ CAUTION = 1.05  # a fitted model errs more on new blocks than the small one does
 SUBJECT_STRETCH, FEWEST_SUBJECTS = 0.2, 20  # from which shared names are called subjects
 
 
-def unfamiliar_of(
-    held: Held, fitted: Observed, known: list[Observed], fixed: Collection[str], seed: int
-) -> Iterator[list[Unfamiliar]]:
-    """For each kind of neighbour, an adjustment for each set of `known` rows: first those of the models.
+class Blocks(NamedTuple):
+    """One kind of neighbour, as the rows show it without a fitted model."""
 
-    The neighbours are learned from the `fitted` rows. `fixed` columns have no say.
-    """
-    model, random = held.model, np.random.default_rng(seed)
-    encoder, coded = model.encoder, {each.name for each in model.encoder.fitted if each.values}
+    novelties: list[Novelty]  # one for each set of known rows
+    errors: np.ndarray  # of a small model, on blocks that it has not seen
+    alike: float  # the part of their variance that neighbours share
+    subjects: int  # 0 unless shared values name the blocks
+
+
+def unfamiliar_of(held: Held, kinds: list[Blocks]) -> Iterator[list[Unfamiliar]]:
+    """For each kind of neighbour that needs room, an adjustment for each of its novelties."""
+    held = held.thinned(MOST_HELD)
+    for novelties, errors, alike, subjects in kinds:
+        found = _measured(held, novelties, errors, alike, subjects or BLOCKS_AS_SUBJECTS)
+        if (stretch := found.full[-1]) > NOTABLE:  # less is not worth a larger file and a slower prediction
+            subjects *= bool(stretch > SUBJECT_STRETCH and subjects >= FEWEST_SUBJECTS)
+            yield [replace(found, novelty=each, subjects=subjects) for each in novelties]
+
+
+def blocks_of(
+    encoder: Encoder, link: Link, fitted: Observed, known: list[Observed], fixed: Collection[str], seed: int
+) -> Iterator[Blocks]:
+    """The neighbours are learned from the `fitted` rows. `fixed` columns have no say."""
+    random, coded = np.random.default_rng(seed), {each.name for each in encoder.fitted if each.values}
     read = {WHOLE_ROW, *coded, *(each.name for each in encoder.fitted if each.parts and each.kind != "text")}
     columns = [name for name in fitted.table.columns if name in read and name not in fixed][:MOST_COLUMNS]
     if not columns or len(fitted) < FEWEST_ROWS:
         return
     # Unlike a permutation, this order stays as it is when a row is added.
     rows = fitted[np.argsort(random.random(len(fitted)))[: MOST_CELLS // len(columns)]]
-    inputs, labels = model.inputs(rows.table), model.promise.link.to_raw(rows.labels)
+    inputs, labels = Inputs((), encoder, None, rows.table), link.to_raw(rows.labels)
     values = np.column_stack(list(map(inputs.column, columns)))
     ranks, sample = ranks_of(columns, values), small_sample(encoder, rows.table, labels)
-    points, held = inputs.in_pieces(ranks, values), held.thinned(MOST_HELD)
+    points = inputs.in_pieces(ranks, values)
     whole = (np.floor(values) == values).all(0, where=~np.isnan(values))
     for neighbours in neighbours_of(points, labels, np.array(columns) != WHOLE_ROW, whole):
         axes, cells = neighbours.axes, neighbours.cells
@@ -69,15 +87,10 @@ def unfamiliar_of(
         novelty = Novelty(ranks[kept], axes[kept], shifts, np.ceil(multipliers * 2**30), np.zeros(0))
         # The model cannot tell rare categories apart, so it knows no subject by one.
         rare = np.isin(columns, list(coded))[kept] & (cells is not None)
-        tables = [novelty.ranks.values(model.inputs(each.table)) for each in known]
+        tables = [novelty.ranks.values(Inputs((), encoder, None, each.table)) for each in known]
         novelties = [novelty.knowing(each[each[:, rare].all(1)]) for each in tables]
         subjects = 0 if cells is None else int(cells.max()) + 1
-        found = _measured(
-            held, novelties, errors, neighbours.shared(used, errors), subjects or BLOCKS_AS_SUBJECTS
-        )
-        if (stretch := found.full[-1]) > NOTABLE:  # less is not worth a larger file and a slower prediction
-            subjects *= bool(stretch > SUBJECT_STRETCH and subjects >= FEWEST_SUBJECTS)
-            yield [replace(found, novelty=each, subjects=subjects) for each in novelties]
+        yield Blocks(novelties, errors, neighbours.shared(used, errors), subjects)
 
 
 def _runs(cells: np.ndarray) -> np.ndarray:
