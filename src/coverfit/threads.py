@@ -59,10 +59,9 @@ def cores() -> int:
     """How many threads a job may use. A piece of one that is already spread over them gets no more."""
     if threading.current_thread().name.startswith(NAME):
         return 1
-    if torch := sys.modules.get(
-        "torch"
-    ):  # it obeys `OMP_NUM_THREADS`, and a program may have told it otherwise
-        return int(torch.get_num_threads())
+    # A program may have given PyTorch a number of its own. Another thread may still be importing it.
+    if threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return int(threads())
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
         return int(limit)
     import joblib  # it takes a while to import, and knows of affinity and of a container's quota

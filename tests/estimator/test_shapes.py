@@ -78,6 +78,16 @@ def test_an_ids_effect_is_found_beside_a_much_stronger_curve(spell):
 
 
 @pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_a_quantity_with_an_effect_for_each_value_keeps_its_slope():
+    random = np.random.default_rng(0)
+    areas, kind = random.choice(np.arange(400, 2400), 200, replace=False), random.integers(0, 200, 3000)
+    X, y = pd.DataFrame({"area": areas[kind]}), (0.2 * areas + 3 * random.normal(size=200))[kind]
+    y += random.normal(size=3000)
+    bounds = BoundRegressor().fit(X[:1500], y[:1500]).predict(X[1500:])
+    assert np.var(bounds - y[1500:]) < 2  # the noise has 1, and the effects 9
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
 def test_a_proportion_goes_on_in_proportion_and_not_exponentially():
     random = np.random.default_rng(0)
     x = np.exp(random.uniform(0, 7, 1000))

@@ -404,3 +404,19 @@ def test_work_beside_the_learner_changes_no_bound(monkeypatch):
             found.append(model.predict(new))
     assert np.array_equal(*found)
     assert found[0][60:].mean() > found[0][:60].mean() + 1
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+def test_a_smooth_label_with_little_noise_pays_little_for_room():
+    random = np.random.default_rng(0)
+    X = random.uniform(1, 3, (3000, 3))
+    y = X.prod(1) + 0.2 * random.normal(size=3000)
+    bounds = BoundRegressor().fit(X[:1000], y[:1000]).predict(X[1000:])
+    assert np.mean((bounds - y[1000:]) ** 2) < 1.35 * 0.2**2 * (1 + 1.28**2)  # the true quantile's
+
+
+def test_a_count_with_a_thin_tail_is_no_clock():
+    random = np.random.default_rng(0)
+    beds = random.permutation(np.repeat([1, 2, 3, 4, 5, 6, 8], [20, 90, 300, 150, 38, 1, 1]))
+    model = BoundRegressor(learner="linear").fit({"beds": beds}, beds + 0.5 * random.normal(size=600))
+    assert "later" not in model.diagnose({"beds": [6, 8]})

@@ -145,6 +145,16 @@ def test_the_number_of_threads_changes_no_bound(monkeypatch):
     assert np.array_equal(*found)
 
 
+def test_a_batch_is_predicted_while_another_thread_imports_pytorch(monkeypatch):
+    model, frame = (
+        coverfit.load(FORMATS / "2/default.coverfit"),
+        pl.DataFrame([ROW | {"temp_prev_hour": 60}] * 1500),
+    )
+    expected = model.model_.raw(table := as_table(frame))
+    monkeypatch.setitem(sys.modules, "torch", type(sys)("torch"))
+    assert np.array_equal(model.model_.raw(table), expected)
+
+
 def test_one_run_gives_bounds_chances_and_means_and_warns_where_it_is_called(monkeypatch):
     model, runs, run = coverfit.load(FORMATS / "3/trees.coverfit"), [], Graph.__call__
     row = ROW | {"distance": 10**6}

@@ -58,7 +58,8 @@ def label_order_columns(observed: Observed) -> list[str]:
     for name, column in observed.table.columns.items():
         if (
             column.kind != "number"
-            or ((values := column.floats()) % 1 != 0).any()
+            or (np.floor(values := column.floats()) != values).any()
+            or not np.isfinite(values).all()
             or np.ptp(values) > 3 * len(values)
         ):
             continue

@@ -6,8 +6,9 @@ neighbours' errors are once it has seen none of them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,12 @@ from scipy.stats import beta, rankdata
 
 from coverfit.adjustments.adjustment import NOTABLE, Inputs
 from coverfit.adjustments.novelty import Novelty, Unfamiliar, faded
-from coverfit.fitting.neighbours import neighbours_of, ranks_of
+from coverfit.fitting.neighbours import Neighbours, neighbours_of, ranks_of
 from coverfit.fitting.rooms import MOST_COLUMNS, Held, held_out_errors, room_between, small_sample
 from coverfit.frames.observed import Observed
+from coverfit.learners.folds import Fold, out_of_fold
+from coverfit.learners.splines import fit_splines
+from coverfit.learners.task import Sample
 from coverfit.promise.link import Link
 from coverfit.promise.order import spread_of
 from coverfit.tables.encoding import Encoder
@@ -36,25 +40,40 @@ BLOCKS_AS_SUBJECTS = 30
 STARTS, RAMP = np.linspace(0.15, 0.6, 46), 0.3  # the novelty from which room fades in, and over how much
 BUDGET = 0.06  # the part by which a room that doubles errors may widen counted rows that do not need it
 URGENCY = 0.75  # the power of a larger stretch by which that budget grows
+MOST_URGENT = 6.0  # the stretch beyond which it grows no more
+SECOND_OPINION, SMOOTH = (
+    0.3,
+    0.7,
+)  # from this stretch splines are asked too, and believed if they err this much less
 TRENDS = 1.2  # a subject's errors also share its own trends, which pairs of its rows do not show
 CAUTION = 1.05  # a fitted model errs more on new blocks than the small one does
 SUBJECT_STRETCH, FEWEST_SUBJECTS = 0.2, 20  # from which shared names are called subjects
+
+
+class Unseen(NamedTuple):
+    errors: np.ndarray  # of a small model, on blocks that it has not seen
+    alike: float  # the part of their variance that neighbours share
 
 
 class Blocks(NamedTuple):
     """One kind of neighbour, as the rows show it without a fitted model."""
 
     novelties: list[Novelty]  # one for each set of known rows
-    errors: np.ndarray  # of a small model, on blocks that it has not seen
-    alike: float  # the part of their variance that neighbours share
+    rough: Unseen  # from a small booster
+    smooth: Callable[[], Unseen]  # from splines
     subjects: int  # 0 unless shared values name the blocks
 
 
 def unfamiliar_of(held: Held, kinds: list[Blocks]) -> Iterator[list[Unfamiliar]]:
     """For each kind of neighbour that needs room, an adjustment for each of its novelties."""
     held = held.thinned(MOST_HELD)
-    for novelties, errors, alike, subjects in kinds:
-        found = _measured(held, novelties, errors, alike, subjects or BLOCKS_AS_SUBJECTS)
+    for novelties, rough, smooth, subjects in kinds:
+        found = _measured(held, novelties, *rough, subjects or BLOCKS_AS_SUBJECTS)
+        # Neighbours also err alike where the booster is just too coarse for a smooth label.
+        if found.full[-1] > SECOND_OPINION and spread_of((other := smooth()).errors) < SMOOTH * spread_of(
+            rough.errors
+        ):
+            found = _measured(held, novelties, *other, subjects or BLOCKS_AS_SUBJECTS)
         if (stretch := found.full[-1]) > NOTABLE:  # less is not worth a larger file and a slower prediction
             subjects *= bool(stretch > SUBJECT_STRETCH and subjects >= FEWEST_SUBJECTS)
             yield [replace(found, novelty=each, subjects=subjects) for each in novelties]
@@ -90,7 +109,19 @@ def blocks_of(
         tables = [novelty.ranks.values(Inputs((), encoder, None, each.table)) for each in known]
         novelties = [novelty.knowing(each[each[:, rare].all(1)]) for each in tables]
         subjects = 0 if cells is None else int(cells.max()) + 1
-        yield Blocks(novelties, errors, neighbours.shared(used, errors), subjects)
+        smooth = partial(_smooth, sample, neighbours, used, blocks % FOLDS, seed)
+        yield Blocks(novelties, Unseen(errors, neighbours.shared(used, errors)), smooth, subjects)
+
+
+def _smooth(
+    sample: Sample, neighbours: Neighbours, used: np.ndarray, fold_of: np.ndarray, seed: int
+) -> Unseen:
+    sample, rows = sample[used], np.arange(len(used))
+    folds = [Fold(rows[fold_of != each], rows[fold_of == each], kept=True) for each in np.unique(fold_of)]
+    unit = spread_of(sample.labels) or 1.0
+    sample = replace(sample, labels=np.clip((sample.labels - np.median(sample.labels)) / unit, -1e3, 1e3))
+    errors = unit * (sample.labels - out_of_fold(folds, fit_splines(sample, folds, seed)[1]))
+    return Unseen(errors, neighbours.shared(used, errors))
 
 
 def _runs(cells: np.ndarray) -> np.ndarray:
@@ -123,7 +154,7 @@ def _measured(
     reaches = np.quantile(np.outer(errors, model.promise.signs).max(1), levels).mean(0)
     asked = extra * np.r_[reaches.clip(0) / (apart or 1), 1 / usual]
     costs = np.array([asked[-1] * faded(scores, (start, start + RAMP)).mean() for start in STARTS])
-    budget = BUDGET * max(asked[-1], 1) ** URGENCY
+    budget = BUDGET * np.clip(asked[-1], 1, MOST_URGENT) ** URGENCY
     start = STARTS[int(np.count_nonzero(costs[:-1] > budget))]
     full, novel = asked * budget / max(costs[-1], budget), faded(scores, ramp := (start, start + RAMP))
     if 0 < novel.mean() < 1:

@@ -182,4 +182,5 @@ def _as_clock(encoder: Encoder, table: Table, name: str, labels: np.ndarray) -> 
     levels = np.bincount(codes, rankdata(labels[np.isfinite(times)])) / counts
     smoothness = 1 - np.mean(np.diff(levels) ** 2) / (2 * levels.var() or np.inf)
     # Where the highest values are rare, as for an age, ordinary rows pass them too.
-    return float(np.clip(3 * smoothness - 1.2, 0, 1) * min(4 * counts[-1] / counts.mean(), 1) ** 2)
+    tail = counts[-1] / np.count_nonzero(np.unique(times) >= values[-1])  # for each value that it stands for
+    return float(np.clip(3 * smoothness - 1.2, 0, 1) * np.clip(8 * tail / counts.mean() - 1, 0, 1) ** 2)

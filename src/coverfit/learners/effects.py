@@ -48,8 +48,9 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     found = _cross_fitted(ids, sample, residuals, task.seed)
     steps = np.zeros(features.numbers.shape[1])
     for each, _ in found:
-        if each.keys is not None:
-            # Trees that could tell the values apart would work a fold's labels out from the effect.
+        # Trees that can tell the values apart work a fold's labels out from the effect. A smooth curve
+        # along the values is worth that risk.
+        if each.keys is not None and _disorder(each, sample) > 1:
             steps[each.column] = float(f"{np.ptp(np.quantile(each.keys, [0.25, 0.75])) / COARSE_STEPS:.2g}")
     effects = Effects([each for each, _ in found], steps.tolist(), hidden)
     return effects, replace(sample, features=effects.joined(features, [own for _, own in found]))
