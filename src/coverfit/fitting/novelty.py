@@ -41,10 +41,8 @@ STARTS, RAMP = np.linspace(0.15, 0.6, 46), 0.3  # the novelty from which room fa
 BUDGET = 0.06  # the part by which a room that doubles errors may widen counted rows that do not need it
 URGENCY = 0.75  # the power of a larger stretch by which that budget grows
 MOST_URGENT = 6.0  # the stretch beyond which it grows no more
-SECOND_OPINION, SMOOTH = (
-    0.3,
-    0.7,
-)  # from this stretch splines are asked too, and believed if they err this much less
+SECOND_OPINION = 0.3  # the stretch from which splines are asked too
+SMOOTH = 0.3  # they are believed if they have less than this part of the booster's errors
 TRENDS = 1.2  # a subject's errors also share its own trends, which pairs of its rows do not show
 CAUTION = 1.05  # a fitted model errs more on new blocks than the small one does
 SUBJECT_STRETCH, FEWEST_SUBJECTS = 0.2, 20  # from which shared names are called subjects
