@@ -15,7 +15,6 @@ import numpy as np
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 NAME = "coverfit-piece"
-SPARE_FROM = 4  # cores; with fewer, PyTorch's threads would wait for the one that other work holds
 
 
 def side_by_side(
@@ -41,7 +40,7 @@ def side_by_side(
 @contextmanager
 def meanwhile(work: Callable[[], Result], wanted: bool = True) -> Iterator[Callable[[], Result]]:
     """Gives a function for the result of `work`, which runs beside the block if a core is free for it."""
-    if not wanted or cores() < SPARE_FROM:
+    if not wanted or cores() == 1:
         yield work
         return
     with ThreadPoolExecutor(1) as pool:

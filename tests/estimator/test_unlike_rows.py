@@ -16,6 +16,7 @@ from torch import nn
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
 from coverfit.frames.tables import as_table
+from coverfit.threads import meanwhile
 
 
 class Level(nn.Module):
@@ -397,8 +398,11 @@ def test_work_beside_the_learner_changes_no_bound(monkeypatch):
     random, who = np.random.default_rng(0), np.arange(600) // 10
     X, y = {"id": who, "x": random.random(600)}, 3 * random.normal(size=60)[who] + random.normal(size=600)
     new, found = {"id": np.arange(80), "x": random.random(80)}, []
-    for cores in (3, 4):
-        monkeypatch.setattr("coverfit.threads.cores", lambda cores=cores: cores)
+    monkeypatch.setattr("coverfit.threads.cores", lambda: 2)
+    for beside in (False, True):  # as it is on a GPU
+        monkeypatch.setattr(
+            "coverfit.fitting.split_fit.meanwhile", lambda work, _, on=beside: meanwhile(work, on)
+        )
         model = BoundRegressor(learner="trees").fit(X, y)
         with pytest.warns(CoverfitWarning):
             found.append(model.predict(new))

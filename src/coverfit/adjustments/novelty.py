@@ -72,7 +72,7 @@ class Novelty:
 
     def knowing(self, values: np.ndarray) -> Novelty:
         """With the cells of these rows, and no others."""
-        pieces = np.array_split(values, len(values) // 256 + 1)
+        pieces = np.array_split(values, len(values) // 1024 + 1)
         cells = len(np.unique(np.concatenate([self._cells(each, 2**31 - 1, 1)[0][0] for each in pieces])))
         bits = np.zeros(WORD * (min(cells * len(self.shifts) * BITS_PER_CELL, MOST_BITS) // WORD + 8), bool)
         for piece in pieces:

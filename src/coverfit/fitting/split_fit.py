@@ -37,7 +37,8 @@ class SplitFit:
         settings, splits = self.learner.settings, self.splits
         for_new_rows, learning = settings.promise.holds_on == "new", settings.learning
         seeks = for_new_rows and processes.rank() == 0
-        with meanwhile(self._blocks, seeks) as found:
+        idle_cores = learning.device_for(self.given.survey.rows).type == "cuda"
+        with meanwhile(self._blocks, seeks and idle_cores) as found:
             models = [
                 self.learner.learn(split.fitted, partial(self._report, fold), split.counted.sample.table)
                 for fold, split in enumerate(splits, 1)

@@ -23,7 +23,7 @@ FEWEST_VALUES = 30
 SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only the effect
 MOST_COLUMNS = 20
 FOLDS = 10
-SWEEPS = 4
+SWEEPS, MANY_ROWS = 4, 100_000  # more rows get half the sweeps
 LEAST_GAIN = (
     0.005  # of the residuals' variance; a weaker effect mostly tells a learner which fold a row is in
 )
@@ -114,7 +114,7 @@ def _backfit(
         max(int(np.count_nonzero(each) - np.count_nonzero(rows)), 1)
         for each, rows in zip(known, totals, strict=True)
     ]
-    for _ in range(SWEEPS if len(codes) > 1 else 1):
+    for _ in range(1 if len(codes) == 1 else SWEEPS if len(residuals) < MANY_ROWS else SWEEPS // 2):
         for own, table, counts, rows, freedom in zip(codes, tables, known, totals, freedoms, strict=True):
             weighted, before = counts * left, table[:, 0].copy()
             shifts = np.bincount(own, weighted, len(table)) / np.maximum(rows, 1e-12)
