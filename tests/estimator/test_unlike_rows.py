@@ -15,6 +15,7 @@ from torch import nn
 
 import coverfit
 from coverfit import BoundRegressor, CoverfitError, CoverfitWarning, TooFewRowsError
+from coverfit.adjustments.unlike_rows import Later
 from coverfit.frames.tables import as_table
 from coverfit.threads import meanwhile
 
@@ -424,3 +425,18 @@ def test_a_count_with_a_thin_tail_is_no_clock():
     beds = random.permutation(np.repeat([1, 2, 3, 4, 5, 6, 8], [20, 90, 300, 150, 38, 1, 1]))
     model = BoundRegressor(learner="linear").fit({"beds": beds}, beds + 0.5 * random.normal(size=600))
     assert "later" not in model.diagnose({"beds": [6, 8]})
+
+
+@pytest.mark.filterwarnings("ignore::coverfit.CoverfitWarning")
+@pytest.mark.parametrize("time", [None, "day"])
+def test_room_for_later_rows_at_most_doubles_a_bound_on_a_logarithmic_scale(time):
+    random, day = np.random.default_rng(0), np.datetime64("2020-01-01") + np.arange(1200) // 4
+    y = np.exp(np.repeat([0.0, 0, 3, 0, 6, 0], 200) + 0.3 * random.normal(size=1200))
+    model = BoundRegressor(learner="trees", loss="relative", time=time).fit({"day": day}, y)
+    last, far = day[-1] + np.array([0, 7 * 52 * 20])
+    rows = as_table({"day": np.array([last, far])})
+    if time is None:
+        room = model.model_.find(Later).room(model.model_.inputs(rows))[:, 0]
+    else:
+        room = model.model_.history.current.lags.at(np.array([0.0, 100.0]))[:, 0]
+    assert room == pytest.approx([0, np.log(2)], abs=0.01)

@@ -108,9 +108,9 @@ def growth(ahead: np.ndarray) -> np.ndarray:
 
 
 def most_growth(rooms: np.ndarray, link: Link) -> float:
-    """How many times `rooms`, `(..., shares + 1)`, a row may get. It always gets what was measured."""
+    """How many times `rooms`, `(..., shares + 1)`, a row may get."""
     most = np.inf if link.is_linear else MOST_LOG_ROOM / (rooms[..., :-1].max() + 1e-300)
-    return float(np.clip(most, 1, MOST_GROWTH))
+    return float(min(most, MOST_GROWTH))
 
 
 @dataclass(frozen=True)
