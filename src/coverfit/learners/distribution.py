@@ -171,8 +171,8 @@ def _train(
     predictions, and it also serves a member that holds no rows out.
     """
     count, judge = len(data.labels), data.error_of_mean if recipe.for_centre else data.pinball
-    # Small data have little to teach. Large data take larger batches, so their steps grow more slowly.
-    steps = recipe.effort * math.sqrt(count) * min(25_000 / count, count / 25_000) ** 0.15
+    # Large data seldom stop early and take larger batches, so their steps grow more slowly.
+    steps = recipe.effort * math.sqrt(count) * min(25_000 / count, 1) ** 0.15
     stride = math.ceil(min(steps, MOST_STEPS) / CHECKS)
     size = int(np.clip(min(256 * (count / 16_000) ** 0.25, 2.5 * math.sqrt(count)), 32, 1024))
     random = np.random.default_rng(task.seed)

@@ -33,7 +33,7 @@ from coverfit.learners.task import Sample, Task
 from coverfit.threads import meanwhile
 
 NETWORK = Recipe("Training networks", Layers(width=64, depth=4, frequencies=16), effort=7, pace=1.2)
-JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=2.3, pace=0.8)
+JOIN = Recipe("Joining trees and networks", Layers(width=32, depth=2, frequencies=0), effort=2, pace=0.8)
 ROUNDS, RATE = 350, 0.12
 MOST_HEAD_START = 0.8
 # On so few rows, networks pay only for an atom, or where the ridge earns less than this beside trees.
