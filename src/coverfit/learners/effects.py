@@ -24,9 +24,7 @@ SPARSE_ROWS = 20  # where the typical row's value has fewer, learners get only t
 MOST_COLUMNS = 20
 FOLDS = 10
 SWEEPS, MANY_ROWS = 4, 100_000  # more rows get half the sweeps
-LEAST_GAIN = (
-    0.005  # of the residuals' variance; a weaker effect mostly tells a learner which fold a row is in
-)
+LEAST_GAIN = 0.005  # of the variance; a weaker effect mostly tells a learner which fold a row is in
 COARSE_STEPS = 6  # between the quartiles of a number that has an effect
 CLEAR = 3.0  # standard errors, by which neighbouring whole numbers must differ beyond noise to be IDs
 ROUGH = 2.0  # times the noise, by which they must differ if their order matters too

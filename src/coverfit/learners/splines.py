@@ -19,6 +19,7 @@ from coverfit.learners.task import Sample
 from coverfit.tables.encoding import Features
 from coverfit.threads import in_pieces
 
+# Chosen on every second table of `benchmarks/ordinary.py`, and on other public ones.
 KNOTS = 4
 DIRECTIONS = 128
 MOST_ROWS = 4000  # on more, trees and networks do better anyway
