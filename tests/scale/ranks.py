@@ -217,5 +217,12 @@ if __name__ == "__main__":
     job, rank, size, folder, *arguments = sys.argv[1:]
     backend = "nccl" if job == "gpu_nccl" else "gloo"
     distributed.init_process_group(backend, f"file://{folder}/store", rank=int(rank), world_size=int(size))
-    torch.save(globals()[job](int(rank), int(size), *arguments), f"{folder}/{rank}.pt")
-    distributed.destroy_process_group()
+    try:
+        torch.save(globals()[job](int(rank), int(size), *arguments), f"{folder}/{rank}.pt")
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code or 0
+    # Tearing the group and the interpreter down now and then aborts a rank whose work is done.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
