@@ -18,7 +18,14 @@ from scipy.stats import beta, rankdata
 from coverfit.adjustments.adjustment import NOTABLE, Inputs
 from coverfit.adjustments.novelty import Novelty, Unfamiliar, faded
 from coverfit.fitting.neighbours import Neighbours, neighbours_of, ranks_of
-from coverfit.fitting.rooms import MOST_COLUMNS, Held, held_out_errors, room_between, small_sample
+from coverfit.fitting.rooms import (
+    MOST_COLUMNS,
+    Held,
+    held_out_errors,
+    room_between,
+    small_sample,
+    standardised,
+)
 from coverfit.frames.observed import Observed
 from coverfit.learners.folds import Fold, out_of_fold
 from coverfit.learners.splines import fit_splines
@@ -114,10 +121,8 @@ def blocks_of(
 def _smooth(
     sample: Sample, neighbours: Neighbours, used: np.ndarray, fold_of: np.ndarray, seed: int
 ) -> Unseen:
-    sample, rows = sample[used], np.arange(len(used))
+    (sample, _, unit), rows = standardised(sample[used]), np.arange(len(used))
     folds = [Fold(rows[fold_of != each], rows[fold_of == each], kept=True) for each in np.unique(fold_of)]
-    unit = spread_of(sample.labels) or 1.0
-    sample = replace(sample, labels=np.clip((sample.labels - np.median(sample.labels)) / unit, -1e3, 1e3))
     errors = unit * (sample.labels - out_of_fold(folds, fit_splines(sample, folds, seed)[1]))
     return Unseen(errors, neighbours.shared(used, errors))
 

@@ -104,12 +104,17 @@ def small_sample(encoder: Encoder, table: Table, labels: np.ndarray) -> Sample:
     return Sample(features, labels, np.zeros((len(labels), 0), np.int64))
 
 
+def standardised(sample: Sample) -> tuple[Sample, float, float]:
+    """With labels that a small model can learn. Also their former centre and spread."""
+    centre, spread = float(np.median(sample.labels)), spread_of(sample.labels) or 1.0
+    return replace(sample, labels=np.clip((sample.labels - centre) / spread, -1e3, 1e3)), centre, spread
+
+
 def small_predictions(fitted: Sample, features: Features) -> np.ndarray:
     """From a booster that costs little beside a fit."""
-    centre, spread = np.median(fitted.labels), spread_of(fitted.labels) or 1.0
-    labels = np.clip((fitted.labels - centre) / spread, -1e3, 1e3)
+    fitted, centre, spread = standardised(fitted)
     settings = SMALL_MODEL | {"min_data_in_leaf": min(len(fitted) // 30 + 2, 10)}
-    return centre + spread * quick_predictions(replace(fitted, labels=labels), features, settings, ROUNDS)
+    return centre + spread * quick_predictions(fitted, features, settings, ROUNDS)
 
 
 def held_out_errors(sample: Sample, fold_of: np.ndarray) -> np.ndarray:

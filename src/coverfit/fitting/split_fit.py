@@ -64,8 +64,8 @@ class SplitFit:
         """For each model, and last for their join. The count includes them, so nothing is paid twice."""
         settings, splits, given = self.learner.settings, self.splits, self.given
         held = Held([(model, split.counted.sample) for model, split in zip(models, splits, strict=True)])
-        fixed, known = settings.learning.monotone, [split.fitted.sample for split in splits]
-        later = later_of(models[0], known[0] if settings.time else given.sample, fixed, settings.seed)
+        dated = splits[0].fitted if settings.time else given
+        later = later_of(models[0], dated.sample, settings.learning.monotone, settings.seed)
         rooms = gaps_of(held, given.sample.table), later
         found = list(unfamiliar_of(held, blocks))
         return [(*rooms, *each) for each in zip(*found, strict=True)] or [rooms] * (len(models) + 1)

@@ -41,7 +41,9 @@ def fit_effects(sample: Sample, task: Task) -> tuple[Effects, Sample]:
     hidden = [each.column for each in candidates if each.keys is None and _is_sparse(each.codes(features))]
     residuals = _residuals(sample, candidates)
     ids = [each for each in candidates if each.keys is None or _is_id(each, sample, residuals)][:MOST_COLUMNS]
-    if ids and len(ids) < len(candidates):
+    if not ids:  # as on most tables, whose whole numbers are amounts
+        return Effects((), (), ()), sample
+    if len(ids) < len(candidates):
         residuals = _residuals(sample, ids)
     found = _cross_fitted(ids, sample, residuals, task.seed)
     steps = np.zeros(features.numbers.shape[1])
